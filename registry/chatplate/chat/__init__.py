@@ -1,0 +1,1 @@
+"""Chat formats, and rendering templates safely."""

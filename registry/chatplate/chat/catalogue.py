@@ -1,0 +1,23 @@
+"""The built-in chat formats."""
+
+import tomllib
+from functools import cache
+from importlib.resources import files
+
+from chatplate.chat.formats import ChatFormat
+from chatplate.chat.template import Template
+
+
+@cache
+def formats() -> dict[str, ChatFormat]:
+    """Every format by name. One with a preamble is listed without it too, since fine-tunes often drop it."""
+    entries = tomllib.loads(files(__package__).joinpath("catalogue.toml").read_text(encoding="utf-8"))
+    listed = [ChatFormat(name=name, **fields) for name, fields in entries.items()]
+    listed += [chat_format.without_preamble() for chat_format in listed if chat_format.preamble]
+    return {chat_format.name: chat_format for chat_format in listed}
+
+
+def find_template(name: str) -> Template | None:
+    """A format's template by name, or its variant that starts with BOS."""
+    variants = (variant for plain in formats().values() for variant in (plain, plain.with_bos()))
+    return next((variant.template() for variant in variants if variant.name == name), None)

@@ -1,0 +1,1 @@
+"""The part of Chatplate that runs models and writes to the Hub."""
