@@ -1,0 +1,4 @@
+from chatplate.cli.main import main
+
+if __name__ == "__main__":
+    main(prog_name="chatplate")

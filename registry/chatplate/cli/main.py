@@ -1,0 +1,47 @@
+"""The `chatplate` command."""
+
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import Any
+
+import click
+
+from chatplate.cli.output import printable
+from chatplate.errors import ChatplateError
+
+_COMMANDS = {
+    "prs": "chatplate.cli.prs:prs",
+    "serve": "chatplate.cli.serve:serve",
+    "templates": "chatplate.cli.versions:templates",
+    "tokens": "chatplate.cli.tokens:tokens",
+    "tools": "chatplate.cli.versions:tools",
+}
+
+
+class Failure(click.ClickException):
+    exit_code = 2
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*_COMMANDS, *entry_points(group="chatplate.commands").names})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        joined = (entry.value for entry in entry_points(group="chatplate.commands", name=cmd_name))
+        target = _COMMANDS.get(cmd_name) or next(joined, None)
+        return resolve_name(target) if target else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ChatplateError as error:
+            raise Failure(printable(str(error))) from error
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="chatplate")
+def main() -> None:
+    """Find and verify a model's chat template by testing it against the weights.
+
+    Exits with 0 for a good result, 1 for a negative one, and 2 for bad input or a failure.
+    """

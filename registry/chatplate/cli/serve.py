@@ -1,0 +1,51 @@
+"""`chatplate serve`."""
+
+import click
+
+from chatplate.cli.requirements import require_worker_extra
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--port", type=click.IntRange(1, 65535), default=8000, show_default=True)
+@click.option("--no-workers", is_flag=True, help="Start the web app alone.")
+@click.option("--example", metavar="MODEL", help="On a new store, infer this Hub model's template.")
+def serve(host: str, port: int, no_workers: bool, example: str | None) -> None:
+    """Start the web app and both workers. Ctrl-C stops all of them."""
+    from chatplate.cli.supervisor import Supervisor, free_address
+    from chatplate.services import jobs, queue, tokens
+    from chatplate.services.registry import Registry
+
+    address = free_address(host, port)
+    commands = {
+        "web app": [
+            *("granian", "--interface=wsgi", "--factory", f"--host={address}", f"--port={port}"),
+            *("--blocking-threads=4", "--log-level=warning", "chatplate.web.app:create_app"),
+        ]
+    }
+    if not no_workers:
+        require_worker_extra(", or pass --no-workers")
+        commands |= {
+            f"{name} worker": ["chatplate", "worker", "--queue", name] for name in queue.QUEUES.values()
+        }
+
+    registry = Registry()
+    if not registry.settings.broker_url:
+        queue.declare_queues(registry.celery)
+    with registry.store.read() as session:
+        is_new = not jobs.any_exist(session)
+    if example and is_new:
+        jobs.submit(registry, example, ignore_template=True, known_public=True)
+
+    with Supervisor(commands) as supervisor:
+        supervisor.wait_until_ready(address, port)
+        shown_host = f"[{host}]" if ":" in host else host
+        click.echo(f"Chatplate is at http://{shown_host}:{port} (bot mode: {registry.settings.bot_mode})")
+        with registry.store.write() as session:
+            token = None if tokens.has_admin(session) else tokens.create(session, "first admin", "admin")
+        if token:
+            click.echo(f"Admin token, shown only this once: {token}")
+        if example and is_new:
+            click.echo(f"Verifying {example} with its template hidden, as an example.")
+        click.echo("Ctrl-C stops everything.")
+        supervisor.watch()

@@ -1,0 +1,200 @@
+"""The tables. The migrations build them, and a test fails when the two drift apart."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from functools import cached_property
+from typing import ClassVar
+from uuid import uuid4
+
+from sqlalchemy import DateTime, Dialect, ForeignKey, MetaData, String, Text, TypeDecorator, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+from chatplate.chat.template import Template
+from chatplate.report import Report
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """SQLite forgets time zones."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=value.tzinfo or UTC).astimezone(UTC)
+
+
+class Base(DeclarativeBase):
+    type_annotation_map: ClassVar = {str: Text, datetime: UtcTime}
+    metadata = MetaData(
+        naming_convention={
+            "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "pk": "pk_%(table_name)s",
+        }
+    )
+
+
+class Row(Base):
+    __abstract__ = True
+
+    id: Mapped[int] = mapped_column(primary_key=True, sort_order=-1)
+    created_at: Mapped[datetime] = mapped_column(default=now)
+
+
+class Named(Row):
+    __abstract__ = True
+
+    name: Mapped[str] = mapped_column(unique=True)
+
+
+class Version(Row):
+    """Triggers refuse to change or delete one."""
+
+    __abstract__ = True
+
+    name: Mapped[str]
+    version: Mapped[int]
+    source: Mapped[str]
+    sha256: Mapped[str] = mapped_column(String(64))
+    origin: Mapped[str]
+
+
+class TemplateName(Named):
+    __tablename__ = "templates"
+
+
+class TemplateVersion(Version):
+    __tablename__ = "template_versions"
+    __table_args__ = (UniqueConstraint("name", "version"), UniqueConstraint("name", "sha256"))
+
+    name: Mapped[str] = mapped_column(ForeignKey("templates.name"))
+
+    def template(self) -> Template:
+        return Template(name=self.name, version=self.version, source=self.source)
+
+
+class ToolSetName(Named):
+    __tablename__ = "tool_sets"
+
+
+class ToolSetVersion(Version):
+    """Its source is text, because JSONB reorders keys and key order changes prompts."""
+
+    __tablename__ = "tool_set_versions"
+    __table_args__ = (UniqueConstraint("name", "version"), UniqueConstraint("name", "sha256"))
+
+    name: Mapped[str] = mapped_column(ForeignKey("tool_sets.name"))
+
+
+class Model(Row):
+    __tablename__ = "checkpoints"
+
+    key: Mapped[str] = mapped_column(unique=True)  # lower case, since the Hub ignores case
+    hub_id: Mapped[str]
+    restricted: Mapped[bool]  # private or gated: hidden from anonymous readers
+    head: Mapped[str | None]  # the default branch's commit when we last looked
+
+
+class Revision(Row):
+    __tablename__ = "checkpoint_revisions"
+    __table_args__ = (UniqueConstraint("checkpoint_id", "commit"),)
+
+    checkpoint_id: Mapped[int] = mapped_column(ForeignKey("checkpoints.id"))
+    commit: Mapped[str]
+    shipped_template: Mapped[str | None]
+
+    model: Mapped[Model] = relationship(lazy="joined", innerjoin=True)
+
+
+class Verification(Row):
+    """Triggers refuse to change or delete one."""
+
+    __tablename__ = "verifications"
+
+    revision_id: Mapped[int] = mapped_column(ForeignKey("checkpoint_revisions.id"), index=True)
+    template_version_id: Mapped[int | None] = mapped_column(ForeignKey("template_versions.id"), index=True)
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), unique=True)
+    subject: Mapped[str]
+    verdict: Mapped[str]
+    verifier_version: Mapped[int]
+    evidence: Mapped[str]  # the report, as JSON
+
+    revision: Mapped[Revision] = relationship(lazy="joined", innerjoin=True)
+
+    @cached_property
+    def report(self) -> Report:
+        return Report.model_validate_json(self.evidence)
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+
+
+class Job(Base):
+    """The truth about a requested verification, whatever the broker loses or doubles."""
+
+    __tablename__ = "jobs"
+
+    id: Mapped[str] = mapped_column(String(32), primary_key=True, default=lambda: uuid4().hex)
+    created_at: Mapped[datetime] = mapped_column(default=now, index=True)
+    model: Mapped[str] = mapped_column(index=True)
+    revision: Mapped[str | None]
+    template_version_id: Mapped[int | None] = mapped_column(ForeignKey("template_versions.id"))
+    tool_set_version_id: Mapped[int | None] = mapped_column(ForeignKey("tool_set_versions.id"))
+    ignore_template: Mapped[bool]
+    restricted: Mapped[bool | None]  # None until the Hub has said
+    state: Mapped[str] = mapped_column(default=JobState.QUEUED, index=True)
+    attempts: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[datetime]  # running: when the lease ends; queued: when to send it again
+    step: Mapped[str] = mapped_column(default="")
+    progress: Mapped[float] = mapped_column(default=0.0)
+    error_code: Mapped[str | None]
+    error: Mapped[str | None]
+
+    template_version: Mapped[TemplateVersion | None] = relationship()
+    tool_set_version: Mapped[ToolSetVersion | None] = relationship()
+    verification: Mapped[Verification | None] = relationship(viewonly=True)
+
+
+class ProposalState(StrEnum):
+    PENDING = "pending"  # waits for approval
+    APPROVED = "approved"  # waits for the hub worker
+    SENDING = "sending"  # the Hub may have it, so it is never sent again unasked
+    UNCONFIRMED = "unconfirmed"  # the Hub's reply was lost, and no pull request has shown up
+    OPEN = "open"
+    MERGED = "merged"
+    CLOSED = "closed"
+    REJECTED = "rejected"
+    SKIPPED = "skipped"  # not sent: the rules forbid it
+    FAILED = "failed"  # not sent: the Hub refused
+
+
+class Proposal(Row):
+    __tablename__ = "proposals"
+
+    checkpoint_id: Mapped[int] = mapped_column(ForeignKey("checkpoints.id"), unique=True)
+    verification_id: Mapped[int] = mapped_column(ForeignKey("verifications.id"))
+    state: Mapped[str] = mapped_column(index=True)
+    note: Mapped[str] = mapped_column(default="")
+    url: Mapped[str | None]
+    attempts: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[datetime] = mapped_column(default=now)
+
+    model: Mapped[Model] = relationship(lazy="joined", innerjoin=True)
+    verification: Mapped[Verification] = relationship(lazy="joined", innerjoin=True)
+
+
+class ApiToken(Row):
+    __tablename__ = "api_tokens"
+
+    name: Mapped[str]
+    scope: Mapped[str]
+    sha256: Mapped[str] = mapped_column(String(64), unique=True)

@@ -1,0 +1,103 @@
+"""Opens the store, brings it up to date, and hands out transactions."""
+
+import sqlite3
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import Connection, Engine, create_engine, event, func, make_url, select
+from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
+from sqlalchemy.orm import Session, sessionmaker
+
+from chatplate.db.models import Row
+from chatplate.errors import InvalidInputError, UnavailableError, summarize
+
+_PACKAGED_MIGRATIONS = Path(__file__).parents[1] / "migrations"
+_MIGRATION_LOCK = 0x63686174
+
+RowT = TypeVar("RowT", bound=Row)
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        self.engine = _create_engine(url)
+        self._writer = self.engine.execution_options(writes=True)
+        self._sessions = sessionmaker(self._writer, expire_on_commit=False)
+        try:
+            self._migrate()
+        except DBAPIError as error:
+            raise UnavailableError(
+                f"Cannot open the store: {summarize(error.orig or error)}. "
+                "Check CHATPLATE_DATABASE_URL and CHATPLATE_HOME."
+            ) from None
+        except CommandError as error:
+            raise UnavailableError(
+                f"The store is from a newer Chatplate ({error}). Upgrade this one."
+            ) from None
+
+    def read(self) -> Session:
+        return Session(self.engine)
+
+    def write(self) -> AbstractContextManager[Session]:
+        """A transaction that commits when its block ends."""
+        return self._sessions.begin()
+
+    def _migrate(self) -> None:
+        with self._writer.begin() as connection:
+            if connection.dialect.name == "postgresql":
+                connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            command.upgrade(migration_config(connection), "head")
+
+
+def migration_config(connection: Connection) -> Config:
+    # A wheel carries the migrations inside the package; a checkout has them at its top.
+    folder = (
+        _PACKAGED_MIGRATIONS if _PACKAGED_MIGRATIONS.is_dir() else Path(__file__).parents[3] / "migrations"
+    )
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(folder).replace("%", "%%"))
+    return config
+
+
+def _create_engine(text: str) -> Engine:
+    try:
+        url = make_url(text)
+        if url.drivername in ("postgres", "postgresql"):
+            url = url.set(drivername="postgresql+psycopg")
+        if url.get_backend_name() != "sqlite":
+            return create_engine(url, hide_parameters=True, pool_pre_ping=True)
+    except (ArgumentError, ValueError):
+        raise InvalidInputError("CHATPLATE_DATABASE_URL must be a sqlite:/// or postgresql:// URL.") from None
+    except ImportError as error:
+        raise InvalidInputError(f"{error}. Install Chatplate with its postgres extra.") from None
+    engine = create_engine(url, hide_parameters=True, connect_args={"timeout": 30, "isolation_level": None})
+    event.listen(engine, "connect", _configure_sqlite)
+    event.listen(engine, "begin", _begin_sqlite)
+    return engine
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA foreign_keys = ON")
+    # Two processes that open a new file collide here without waiting. The mode lasts, so one is enough.
+    with suppress(sqlite3.OperationalError):
+        connection.execute("PRAGMA journal_mode = WAL")
+
+
+def _begin_sqlite(connection: Connection) -> None:
+    # A reader that turns writer fails at once when another wrote first. Writers take the lock up front.
+    connection.exec_driver_sql(
+        "BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN"
+    )
+
+
+def lock_or_create(session: Session, table: type[RowT], key: dict[str, Any], **values: Any) -> RowT:
+    """The row with this unique key, locked until the transaction ends, so that racing writers take turns."""
+    query = select(table).filter_by(**key).with_for_update(of=table)
+    if row := session.scalar(query):
+        return row
+    with suppress(IntegrityError), session.begin_nested():
+        session.add(table(**key, **values))
+    return session.scalars(query).one()

@@ -1,0 +1,140 @@
+"""A checkpoint's files, in a folder or on the Hub at one commit, and what they say without the weights."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from chatplate.errors import InvalidInputError, NotFoundError, UnsupportedModelError
+from chatplate.files import read_json, read_text
+from chatplate.hub.client import hub_api
+from chatplate.hub.ids import is_hub_id
+
+TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
+_CONFIGS_WITH_TEMPLATES = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json")
+_SMALL_FILES = {
+    *_TOKENIZER_FILES,
+    *("config.json", "generation_config.json", TOKENIZER_CONFIG),
+    *("special_tokens_map.json", "added_tokens.json", "merges.txt"),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # the Hub's own spelling of its id, or the folder as it was given
+    files: frozenset[str]
+    revision: str | None = None  # a commit; None for a folder
+    restricted: bool = False  # private or gated
+
+    def path(self, file: str) -> Path:
+        """Where the file lies on this machine, after downloading it if need be."""
+        if self.revision is None:
+            return Path(self.name, file)
+        # By commit: asked by branch, the client serves a stale cached file when the Hub fails.
+        with hub_api(self.name) as api:
+            return Path(api.hf_hub_download(self.name, file, revision=self.revision))
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """The object in a JSON file; empty when the checkpoint has no such file."""
+        content = read_json(self.path(file)) if file in self.files else {}
+        if not isinstance(content, dict):
+            raise InvalidInputError(f"{file} in {self.name} must hold a JSON object. Mend the file.")
+        return content
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if "config.json" in self.files:
+            return self.settings("config.json")
+        if "adapter_config.json" in self.files:
+            raise UnsupportedModelError(f"{self.name} is an adapter. Merge it into its base model first.")
+        if any(file.lower().endswith(".gguf") for file in self.files):
+            raise UnsupportedModelError(
+                f"{self.name} holds GGUF files. Use the checkpoint that they came from."
+            )
+        raise InvalidInputError(
+            f"{self.name} is not a checkpoint: it has no config.json. "
+            "Give the folder or repository that save_pretrained wrote.",
+            code="not_a_checkpoint",
+        )
+
+    @cached_property
+    def shipped_template(self) -> str | None:
+        """The template that it ships in any place; the one that transformers would use comes first."""
+        named = sorted(file for file in self.files if file.startswith(f"{NAMED_TEMPLATES_FOLDER}/"))
+        sources = [
+            *(read_text(self.path(file)) for file in self.files & {TEMPLATE_FILE}),
+            *(_default_of(self.settings(file).get("chat_template")) for file in _CONFIGS_WITH_TEMPLATES),
+            *(read_text(self.path(file)) for file in named if file.endswith(".jinja")),
+        ]
+        return next((source for source in sources if source.strip()), None)
+
+    def fetch_tokenizer_and_config(self) -> Path:
+        """The folder from which transformers can load them."""
+        if self.files.isdisjoint(_TOKENIZER_FILES):
+            raise UnsupportedModelError(f"{self.name} has no tokenizer files. Save its tokenizer beside it.")
+        self._fetch(self.files & _SMALL_FILES)
+        return self.path("config.json").parent
+
+    def fetch_weights(self) -> None:
+        self._fetch(self._weight_files())
+
+    def _weight_files(self) -> frozenset[str]:
+        for single in ("model.safetensors", "pytorch_model.bin"):
+            if single in self.files:
+                return frozenset({single})
+            if (index := f"{single}.index.json") in self.files:
+                shards = frozenset(map(str, self.settings(index).get("weight_map", {}).values()))
+                if missing := shards - self.files:
+                    raise UnsupportedModelError(f"{self.name} lacks {min(missing)}, which {index} names.")
+                return shards
+        raise UnsupportedModelError(
+            f"{self.name} has no PyTorch weights (model.safetensors or pytorch_model.bin). Add them."
+        )
+
+    def _fetch(self, files: frozenset[str]) -> None:
+        with ThreadPoolExecutor(max_workers=8) as pool:
+            list(pool.map(self.path, files))
+
+
+def _default_of(entry: object) -> str:
+    """A config holds one template, or several by name as a list or an object."""
+    if isinstance(entry, list):
+        entry = {item.get("name"): item.get("template") for item in entry if isinstance(item, dict)}
+    if isinstance(entry, dict):
+        entry = entry.get("default") or next(iter(entry.values()), None)
+    return entry if isinstance(entry, str) else ""
+
+
+def open_on_hub(repo_id: str, revision: str | None = None) -> Checkpoint:
+    with hub_api(repo_id) as api:
+        info = api.model_info(repo_id, revision=revision)
+    assert info.sha
+    files = frozenset(sibling.rfilename for sibling in info.siblings or [])
+    return Checkpoint(info.id, files, info.sha, restricted=bool(info.private or info.gated))
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    try:
+        paths = [*folder.iterdir(), *folder.glob(f"{NAMED_TEMPLATES_FOLDER}/*")]
+    except OSError as error:
+        raise InvalidInputError(f"Cannot read {folder}: {error.strerror}. Check the path.") from error
+    return Checkpoint(str(folder), frozenset(path.relative_to(folder).as_posix() for path in paths))
+
+
+def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    """A folder when there is one by that name, else a Hub id. Servers use `open_on_hub` alone."""
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        if revision:
+            raise InvalidInputError(f"{model} is a folder, and folders have no revisions. Drop --revision.")
+        return open_folder(path)
+    if path.is_file():
+        raise InvalidInputError(f"{model} is a file. Give the checkpoint's folder.", code="not_a_checkpoint")
+    repo_id = model.removeprefix("https://huggingface.co/").removesuffix("/")
+    if not is_hub_id(repo_id):
+        raise NotFoundError(f"{model!r} is neither a folder nor a Hub id (owner/name). Check the spelling.")
+    return open_on_hub(repo_id, revision)

@@ -1,0 +1,59 @@
+"""Records a finished verification, with all that follows from it, in one transaction."""
+
+from dataclasses import dataclass
+
+from sqlalchemy.orm import Session
+
+from chatplate.db.models import Job, JobState, Model, Revision, Verification
+from chatplate.db.store import lock_or_create
+from chatplate.report import Report
+from chatplate.services import jobs, proposals, queue
+from chatplate.services.registry import Registry
+from chatplate.services.versions import TEMPLATES
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What the Hub said of the checkpoint that was verified."""
+
+    hub_id: str
+    commit: str
+    head: str
+    restricted: bool
+    shipped_template: str | None
+
+
+def record(registry: Registry, lease: jobs.Lease, inspection: Inspection, report: Report) -> None:
+    with registry.store.write() as session:
+        done = {"state": JobState.DONE, "progress": 1.0, "step": "", "error": None, "error_code": None}
+        if not jobs.update_held(session, lease, restricted=inspection.restricted, **done):
+            return
+        template_version_id = session.get_one(Job, lease.job_id).template_version_id
+        if report.subject == "inferred" and report.template:
+            stored, _ = TEMPLATES.add(session, report.template.name, report.template.source, "catalogue")
+            template_version_id, report = stored.id, report.model_copy(update={"template": stored.template()})
+        verification = Verification(
+            revision=_revision(session, inspection),
+            template_version_id=template_version_id,
+            job_id=lease.job_id,
+            subject=report.subject,
+            verdict=report.verdict,
+            verifier_version=report.verifier_version,
+            evidence=report.model_dump_json(),
+        )
+        session.add(verification)
+        session.flush()
+        to_send = proposals.follow_verification(session, verification, registry.settings.bot_mode)
+    if to_send:
+        queue.send(registry.celery, queue.PROPOSE_TASK, to_send.id)
+
+
+def _revision(session: Session, inspection: Inspection) -> Revision:
+    facts = {"hub_id": inspection.hub_id, "restricted": inspection.restricted, "head": inspection.head}
+    model = lock_or_create(session, Model, {"key": inspection.hub_id.lower()}, **facts)
+    for column, value in facts.items():
+        setattr(model, column, value)
+    key = {"checkpoint_id": model.id, "commit": inspection.commit}
+    # PostgreSQL cannot store a NUL, and the exact text stays in the report.
+    shipped = inspection.shipped_template and inspection.shipped_template.replace("\0", "\ufffd")
+    return lock_or_create(session, Revision, key, shipped_template=shipped)
