@@ -13,8 +13,22 @@ def formats() -> dict[str, ChatFormat]:
     """Every format by name. One with a preamble is listed without it too, since fine-tunes often drop it."""
     entries = tomllib.loads(files(__package__).joinpath("catalogue.toml").read_text(encoding="utf-8"))
     listed = [ChatFormat(name=name, **fields) for name, fields in entries.items()]
-    listed += [chat_format.without_preamble() for chat_format in listed if chat_format.preamble]
-    return {chat_format.name: chat_format for chat_format in listed}
+    return {chat_format.name: chat_format for chat_format in listed + _without_preambles(listed)}
+
+
+def _without_preambles(listed: list[ChatFormat]) -> list[ChatFormat]:
+    """The variants that write a chat with no system message as no other format does."""
+    seen = {_turns(chat_format) for chat_format in listed if not chat_format.preamble}
+    variants = []
+    for chat_format in listed:
+        if (turns := _turns(chat_format)) not in seen:
+            seen.add(turns)
+            variants.append(chat_format.without_preamble())
+    return variants
+
+
+def _turns(chat_format: ChatFormat) -> tuple[str, ...]:
+    return (chat_format.prefix, *chat_format.user, *chat_format.assistant, chat_format.generation_prompt)
 
 
 def find_template(name: str) -> Template | None:

@@ -7,10 +7,11 @@ from pydantic import BaseModel
 
 from chatplate.chat.template import Template
 
-# The text before and after a message. `{bos}` and `{eos}` stand for the tokenizer's own tokens.
+# The text before and after a message. `{bos}` and `{eos}` stand for the tokenizer's own tokens,
+# and `{round}` for the number of the exchange, counted from 1.
 Markers = tuple[str, str]
 
-_TOKEN_VARIABLES = {"{bos}": "bos_token", "{eos}": "eos_token"}
+_PLACEHOLDERS = {"{bos}": "bos_token", "{eos}": "eos_token", "{round}": "((loop.index + 1) // 2) | string"}
 _ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
 # OpenAI-style servers pass content as a list of parts.
@@ -30,19 +31,25 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
     name: str
     version: int = 1
     used_by: str = ""
+    source: str = ""  # where the markers were read
     bos: bool = False
+    prefix: str = ""  # opens every chat, in place of BOS
     system: Markers = ("", "\n\n")
-    system_rule: Literal["own_turn", "in_first_user_turn"] = "own_turn"
+    system_rule: Literal["own_turn", "in_first_user_turn", "in_last_user_turn"] = "own_turn"
     preamble: str = ""  # stands in for a missing system message
+    always_system: bool = False  # a missing system message still gets its markers
     user: Markers
     assistant: Markers
+    generation_prompt: str = ""  # where it differs from the assistant's opening marker
+    final_closing: str = ""  # where the reply that ends the chat closes differently
+    stop: tuple[str, ...] = ()  # the strings that end a reply
 
     def without_preamble(self) -> Self:
         return self.model_copy(update={"name": f"{self.name}-no-preamble", "preamble": ""})
 
     def with_bos(self) -> Self:
         """The same format for a tokenizer that puts BOS first, which `apply_chat_template` will not do."""
-        if self.bos or self.user[0].startswith("{bos}"):
+        if self.bos or self.prefix or self.user[0].startswith("{bos}"):
             return self
         return self.model_copy(update={"name": f"{self.name}-bos", "bos": True})
 
@@ -56,34 +63,56 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
 
     def _opening(self) -> list[str]:
         lines = [_write("bos_token")] if self.bos else []
-        if self.preamble:
+        if self.prefix:
+            lines.append(_write(_expression(self.prefix)))
+        if self.preamble or self.always_system:
             text = _expression(self.preamble.join(self._system_markers()))
             lines += ["{%- if messages[0]['role'] != 'system' -%}", _write(text, depth=1), "{%- endif -%}"]
         return lines
 
+    def _user_opening(self) -> str:
+        opening = _expression(self.user[0])
+        has_system = "messages[0]['role'] == 'system'"
+        if self.system_rule == "in_first_user_turn":
+            opened = f"loop.index0 == 1 and {has_system}"
+            if self.preamble or self.always_system:
+                opened = f"loop.first or ({opened})"
+            return f"('' if {opened} else {opening or repr('')})"
+        if self.system_rule == "in_last_user_turn":
+            before, after = map(_expression, self.system)
+            system = _join(before, "text(messages[0]['content'])", after)
+            is_last = "'user' not in messages[loop.index:] | map(attribute='role')"
+            return _join(opening, f"({system} if {has_system} and {is_last} else '')")
+        return opening
+
+    def _assistant_closing(self) -> str:
+        closing = _expression(self.assistant[1])
+        if not self.final_closing:
+            return closing
+        ends_chat = "loop.last and not add_generation_prompt"
+        return f"({_expression(self.final_closing)} if {ends_chat} else {closing or repr('')})"
+
     def _loop(self) -> list[str]:
         is_system = "message['role'] == 'system'"
-        user_opening = _expression(self.user[0])
         refusal = "Only system, user and assistant messages are supported."
-        if self.system_rule == "in_first_user_turn":
+        if self.system_rule != "own_turn":
             is_system += " and loop.first"
-            opened = "loop.index0 == 1 and messages[0]['role'] == 'system'"
-            if self.preamble:
-                opened = f"loop.first or ({opened})"
-            user_opening = f"('' if {opened} else {user_opening or repr('')})"
             refusal = "Only user and assistant messages, after at most one system message, are supported."
         content = "text(message['content'])"
         system_opening, system_closing = map(_expression, self._system_markers())
+        system_turn = _write(system_opening, content, system_closing, depth=2)
+        if self.system_rule == "in_last_user_turn":
+            system_turn = "        {#- It goes into the last user turn. -#}"
         return [
             "{%- for message in messages -%}",
             "    {%- if message['tool_calls'] -%}",
             _write("raise_exception('Tool calls are not supported.')", depth=2),
             f"    {{%- elif {is_system} -%}}",
-            _write(system_opening, content, system_closing, depth=2),
+            system_turn,
             "    {%- elif message['role'] == 'user' -%}",
-            _write(user_opening, content, _expression(self.user[1]), depth=2),
+            _write(self._user_opening(), content, _expression(self.user[1]), depth=2),
             "    {%- elif message['role'] == 'assistant' -%}",
-            _write(_expression(self.assistant[0]), content, _expression(self.assistant[1]), depth=2),
+            _write(_expression(self.assistant[0]), content, self._assistant_closing(), depth=2),
             "    {%- else -%}",
             _write(f"raise_exception('{refusal}')", depth=2),
             "    {%- endif -%}",
@@ -92,16 +121,20 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
 
     def _generation_prompt(self) -> list[str]:
         # A closing space belongs to the reply's first token, so the prompt must not end in one.
-        header = _expression(self.assistant[0].rstrip(" "))
+        header = _expression((self.generation_prompt or self.assistant[0]).rstrip(" "))
         return (
             ["{%- if add_generation_prompt -%}", _write(header, depth=1), "{%- endif -%}"] if header else []
         )
 
 
 def _expression(text: str) -> str:
-    pieces = filter(None, re.split(r"(\{bos\}|\{eos\})", text))
-    return " + ".join(_TOKEN_VARIABLES.get(piece) or f"'{piece.translate(_ESCAPES)}'" for piece in pieces)
+    pieces = filter(None, re.split(r"(\{bos\}|\{eos\}|\{round\})", text))
+    return " + ".join(_PLACEHOLDERS.get(piece) or f"'{piece.translate(_ESCAPES)}'" for piece in pieces)
+
+
+def _join(*expressions: str) -> str:
+    return " + ".join(filter(None, expressions))
 
 
 def _write(*expressions: str, depth: int = 0) -> str:
-    return "    " * depth + "{{- " + " + ".join(filter(None, expressions)) + " -}}"
+    return "    " * depth + "{{- " + _join(*expressions) + " -}}"
