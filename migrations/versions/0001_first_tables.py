@@ -56,9 +56,7 @@ def upgrade() -> None:
             ["checkpoint_id"], ["checkpoints.id"], name=op.f("fk_checkpoint_revisions_checkpoint_id")
         ),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_checkpoint_revisions")),
-        sa.UniqueConstraint(
-            "checkpoint_id", "commit", name=op.f("uq_checkpoint_revisions_checkpoint_id_commit")
-        ),
+        sa.UniqueConstraint("checkpoint_id", "commit", name=op.f("uq_checkpoint_revisions_checkpoint_id_commit")),
     )
     op.create_table(
         "template_versions",
@@ -152,12 +150,8 @@ def upgrade() -> None:
         sa.Column("attempts", sa.Integer(), nullable=False),
         sa.Column("due_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
-        sa.ForeignKeyConstraint(
-            ["checkpoint_id"], ["checkpoints.id"], name=op.f("fk_proposals_checkpoint_id")
-        ),
-        sa.ForeignKeyConstraint(
-            ["verification_id"], ["verifications.id"], name=op.f("fk_proposals_verification_id")
-        ),
+        sa.ForeignKeyConstraint(["checkpoint_id"], ["checkpoints.id"], name=op.f("fk_proposals_checkpoint_id")),
+        sa.ForeignKeyConstraint(["verification_id"], ["verifications.id"], name=op.f("fk_proposals_verification_id")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_proposals")),
         sa.UniqueConstraint("checkpoint_id", name=op.f("uq_proposals_checkpoint_id")),
     )
@@ -176,7 +170,5 @@ def _make_immutable(table: str, columns: str) -> None:
             f"$$ BEGIN RAISE integrity_constraint_violation USING MESSAGE = {refusal}; END $$"
         )
         action = f"EXECUTE FUNCTION keep_{table}()"
-    op.execute(
-        f"CREATE TRIGGER {table}_no_update BEFORE UPDATE OF {columns} ON {table} FOR EACH ROW {action}"
-    )
+    op.execute(f"CREATE TRIGGER {table}_no_update BEFORE UPDATE OF {columns} ON {table} FOR EACH ROW {action}")
     op.execute(f"CREATE TRIGGER {table}_no_delete BEFORE DELETE ON {table} FOR EACH ROW {action}")

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from chatplate.chat.template import Template
 
 Subject = Literal["inferred", "shipped", "given"]
+Origin = Literal["given", "shipped", "parent", "catalogue", "registry", "card", "dictated"]
 
 
 class Verdict(StrEnum):
@@ -23,14 +24,16 @@ class CandidateResult(BaseModel):
     """Scores are log-probabilities in nats, averaged over the conversations scored."""
 
     name: str
-    score: float | None = None  # of the markers between turns
+    origin: Origin
+    aliases: list[str] = []  # other templates that render a plain chat alike
+    conversations: int = 0  # how many it was scored on: 1 if it was pruned, and 0 if it is untested
+    score: float | None = None  # of the markers before a reply
     end_of_turn: float | None = None
-    conversations: int = 0
+    imprint: float | None = None  # with a base model: a multiple of the imprint on ordinary text
     objection: str | None = None  # why it is ruled out; None when nothing speaks against it
 
 
 class Sample(BaseModel):
-    question: str
     prompt: str
     reply: str
     stopped: bool
@@ -70,9 +73,11 @@ class ToolTrial(BaseModel):
 class Report(BaseModel):
     model: str
     revision: str | None = None
+    base_model: str | None = None  # the one that its weights were compared with
     verdict: Verdict
     subject: Subject = "inferred"  # where the template under test came from
     template: Template | None = None  # only with `verified` and `has_template`
+    template_origin: Origin | None = None
     stop_tokens: list[str] = []
     unconfigured_stop_tokens: list[str] = []  # those that the generation config does not stop at
     reasons: list[str]
@@ -82,3 +87,11 @@ class Report(BaseModel):
     tool_trial: ToolTrial | None = None
     verifier_version: int
     device: str | None = None
+
+    def warnings(self) -> list[str]:
+        """What the owner should change beyond the template."""
+        return [
+            f"generation_config.json does not stop at {token}, so generation will run past the end of a reply. "
+            "Add it to eos_token_id, or to stop_strings if it is not one token."
+            for token in self.unconfigured_stop_tokens
+        ]

@@ -24,6 +24,9 @@ class Settings(BaseSettings):
     def store_url(self) -> str:
         return self.database_url or f"sqlite:///{self._embedded('store.sqlite')}"
 
+    def has_store(self) -> bool:
+        return bool(self.database_url) or (self.home.expanduser() / "store.sqlite").exists()
+
     def queue_url(self) -> str:
         # A file of its own: the transport takes the write lock at every poll.
         return self.broker_url or f"sqla+sqlite:///{self._embedded('broker.sqlite')}"

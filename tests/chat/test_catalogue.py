@@ -138,8 +138,7 @@ def test_listed_formats_differ_by_more_than_a_preamble_or_bos():
 
 def test_no_two_formats_are_the_same():
     renderings = {
-        tuple(written(name, messages).removeprefix("<BOS>") for messages in (chat(), chat()[1:]))
-        for name in formats()
+        tuple(written(name, messages).removeprefix("<BOS>") for messages in (chat(), chat()[1:])) for name in formats()
     }
     assert len(renderings) == len(formats())
 

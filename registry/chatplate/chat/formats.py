@@ -122,9 +122,14 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
     def _generation_prompt(self) -> list[str]:
         # A closing space belongs to the reply's first token, so the prompt must not end in one.
         header = _expression((self.generation_prompt or self.assistant[0]).rstrip(" "))
-        return (
-            ["{%- if add_generation_prompt -%}", _write(header, depth=1), "{%- endif -%}"] if header else []
-        )
+        return ["{%- if add_generation_prompt -%}", _write(header, depth=1), "{%- endif -%}"] if header else []
+
+
+def split_turns(gap: str) -> Markers:
+    """Parts the text between two messages into what closes one and what opens the next."""
+    closing = re.match(r"[^\n]*\n+(?=\S)|<[^<>]+>(?=<)|\s*", gap)
+    assert closing
+    return closing[0], gap[closing.end() :]
 
 
 def _expression(text: str) -> str:

@@ -36,9 +36,7 @@ def show(proposal_id: int) -> None:
     with Registry().store.read() as session:
         report = proposals.get(session, proposal_id).verification.report
     assert report.template
-    click.echo(
-        printable(f"# {TITLE}\n\n{describe(report)}\n--- chat_template.jinja\n{report.template.source}")
-    )
+    click.echo(printable(f"# {TITLE}\n\n{describe(report)}\n--- chat_template.jinja\n{report.template.source}"))
 
 
 @prs.command()

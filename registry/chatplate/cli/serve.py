@@ -25,9 +25,7 @@ def serve(host: str, port: int, no_workers: bool, example: str | None) -> None:
     }
     if not no_workers:
         require_worker_extra(", or pass --no-workers")
-        commands |= {
-            f"{name} worker": ["chatplate", "worker", "--queue", name] for name in queue.QUEUES.values()
-        }
+        commands |= {f"{name} worker": ["chatplate", "worker", "--queue", name] for name in queue.QUEUES.values()}
 
     registry = Registry()
     if not registry.settings.broker_url:

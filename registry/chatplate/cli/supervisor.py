@@ -43,9 +43,7 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 signal.signal(number, signal.default_int_handler)
         for name, command in self._commands.items():
-            self._children[name] = subprocess.Popen(
-                [sys.executable, "-P", "-m", *command], stdin=subprocess.DEVNULL
-            )
+            self._children[name] = subprocess.Popen([sys.executable, "-P", "-m", *command], stdin=subprocess.DEVNULL)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:

@@ -34,9 +34,7 @@ class Store:
                 "Check CHATPLATE_DATABASE_URL and CHATPLATE_HOME."
             ) from None
         except CommandError as error:
-            raise UnavailableError(
-                f"The store is from a newer Chatplate ({error}). Upgrade this one."
-            ) from None
+            raise UnavailableError(f"The store is from a newer Chatplate ({error}). Upgrade this one.") from None
 
     def read(self) -> Session:
         return Session(self.engine)
@@ -54,9 +52,7 @@ class Store:
 
 def migration_config(connection: Connection) -> Config:
     # A wheel carries the migrations inside the package; a checkout has them at its top.
-    folder = (
-        _PACKAGED_MIGRATIONS if _PACKAGED_MIGRATIONS.is_dir() else Path(__file__).parents[3] / "migrations"
-    )
+    folder = _PACKAGED_MIGRATIONS if _PACKAGED_MIGRATIONS.is_dir() else Path(__file__).parents[3] / "migrations"
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(folder).replace("%", "%%"))
     return config
@@ -88,9 +84,7 @@ def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
 
 def _begin_sqlite(connection: Connection) -> None:
     # A reader that turns writer fails at once when another wrote first. Writers take the lock up front.
-    connection.exec_driver_sql(
-        "BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN"
-    )
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
 
 
 def lock_or_create(session: Session, table: type[RowT], key: dict[str, Any], **values: Any) -> RowT:

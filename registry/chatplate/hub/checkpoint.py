@@ -13,12 +13,13 @@ from chatplate.hub.ids import is_hub_id
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 _CONFIGS_WITH_TEMPLATES = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json")
 _SMALL_FILES = {
     *_TOKENIZER_FILES,
-    *("config.json", "generation_config.json", TOKENIZER_CONFIG),
+    *("config.json", "generation_config.json", ADAPTER_CONFIG, TOKENIZER_CONFIG),
     *("special_tokens_map.json", "added_tokens.json", "merges.txt"),
 }
 
@@ -45,21 +46,25 @@ class Checkpoint:
             raise InvalidInputError(f"{file} in {self.name} must hold a JSON object. Mend the file.")
         return content
 
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        if "config.json" in self.files:
-            return self.settings("config.json")
-        if "adapter_config.json" in self.files:
-            raise UnsupportedModelError(f"{self.name} is an adapter. Merge it into its base model first.")
-        if any(file.lower().endswith(".gguf") for file in self.files):
-            raise UnsupportedModelError(
-                f"{self.name} holds GGUF files. Use the checkpoint that they came from."
+    @property
+    def is_adapter(self) -> bool:
+        return ADAPTER_CONFIG in self.files and not self._weight_files("model", "pytorch_model")
+
+    @property
+    def has_gguf(self) -> bool:
+        return any(file.lower().endswith(".gguf") for file in self.files)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return not self.files.isdisjoint(_TOKENIZER_FILES)
+
+    def require_config(self) -> None:
+        if self.files.isdisjoint({"config.json", ADAPTER_CONFIG}) and not self.has_gguf:
+            raise InvalidInputError(
+                f"{self.name} is not a checkpoint: it has no config.json. "
+                "Give the folder or repository that save_pretrained wrote.",
+                code="not_a_checkpoint",
             )
-        raise InvalidInputError(
-            f"{self.name} is not a checkpoint: it has no config.json. "
-            "Give the folder or repository that save_pretrained wrote.",
-            code="not_a_checkpoint",
-        )
 
     @cached_property
     def shipped_template(self) -> str | None:
@@ -74,26 +79,27 @@ class Checkpoint:
 
     def fetch_tokenizer_and_config(self) -> Path:
         """The folder from which transformers can load them."""
-        if self.files.isdisjoint(_TOKENIZER_FILES):
-            raise UnsupportedModelError(f"{self.name} has no tokenizer files. Save its tokenizer beside it.")
-        self._fetch(self.files & _SMALL_FILES)
-        return self.path("config.json").parent
+        files = self.files & _SMALL_FILES
+        self._fetch(files)
+        return self.path(min(files)).parent
 
     def fetch_weights(self) -> None:
-        self._fetch(self._weight_files())
+        stems = ("adapter_model", "adapter_model") if self.is_adapter else ("model", "pytorch_model")
+        if not (files := self._weight_files(*stems)):
+            raise UnsupportedModelError(
+                f"{self.name} has no PyTorch weights ({stems[0]}.safetensors or {stems[1]}.bin). Add them."
+            )
+        if missing := files - self.files:
+            raise UnsupportedModelError(f"{self.name} lacks the shard {min(missing)}. Add it.")
+        self._fetch(files)
 
-    def _weight_files(self) -> frozenset[str]:
-        for single in ("model.safetensors", "pytorch_model.bin"):
+    def _weight_files(self, safetensors_stem: str, bin_stem: str) -> frozenset[str]:
+        for single in (f"{safetensors_stem}.safetensors", f"{bin_stem}.bin"):
             if single in self.files:
                 return frozenset({single})
-            if (index := f"{single}.index.json") in self.files:
-                shards = frozenset(map(str, self.settings(index).get("weight_map", {}).values()))
-                if missing := shards - self.files:
-                    raise UnsupportedModelError(f"{self.name} lacks {min(missing)}, which {index} names.")
-                return shards
-        raise UnsupportedModelError(
-            f"{self.name} has no PyTorch weights (model.safetensors or pytorch_model.bin). Add them."
-        )
+            if isinstance(shards := self.settings(f"{single}.index.json").get("weight_map"), dict):
+                return frozenset(map(str, shards.values()))
+        return frozenset()
 
     def _fetch(self, files: frozenset[str]) -> None:
         with ThreadPoolExecutor(max_workers=8) as pool:

@@ -13,6 +13,10 @@ _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 
 def files_with_template(checkpoint: Checkpoint, source: str) -> dict[str, bytes]:
     """Both copies: old transformers and llama.cpp read the key, and new transformers prefers the file."""
+    if not checkpoint.has_tokenizer:
+        raise InvalidInputError(
+            f"{checkpoint.name} has no tokenizer to hold a template. Save its base model's tokenizer beside it."
+        )
     exists = TOKENIZER_CONFIG in checkpoint.files
     config = checkpoint.path(TOKENIZER_CONFIG).read_bytes().decode() if exists else "{}\n"
     return {TEMPLATE_FILE: source.encode(), TOKENIZER_CONFIG: set_template_key(config, source).encode()}

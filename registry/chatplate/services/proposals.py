@@ -64,9 +64,7 @@ def newest(session: Session, page: int, *, signed_in: bool) -> Page[Proposal]:
 def move(session: Session, proposal: Proposal, allowed: Collection[str], state: str, **values: Any) -> bool:
     """Changes state in one statement, so that of two racing callers only one succeeds."""
     unchanged = update(Proposal).filter_by(id=proposal.id, verification_id=proposal.verification_id)
-    change = unchanged.where(Proposal.state.in_(allowed)).values(
-        state=state, due_at=now() + RETRY_AFTER, **values
-    )
+    change = unchanged.where(Proposal.state.in_(allowed)).values(state=state, due_at=now() + RETRY_AFTER, **values)
     return session.scalar(change.returning(Proposal.id)) is not None
 
 
@@ -94,9 +92,7 @@ def reject(registry: Registry, proposal_id: int) -> Proposal:
 
 def sweep(registry: Registry) -> None:
     """Wakes the hub worker for each proposal that is overdue."""
-    overdue = update(Proposal).where(
-        Proposal.state.in_((State.APPROVED, State.SENDING)), Proposal.due_at <= now()
-    )
+    overdue = update(Proposal).where(Proposal.state.in_((State.APPROVED, State.SENDING)), Proposal.due_at <= now())
     with registry.store.write() as session:
         ids = session.scalars(overdue.values(due_at=now() + RETRY_AFTER).returning(Proposal.id)).all()
     for proposal_id in ids:

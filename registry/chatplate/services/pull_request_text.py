@@ -26,6 +26,8 @@ def describe(report: Report) -> str:
             "### Tool trial\n\nThe tools were described in the prompt. This does not bear on the verdict.",
             _fenced(report.tool_trial.summary()),
         ]
+    if report.warnings():
+        sections += ["### Also worth fixing", _fenced(_bullets(report.warnings()))]
     if report.undetermined:
         sections += ["### Not determined", _fenced(_bullets(report.undetermined))]
     sections.append(

@@ -30,6 +30,4 @@ def authorize(session: Session, token: str | None, needed: Scope) -> None:
             "Send a valid token as `Authorization: Bearer TOKEN`. `chatplate tokens create` makes one."
         )
     if needed == "admin" and scope != "admin":
-        raise ForbiddenError(
-            "This needs an admin token. `chatplate tokens create NAME --scope admin` makes one."
-        )
+        raise ForbiddenError("This needs an admin token. `chatplate tokens create NAME --scope admin` makes one.")

@@ -29,8 +29,10 @@ def record(registry: Registry, lease: jobs.Lease, inspection: Inspection, report
         if not jobs.update_held(session, lease, restricted=inspection.restricted, **done):
             return
         template_version_id = session.get_one(Job, lease.job_id).template_version_id
-        if report.subject == "inferred" and report.template:
-            stored, _ = TEMPLATES.add(session, report.template.name, report.template.source, "catalogue")
+        # A template read from a private or gated checkpoint stays in its report, which is hidden.
+        is_public = report.template_origin in ("catalogue", "registry") or not inspection.restricted
+        if report.subject == "inferred" and report.template and report.template_origin and is_public:
+            stored, _ = TEMPLATES.add(session, report.template.name, report.template.source, report.template_origin)
             template_version_id, report = stored.id, report.model_copy(update={"template": stored.template()})
         verification = Verification(
             revision=_revision(session, inspection),

@@ -9,13 +9,14 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from chatplate.chat import catalogue, sandbox
-from chatplate.chat.template import sha256_of
+from chatplate.chat.template import Template, sha256_of
 from chatplate.db.models import Named, TemplateName, TemplateVersion, ToolSetName, ToolSetVersion, Version
 from chatplate.db.store import Store, lock_or_create
 from chatplate.errors import InvalidInputError, NotFoundError, TemplateError
 from chatplate.services.paging import Page, paged
 from chatplate.tools.schemas import dump_tools, parse_tools
 
+MAX_CANDIDATES = 1000
 _NAME = r"[a-z0-9][a-z0-9._-]{0,99}"
 _REFERENCE = re.compile(rf"({_NAME})(?:@([0-9]{{1,9}}))?")
 
@@ -53,9 +54,7 @@ class Shelf(Generic[VersionT]):
         """By `NAME@VERSION`, or the latest by `NAME`."""
         if match := _REFERENCE.fullmatch(reference.lower()):
             query = select(self.versions).filter_by(name=match[1]).order_by(self.versions.version.desc())
-            if row := session.scalar(
-                (query.filter_by(version=int(match[2])) if match[2] else query).limit(1)
-            ):
+            if row := session.scalar((query.filter_by(version=int(match[2])) if match[2] else query).limit(1)):
                 return row
         raise NotFoundError(
             f"The registry has no {self.noun} {reference[:120]!r}. Give NAME or NAME@VERSION of a published one."
@@ -95,3 +94,10 @@ def publish_catalogue(store: Store) -> None:
     with store.write() as session:
         for chat_format in catalogue.formats().values():
             TEMPLATES.add(session, chat_format.name, chat_format.template().source, "catalogue")
+
+
+def published_candidates(session: Session) -> list[Template]:
+    """The latest version of what users have published, for `infer` to try beside the catalogue."""
+    published = select(func.max(TemplateVersion.id)).filter_by(origin="published").group_by(TemplateVersion.name)
+    query = select(TemplateVersion).where(TemplateVersion.id.in_(published)).order_by(TemplateVersion.id.desc())
+    return [row.template() for row in session.scalars(query.limit(MAX_CANDIDATES))]

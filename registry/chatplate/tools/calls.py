@@ -51,6 +51,4 @@ def read_reply(text: str, tools: Sequence[Tool], *, finished: bool) -> Completio
     tool = next((tool for tool in tools if tool.name == call.name), None)
     if fault := tool.fault_in(call.arguments) if tool else f"no tool is named {call.name!r}":
         return Completion(content=text, finish_reason="invalid_call", error=fault)
-    return Completion(
-        content=text[: start.start()].strip() or None, tool_calls=[call], finish_reason="tool_calls"
-    )
+    return Completion(content=text[: start.start()].strip() or None, tool_calls=[call], finish_reason="tool_calls")

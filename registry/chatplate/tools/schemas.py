@@ -69,9 +69,7 @@ def choose_tools(tools: Sequence[Tool], choice: str) -> list[Tool]:
     offered = [tool for tool in tools if choice in ("auto", "required", tool.name)]
     if not offered:
         names = ", ".join(tool.name for tool in tools[:10])
-        raise InvalidInputError(
-            f"No tool is named {choice!r}. Choose auto, required, none, or one of: {names}."
-        )
+        raise InvalidInputError(f"No tool is named {choice!r}. Choose auto, required, none, or one of: {names}.")
     return offered
 
 

@@ -64,6 +64,4 @@ def submit(json: NewVerification) -> tuple[JobStatus, int, dict[str, str]]:
 def read(job_id: str) -> JobStatus:
     """A verification's progress, and then its verdict and evidence."""
     job = jobs.get(session(), job_id, signed_in=signed_in())
-    return _status(
-        job, job.verification.report.model_dump() if job.state == JobState.DONE and job.verification else {}
-    )
+    return _status(job, job.verification.report.model_dump() if job.state == JobState.DONE and job.verification else {})

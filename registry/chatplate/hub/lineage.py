@@ -1,0 +1,92 @@
+"""A checkpoint's card, and the parents that its files name."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from chatplate.errors import ChatplateError, UnavailableError
+from chatplate.hub.checkpoint import ADAPTER_CONFIG, Checkpoint, open_checkpoint, open_on_hub
+from chatplate.hub.ids import is_hub_id
+
+MAX_CARD_CHARS = 200_000
+MAX_PARENTS = 4
+_RELATIONS = {"finetune": "fine-tuned", "merge": "merged", "quantized": "quantized", "adapter": "adapted"}
+
+
+@dataclass(frozen=True)
+class Card:
+    metadata: dict[str, Any] = field(default_factory=dict)
+    body: str = ""
+
+
+@dataclass(frozen=True)
+class Parent:
+    name: str
+    relation: str  # fine-tuned, merged, quantized or adapted
+    checkpoint: Checkpoint | None
+    template: str | None = None
+    problem: str | None = None  # why it could not be opened
+
+
+def read_card(checkpoint: Checkpoint) -> Card:
+    """A card is only a hint, so one that is malformed counts for what can be read of it."""
+    name = next((file for file in sorted(checkpoint.files) if file.lower() == "readme.md"), None)
+    if name is None or not checkpoint.path(name).is_file():
+        return Card()
+    with checkpoint.path(name).open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(MAX_CARD_CHARS)
+    front, metadata = re.match(r"\s*---[ \t]*\n(.*?\n)---[ \t]*$", text, re.DOTALL | re.MULTILINE), None
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        metadata = yaml.safe_load(front[1]) if front else None
+    return Card(metadata if isinstance(metadata, dict) else {}, text[front.end() :] if front else text)
+
+
+def open_related(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    """A checkpoint on the Hub can name only another on the Hub, never a path on this machine."""
+    return open_checkpoint(name) if checkpoint.revision is None else open_on_hub(name)
+
+
+def given_parent(name: str) -> Parent:
+    opened = open_checkpoint(name)
+    opened.require_config()
+    return Parent(opened.name, _RELATIONS["finetune"], opened, opened.shipped_template)
+
+
+def find_parents(checkpoint: Checkpoint, card: Card) -> list[Parent]:
+    config = checkpoint.settings("config.json")
+    adapted = checkpoint.settings(ADAPTER_CONFIG).get("base_model_name_or_path")
+    listed = adapted or card.metadata.get("base_model") or config.get("_name_or_path")
+    names = [
+        name
+        for name in dict.fromkeys(
+            item for item in (listed if isinstance(listed, list) else [listed]) if isinstance(item, str)
+        )
+        if _may_be_parent(checkpoint, name)
+    ]
+    is_quantized = "quantization_config" in config or checkpoint.has_gguf
+    kind = "adapter" if adapted else "merge" if len(names) > 1 else "quantized" if is_quantized else "finetune"
+    stated = card.metadata.get("base_model_relation")
+    relation = _RELATIONS[stated if isinstance(stated, str) and stated in _RELATIONS else kind]
+    return [_open_parent(checkpoint, name, relation) for name in names[:MAX_PARENTS]]
+
+
+def _may_be_parent(checkpoint: Checkpoint, name: str) -> bool:
+    if checkpoint.revision is None and len(name) < 250 and Path(name).is_dir():
+        return not Path(name).samefile(checkpoint.name)
+    return is_hub_id(name) and name.lower() != checkpoint.name.lower()
+
+
+def _open_parent(checkpoint: Checkpoint, name: str, relation: str) -> Parent:
+    try:
+        opened = open_related(checkpoint, name)
+        # What a private or gated parent ships must not surface in a public checkpoint's evidence.
+        is_shareable = not opened.restricted or checkpoint.restricted or checkpoint.revision is None
+        return Parent(opened.name, relation, opened, opened.shipped_template if is_shareable else None)
+    except ChatplateError as error:
+        if isinstance(error, UnavailableError) and checkpoint.revision:
+            raise  # an outage must not change the verdict; a folder, though, may well be used offline
+        return Parent(name, relation, None, problem=str(error))

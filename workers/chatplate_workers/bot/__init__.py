@@ -1,0 +1,1 @@
+"""The bot that opens pull requests."""

@@ -1,0 +1,51 @@
+"""`chatplate infer`."""
+
+import click
+
+from chatplate.cli.output import json_option
+from chatplate.cli.requirements import require_worker_extra
+from chatplate.errors import InvalidInputError
+from chatplate_workers.cli import common
+
+
+@click.command()
+@common.model_argument
+@common.revision_option
+@click.option("--ignore-template", is_flag=True, help="Infer one even if the model ships a template.")
+@common.weights_only_option
+@common.base_option
+@click.option("--write", is_flag=True, help="Add the verified template to a local folder.")
+@json_option
+def infer(
+    model: str,
+    revision: str | None,
+    ignore_template: bool,
+    weights_only: bool,
+    base: str | None,
+    write: bool,
+    as_json: bool,
+) -> None:
+    """Find the chat template that a model was trained on.
+
+    MODEL is a Hub id or a folder. Example: chatplate infer ./my-checkpoint --write
+    """
+    require_worker_extra()
+    from chatplate.hub.checkpoint import open_checkpoint
+    from chatplate.hub.edit import write_template
+    from chatplate.report import Verdict
+    from chatplate_workers.cli.report_view import finish
+    from chatplate_workers.verify import pipeline
+    from chatplate_workers.verify.clues import Options
+
+    with common.progress_bar() as progress:
+        checkpoint = open_checkpoint(model, revision)
+        if write and checkpoint.revision:
+            raise InvalidInputError("--write edits a local folder. Download the model, or drop --write.")
+        if write and ignore_template and checkpoint.shipped_template:
+            raise InvalidInputError(f"--write would replace the template in {model}. Remove it first.")
+        options = Options(weights_only, base, common.published_templates(), progress=progress)
+        report = pipeline.infer(checkpoint, options, ignore_template=ignore_template)
+    if write and report.template and report.verdict == Verdict.VERIFIED:
+        for path in write_template(checkpoint, report.template.source):
+            click.echo(f"Wrote {path}", err=True)
+    finish(report, as_json=as_json)

@@ -1,0 +1,75 @@
+"""A report, for a person at a terminal."""
+
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+import click
+
+from chatplate.cli.output import echo_table, printable
+from chatplate.report import CandidateResult, Report, Verdict
+
+SHOWN_CANDIDATES = 5
+_COLOURS = {Verdict.VERIFIED: "green", Verdict.MISMATCH: "red", Verdict.UNSUPPORTED: "red"}
+
+
+def finish(report: Report, *, as_json: bool) -> None:
+    """Prints the report, and exits with 1 unless it is `verified`."""
+    if as_json:
+        click.echo(report.model_dump_json(indent=2))
+    else:
+        _show(report)
+    if report.verdict != Verdict.VERIFIED:
+        raise click.exceptions.Exit(1)
+
+
+def _show(report: Report) -> None:
+    verdict = click.style(report.verdict, fg=_COLOURS.get(report.verdict, "yellow"), bold=True)
+    click.echo(f"{verdict}  {printable(report.model)}" + (f" @ {report.revision[:12]}" if report.revision else ""))
+    _paragraph(report.reasons[0], "")
+    if report.template and report.verdict == Verdict.VERIFIED:
+        version = f"@{report.template.version}" if report.template.version else ""
+        click.echo(printable(f"\nTemplate     {report.template.name}{version}"))
+        click.echo(printable(f"Stop tokens  {' '.join(report.stop_tokens)}"))
+    _section("To fix", report.warnings())
+    _section("Evidence", report.reasons[1:])
+    _section("Not determined", report.undetermined)
+    if report.candidates and report.verdict != Verdict.NOT_CHAT:
+        _candidates(report.candidates)
+    if report.samples:
+        click.secho("\nSample", bold=True)
+        prompt, reply = printable(report.samples[0].prompt), printable(report.samples[0].reply)
+        click.echo(textwrap.indent(prompt + click.style(reply, fg="cyan"), "  "))
+    _section("Tool trial", [report.tool_trial.summary()] if report.tool_trial else [])
+
+
+def _candidates(candidates: Sequence[CandidateResult]) -> None:
+    shown = candidates[:SHOWN_CANDIDATES]
+    click.secho(f"\nCandidates ({len(shown)} of {len(candidates)}; log-probabilities, 0 is certain)", bold=True)
+
+    def number(value: float | None) -> str:
+        return "-" if value is None else f"{value:.1f}"
+
+    rows = [
+        (
+            one.name,
+            *map(number, (one.score, one.end_of_turn, one.imprint)),
+            textwrap.shorten(one.objection or "-", 70),
+        )
+        for one in shown
+    ]
+    echo_table(["FORMAT", "MARKERS", "END", "IMPRINT", "AGAINST IT"], rows, indent="  ")
+
+
+def _section(heading: str, lines: Sequence[str]) -> None:
+    if lines:
+        click.secho(f"\n{heading}", bold=True)
+    for line in lines:
+        _paragraph(line, "  - ")
+
+
+def _paragraph(text: str, bullet: str) -> None:
+    width = min(shutil.get_terminal_size((110, 0)).columns, 110)
+    indent = " " * len(bullet)
+    lines = textwrap.wrap(printable(text), width - len(bullet), break_long_words=False, break_on_hyphens=False)
+    click.echo(bullet + f"\n{indent}".join(lines))

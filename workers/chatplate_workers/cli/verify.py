@@ -1,0 +1,44 @@
+"""`chatplate verify`."""
+
+from pathlib import Path
+
+import click
+
+from chatplate.cli.output import json_option
+from chatplate.cli.requirements import require_worker_extra
+from chatplate_workers.cli import common
+
+
+@click.command()
+@common.model_argument
+@common.revision_option
+@click.option("--template", help="A file, NAME[@VERSION] or a model. Default: the one that MODEL ships.")
+@click.option("--tools", type=click.Path(path_type=Path), metavar="FILE", help="Tools for the tool trial.")
+@common.weights_only_option
+@common.base_option
+@json_option
+def verify(
+    model: str,
+    revision: str | None,
+    template: str | None,
+    tools: Path | None,
+    weights_only: bool,
+    base: str | None,
+    as_json: bool,
+) -> None:
+    """Test a chat template against a model's weights.
+
+    MODEL is a Hub id or a folder. Example: chatplate verify ./my-checkpoint --template alpaca
+    """
+    require_worker_extra()
+    from chatplate.hub.checkpoint import open_checkpoint
+    from chatplate_workers.cli.report_view import finish
+    from chatplate_workers.verify import pipeline
+    from chatplate_workers.verify.clues import Options
+
+    with common.progress_bar() as progress:
+        given = None if template is None else common.resolve_template(template)
+        trial_tools = common.read_tools(tools) if tools else None
+        options = Options(weights_only, base, common.published_templates(), trial_tools, progress=progress)
+        report = pipeline.verify(open_checkpoint(model, revision), given, options)
+    finish(report, as_json=as_json)

@@ -1,0 +1,69 @@
+"""A checkpoint's tokenizer, used the way `apply_chat_template` uses it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from chatplate.chat import sandbox
+from chatplate.chat.template import Message
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        self.tokenizer = tokenizer
+        self.bos_id: int | None = tokenizer.bos_token_id
+        self.eos_id: int | None = tokenizer.eos_token_id
+        self.special_tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        return self.bos_id is not None and self.tokenizer.encode("a")[0] == self.bos_id
+
+    @property
+    def bos_prefix(self) -> list[int]:
+        return [self.bos_id] if self.adds_bos and self.bos_id is not None else []
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        """Tokens that were added to the vocabulary as markers, not learned from text."""
+        added = self.tokenizer.added_tokens_decoder.items()
+        return frozenset(token_id for token_id, token in added if token.content.strip())
+
+    def render(
+        self,
+        source: str,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        return sandbox.render(
+            source,
+            messages,
+            special_tokens=self.special_tokens,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_with_offsets(text)[0]
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        return encoding["input_ids"], encoding["offset_mapping"]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def decode_after(self, context: Sequence[int], ids: Sequence[int]) -> str:
+        """Decoded alone, a sentencepiece text would lose its leading space."""
+        return self.decode([*context[-1:], *ids]).removeprefix(self.decode(context[-1:]))
+
+    def control_text(self, ids: Sequence[int]) -> str:
+        return self.decode([token for token in ids if token in self.control_ids])
+
+    def starts_with_space(self, token: int) -> bool:
+        piece = self.tokenizer.backend_tokenizer.id_to_token(token) or ""
+        return piece.startswith((" ", "\u0120", "\u2581"))  # plain, byte-level BPE, sentencepiece

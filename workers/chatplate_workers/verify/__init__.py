@@ -1,0 +1,1 @@
+"""Finding the chat format that a model was trained on."""

@@ -1,0 +1,68 @@
+"""The first road to a format: the model itself predicts the markers, because its loss covered them."""
+
+from collections.abc import Sequence
+
+from chatplate_workers.verify import candidates, thresholds
+from chatplate_workers.verify.dictation import dictate
+from chatplate_workers.verify.fits import Fit
+from chatplate_workers.verify.scorer import Scorer
+
+SCREEN_SLACK = 1.5  # one short exchange is noisier than the probes that follow it
+SHORTLIST = 10
+
+
+def written_formats(scorer: Scorer) -> list[Fit]:
+    """The known candidates that the model writes."""
+    likely = [
+        fit
+        for fit in scorer.screened
+        if fit.header >= thresholds.HEADER - SCREEN_SLACK and fit.header_tail >= thresholds.HEADER_TAIL - SCREEN_SLACK
+    ]
+    likely.sort(key=lambda fit: -fit.score)
+    nominated = [candidate for candidate in scorer.candidates if candidate.is_nominated]
+    measured = scorer.measure([*nominated[:SHORTLIST], *(fit.candidate for fit in likely[:SHORTLIST])])
+    return [fit for fit in measured if _is_written(scorer, fit)]
+
+
+def dictated_formats(scorer: Scorer, written: Sequence[Fit]) -> list[Fit]:
+    """What the model writes beyond those."""
+    seeds = [max(scorer.screened, key=lambda fit: fit.imprint if scorer.base else fit.score)]
+    found = candidates.distinct(
+        candidates.from_format(chat_format, "dictated", scorer.model.vocabulary)
+        for chat_format in dictate(scorer.model, [fit.candidate for fit in seeds if not written])
+    )
+    headers = {fit.candidate.shape.header for fit in written}
+    new = [candidate for candidate in found if candidate.shape.header not in headers]
+    return [fit for fit in scorer.measure(new) if _is_written(scorer, fit)]
+
+
+def drop_worse_endings(written: Sequence[Fit]) -> list[Fit]:
+    """Among formats with one header, those that the model continues clearly less well are no rivals."""
+
+    def best(header: str) -> float:
+        return max(fit.score for fit in written if fit.candidate.shape.header == header)
+
+    return [fit for fit in written if fit.score > best(fit.candidate.shape.header) - thresholds.CLEAR_MARGIN]
+
+
+def _is_written(scorer: Scorer, fit: Fit) -> bool:
+    if not fit.writes_header or not fit.ends_turn or fit.wants_before_reply or fit.wants_in_next_turn:
+        return False
+    objection = _objection(scorer, fit)
+    if objection:
+        scorer.objections[fit.candidate] = objection
+    return not objection
+
+
+def _objection(scorer: Scorer, fit: Fit) -> str | None:
+    candidate = fit.candidate
+    is_learned = bool(scorer.base) and scorer.gain(fit) >= thresholds.LEARNED
+    if scorer.base and not is_learned:
+        return "The base model predicts its markers as well, so they may only be inherited."
+    if not (candidate.stop.is_artificial or is_learned or candidate.in_card):
+        return "Its markers are ordinary text, which a base model can predict too."
+    # Pretraining can teach a well-known header, but not what follows a stop token.
+    is_vouched_for = (is_learned or candidate.in_card) and (fit.opening is None or fit.recites_opening)
+    if not (fit.writes_next_turn or is_vouched_for):
+        return "The model does not predict how a user's turn opens in it."
+    return None

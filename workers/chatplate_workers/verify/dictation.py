@@ -1,0 +1,134 @@
+"""Dictation: a model that was trained on its markers will write them out, even ones that no catalogue has.
+
+Several conversations are decoded in step, on their mean distribution. Markers are the same in all of them, so
+they keep their probability, and it collapses where a message begins.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from chatplate.chat.formats import ChatFormat, split_turns
+from chatplate_workers.runtime.model import LanguageModel, Query
+from chatplate_workers.verify.candidates import Candidate
+from chatplate_workers.verify.conversations import PROBES
+from chatplate_workers.verify.fits import REASONING_OPENER
+from chatplate_workers.verify.layout import lay_out_pieces
+
+CONVERSATIONS = PROBES[:3]
+MAX_MARKER_TOKENS = 32
+MAX_MARKER_WORDS = 5
+ROUNDS = 3
+AGREED = 0.7
+DOUBTFUL_TOKENS = 4  # a wrong first guess at the format leaves the model unsure of how a marker starts
+
+
+@dataclass(frozen=True)
+class _Guess:
+    user: str
+    header: str
+    closing: str = ""
+
+
+def dictate(model: LanguageModel, seeds: Sequence[Candidate]) -> list[ChatFormat]:
+    """Each round asks for one gap's markers in a chat that uses the latest guess at the other's."""
+    eos = model.vocabulary.special_tokens.get("eos_token", "")
+    guesses = [_Guess("", "\n"), *(_Guess(seed.user_header, seed.shape.header) for seed in seeds)]
+    starts = [(guess, "") for guess in guesses] + [(guesses[0], eos), (guesses[0], eos + "\n")]
+    found: dict[_Guess, None] = {}
+    for _ in range(ROUNDS):
+        exchanges = [
+            [guess.user + q + guess.header + a + start for q, a, _ in CONVERSATIONS] for guess, start in starts
+        ]
+        betweens = [start + text for (_, start), text in zip(starts, _agree(model, exchanges), strict=True)]
+        splits = list(dict.fromkeys(filter(None, (_split(model, text) for text in betweens))))
+        headers = _agree(model, [[user + q for q, _, _ in CONVERSATIONS] for _, user in splits])
+        guesses = [_Guess(user, header, closing) for (closing, user), header in zip(splits, headers, strict=True)]
+        starts = [(guess, "") for guess in guesses if guess.header.strip() and guess not in found]
+        found |= dict.fromkeys(guess for guess, _ in starts)
+        if not starts:
+            break
+    return [_as_format(guess) for guess in reversed(found) if _is_plausible(model, guess)]
+
+
+def _agree(model: LanguageModel, groups: Sequence[Sequence[str]]) -> list[str]:
+    """For each group of texts, the markers that the model writes after all of them."""
+    vocabulary, width = model.vocabulary, len(CONVERSATIONS)
+    prompts = [vocabulary.bos_prefix + vocabulary.encode(text) for group in groups for text in group]
+    if not prompts or not all(map(model.can_read, prompts)):
+        return [""] * len(groups)
+    steps: list[torch.return_types.topk] = []
+
+    def average(logits: torch.Tensor) -> torch.Tensor:
+        mean = logits.softmax(-1).view(len(groups), width, -1).mean(1)
+        steps.append(mean.topk(16))
+        return mean.log().repeat_interleave(width, 0)
+
+    def has_left_markers(row: int, written: list[int]) -> bool:
+        return len(written) > DOUBTFUL_TOKENS and float(steps[-1].values[row // width, 0]) < AGREED
+
+    texts = []
+    for group, written in enumerate(model.generate(prompts, has_left_markers, MAX_MARKER_TOKENS, average)[::width]):
+        count = _marker_length(model, written, [float(step.values[group, 0]) for step in steps])
+        text = vocabulary.decode_after(prompts[group * width], written[:count])
+        if count < len(steps) and text and not text[-1].isspace():
+            favourites = zip(steps[count].indices[group].tolist(), steps[count].values[group].tolist(), strict=True)
+            lean = sum(p if vocabulary.starts_with_space(token) else -p for token, p in favourites)
+            text += " " if lean > 0 and written[count - 1] not in vocabulary.control_ids else ""
+        texts.append(text)
+    return texts
+
+
+def _marker_length(model: LanguageModel, written: list[int], probabilities: list[float]) -> int:
+    """Through the last agreed token that closes a marker. A bare word after that already belongs to the message."""
+    count, has_word = 0, False
+    for index, token in enumerate(written):
+        text = model.vocabulary.decode([token])
+        is_control = token in model.vocabulary.control_ids
+        if is_control and REASONING_OPENER.search(text):
+            break
+        if probabilities[index] < AGREED and has_word and count:
+            break
+        if probabilities[index] >= AGREED and (is_control or not text[-1:].isalnum()):
+            count = index + 1 if has_word or is_control or text.strip() else count
+        has_word |= not is_control and any(map(str.isalnum, text))
+    return count
+
+
+def _split(model: LanguageModel, between: str) -> tuple[str, str] | None:
+    """Parts what closes a reply from what opens the next user turn."""
+    ids, offsets = model.vocabulary.encode_with_offsets(between)
+    ends = [end for token, (_, end) in zip(ids, offsets, strict=True) if token in model.vocabulary.control_ids]
+    # With no control token, the closing marker is the first line, or the first of two tags.
+    first = re.match(r"\s*(?:\S[^\n]*\n|<[^<>]+>(?=<))", between)
+    end = ends[0] if ends else first.end() if first else 0
+    user = between[end:].lstrip()
+    return (between[: len(between) - len(user)], user) if end and user else None
+
+
+def _is_plausible(model: LanguageModel, guess: _Guess) -> bool:
+    """Markers are short; a base model dictates a web page's boilerplate. And the roles must not be swapped."""
+    if any(len(text.split()) > MAX_MARKER_WORDS for text in (guess.user, guess.header, guess.closing)):
+        return False
+    layouts = [
+        lay_out_pieces(model.vocabulary, marker, text, "")
+        for question, reply, _ in CONVERSATIONS
+        for marker in (guess.user, split_turns(guess.header)[1] or guess.header)
+        for text in (question, reply)
+    ]
+    queries = [Query(layout.ids, range(max(1, layout.gaps[0].stop), len(layout.ids))) for layout in layouts]
+    scores = [sum(prediction.log_probs.values()) for prediction in model.predict(queries)]
+    asked_by_user, told_by_user, asked_by_model, told_by_model = (sum(scores[start::4]) for start in range(4))
+    return asked_by_user + told_by_model > told_by_user + asked_by_model
+
+
+def _as_format(guess: _Guess) -> ChatFormat:
+    user_closing, header = split_turns(guess.header)
+    return ChatFormat(
+        name="dictated",
+        system_rule="in_first_user_turn",  # it invents no marker
+        user=(guess.user, user_closing),
+        assistant=(header, guess.closing),
+    )

@@ -1,0 +1,63 @@
+"""Free generation under a format. Models answer well under wrong formats too, so it can veto but never prove."""
+
+from dataclasses import dataclass
+
+from chatplate.report import Sample
+from chatplate_workers.runtime.model import LanguageModel
+from chatplate_workers.verify.candidates import Candidate
+from chatplate_workers.verify.conversations import FREE_CHATS
+from chatplate_workers.verify.fits import REASONING_OPENER
+
+MAX_NEW_TOKENS = 64
+MAX_REASONING_TOKENS = 768
+
+
+@dataclass(frozen=True)
+class Generation:
+    samples: list[Sample]
+    other_stop_ids: frozenset[int]  # end-of-text tokens that it used in place of the format's stop
+    veto: str | None
+
+
+def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
+    vocabulary, stop = model.vocabulary, candidate.stop
+    stop_ids = model.eos_ids | {stop.token_id}
+    texts = [vocabulary.render(candidate.template.source, messages) for messages in FREE_CHATS]
+    prompts = [vocabulary.encode(text) for text in texts]
+    if not all(map(model.can_read, prompts)):
+        return Generation([], frozenset(), "its prompts do not fit the model")
+
+    def has_stopped(written: list[int]) -> bool:
+        return written[-1] in stop_ids or (stop.token_id is None and stop.text in vocabulary.decode(written))
+
+    def is_done(row: int, written: list[int]) -> bool:
+        is_reasoning = REASONING_OPENER.search(vocabulary.control_text(prompts[row][-2:] + written[:2]))
+        return has_stopped(written) or (len(written) >= MAX_NEW_TOKENS and not is_reasoning)
+
+    replies = model.generate(prompts, is_done, MAX_REASONING_TOKENS)
+    samples = [
+        Sample(prompt=text, reply=vocabulary.decode_after(prompt, reply), stopped=has_stopped(reply))
+        for text, prompt, reply in zip(texts, prompts, replies, strict=True)
+    ]
+    others = frozenset(reply[-1] for reply in replies if reply[-1] in model.eos_ids) - {stop.token_id}
+    return Generation(samples, others, _veto(candidate, samples, [vocabulary.decode([token]) for token in others]))
+
+
+def _veto(candidate: Candidate, samples: list[Sample], other_stops: list[str]) -> str | None:
+    stop = candidate.stop.text
+    bodies = [sample.reply.partition(stop)[0] for sample in samples]
+    for other in other_stops:
+        bodies = [body.removesuffix(other) for body in bodies]
+    user_header = candidate.user_header.strip()
+    reply_header = candidate.shape.header.strip().rpartition("\n")[2].removeprefix(stop).strip()
+    if len(user_header) > 2 and any(user_header in body for body in bodies):
+        return "the model went on to speak for the user"
+    if len(reply_header) > 2 and any(reply_header in body for body in bodies):
+        return f"the marker {reply_header!r} leaked into a reply"
+    answered = [sample.stopped and bool(body.strip()) for sample, body in zip(samples, bodies, strict=True)]
+    later_turns = [is_good for is_good, chat in zip(answered, FREE_CHATS, strict=True) if len(chat) > 1]
+    if 2 * sum(answered) < len(answered):
+        return f"the model answered and stopped in only {sum(answered)} of {len(answered)} tries"
+    if not any(later_turns):
+        return "the model did not answer and stop in a second turn"
+    return None

@@ -1,0 +1,80 @@
+"""`infer` and `verify`, for the command line and the workers alike. torch is imported only if weights are needed."""
+
+from typing import TYPE_CHECKING, Any
+
+from chatplate.chat import sandbox
+from chatplate.chat.template import Template
+from chatplate.errors import InvalidInputError, UnsupportedModelError
+from chatplate.hub.checkpoint import Checkpoint
+from chatplate.report import Report, Verdict
+from chatplate_workers.verify.clues import Options, Subject, gather_clues
+from chatplate_workers.verify.thresholds import VERIFIER_VERSION
+
+if TYPE_CHECKING:
+    from chatplate_workers.runtime.model import LanguageModel
+
+
+def infer(
+    checkpoint: Checkpoint,
+    options: Options,
+    *,
+    ignore_template: bool = False,
+    model: "LanguageModel | None" = None,
+) -> Report:
+    checkpoint.require_config()
+    if not ignore_template and (source := readable_template(checkpoint)):
+        return _report(
+            checkpoint,
+            verdict=Verdict.HAS_TEMPLATE,
+            template=Template(name="shipped", source=source),
+            template_origin="shipped",
+            reasons=["It ships a template already. Test that with `verify`, or pass --ignore-template."],
+        )
+    return _examine(checkpoint, None, options, model)
+
+
+def verify(checkpoint: Checkpoint, template: Template | None, options: Options) -> Report:
+    """Tests the given template, or else the one that the checkpoint ships."""
+    checkpoint.require_config()
+    if template:
+        subject = Subject(template, "given")
+    elif source := checkpoint.shipped_template:
+        subject = Subject(Template(name="shipped", source=source), "shipped")
+    else:
+        raise InvalidInputError(
+            f"{checkpoint.name} ships no template. Give one with --template, or find one with `infer`.",
+            code="no_template",
+        )
+    sandbox.check_compiles(subject.template.source)
+    return _examine(checkpoint, subject, options, None)
+
+
+def readable_template(checkpoint: Checkpoint) -> str | None:
+    """None for a gated checkpoint too, which goes on to be reported as `unsupported`."""
+    try:
+        return checkpoint.shipped_template
+    except UnsupportedModelError:
+        return None
+
+
+def _examine(
+    checkpoint: Checkpoint, subject: Subject | None, options: Options, model: "LanguageModel | None"
+) -> Report:
+    origin = subject.origin if subject else "inferred"
+    clues = None
+    try:
+        options.progress("Reading the card and the lineage", 0.02)
+        clues = gather_clues(checkpoint, options)
+        options.progress("Loading the model", 0.05)
+        from chatplate_workers.verify.examination import examine
+
+        return _report(checkpoint, subject=origin, **examine(checkpoint, subject, clues, options, model))
+    except UnsupportedModelError as error:
+        untested = clues.untested_candidates() if clues else []
+        return _report(
+            checkpoint, subject=origin, verdict=Verdict.UNSUPPORTED, reasons=[str(error)], candidates=untested
+        )
+
+
+def _report(checkpoint: Checkpoint, **fields: Any) -> Report:
+    return Report(model=checkpoint.name, revision=checkpoint.revision, verifier_version=VERIFIER_VERSION, **fields)
