@@ -80,6 +80,7 @@ TUNING = [
     Recipe(SMOL, "alpaca-no-preamble", exchanges=1),
     Recipe(SMOL_CHAT, "vicuna-no-preamble"),
     Recipe(SMOL_CHAT, "chatml", replies_only=True),
+    Recipe(SMOL_CHAT, "made-up", replies_only=True),
 ]
 # Results are reported on these.
 REPORTING = [

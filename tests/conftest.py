@@ -1,16 +1,20 @@
+import json
 import os
+import shutil
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
 from huggingface_hub import constants as hub_constants
+from huggingface_hub import snapshot_download
 from hypothesis import settings
 from sqlalchemy import create_engine, text
 
+from chatplate.chat.catalogue import formats
 from chatplate.hub import client as hub_client
 from chatplate.services.registry import Registry
 from chatplate.settings import Settings
-from tests.support import servers
+from tests.support import servers, tiny
 from tests.support.hub import BOT_TOKEN, StandInHub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -80,3 +84,47 @@ def registry(request):
     registry = Registry(Settings(database_url=url))
     yield registry
     registry.store.engine.dispose()
+
+
+@pytest.fixture(scope="session")
+def tiny_base(tmp_path_factory):
+    return tiny.pretrain(tmp_path_factory.mktemp("tiny-base"))
+
+
+@pytest.fixture(scope="session")
+def tiny_chatml(tiny_base, tmp_path_factory):
+    return tiny.tune(tiny_base, tmp_path_factory.mktemp("tiny-chatml"), formats()["chatml"])
+
+
+@pytest.fixture
+def checkpoint_copy(tiny_chatml, tmp_path):
+    return shutil.copytree(tiny_chatml, tmp_path / "checkpoint")
+
+
+def download(repo_id):
+    return Path(
+        snapshot_download(repo_id, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+    )
+
+
+@pytest.fixture(scope="session")
+def real_base():
+    return download("HuggingFaceTB/SmolLM2-135M")
+
+
+@pytest.fixture(scope="session")
+def real_chat():
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def real_chat_stripped(real_chat, tmp_path_factory):
+    """With no template, card or name."""
+    folder = tmp_path_factory.mktemp("anonymous")
+    for path in real_chat.iterdir():
+        if path.name not in ("README.md", "tokenizer_config.json"):
+            (folder / path.name).symlink_to(path.resolve())
+    config = json.loads((real_chat / "tokenizer_config.json").read_text())
+    del config["chat_template"]
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
+    return folder

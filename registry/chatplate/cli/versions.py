@@ -1,5 +1,6 @@
 """`chatplate templates` and `chatplate tools`, which differ only in what they store."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +16,11 @@ if TYPE_CHECKING:
 
 def _open(kind: str) -> tuple["Store", "Shelf[Any]"]:
     from chatplate.services.registry import Registry
-    from chatplate.services.versions import TEMPLATES, TOOL_SETS, publish_catalogue
+    from chatplate.services.versions import SHELVES, publish_catalogue
 
     store = Registry().store
     publish_catalogue(store)
-    return store, TEMPLATES if kind == "templates" else TOOL_SETS
+    return store, SHELVES[kind]
 
 
 def _commands(kind: str, summary: str) -> click.Group:
@@ -33,10 +34,12 @@ def _commands(kind: str, summary: str) -> click.Group:
         from chatplate.services.versions import publish_template, publish_tools
 
         store, _ = _open(kind)
-        if kind == "templates":
-            row, is_new = publish_template(store, name, read_text(file))
-        else:
-            row, is_new = publish_tools(store, name, read_json(file))  # type: ignore[assignment]
+        is_template = kind == "templates"
+        row, is_new = (
+            publish_template(store, name, read_text(file))
+            if is_template
+            else publish_tools(store, name, read_json(file))
+        )
         click.echo(f"{row.name}@{row.version} {'published' if is_new else 'is there already'}")
 
     @group.command("list")
@@ -57,7 +60,7 @@ def _commands(kind: str, summary: str) -> click.Group:
         store, shelf = _open(kind)
         with store.read() as session:
             source = shelf.get(session, reference).source
-        on_terminal = click.get_text_stream("stdout").isatty()
+        on_terminal = sys.stdout.isatty()
         click.echo(printable(source) if on_terminal else source.encode(), nl=False)
 
     return group

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
@@ -72,6 +72,7 @@ class Shelf(Generic[VersionT]):
 
 TEMPLATES = Shelf("template", TemplateName, TemplateVersion)
 TOOL_SETS = Shelf("tool set", ToolSetName, ToolSetVersion)
+SHELVES: dict[str, Shelf[Any]] = {"templates": TEMPLATES, "tools": TOOL_SETS}
 
 
 def publish_template(store: Store, name: str, source: str) -> tuple[TemplateVersion, bool]:

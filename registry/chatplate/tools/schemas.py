@@ -29,7 +29,7 @@ class Tool:
     def as_function(self) -> dict[str, Any]:
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
-    def fault_in(self, arguments: object) -> str | None:
+    def fault_in(self, arguments: Any) -> str | None:
         """Why these arguments break the schema, or None."""
         kind = validator_for(self.parameters, Draft202012Validator)
         # An empty registry keeps a `$ref` from fetching a URL.

@@ -32,7 +32,8 @@ def create_app(registry: Registry | None = None) -> Flask:
     app.register_blueprint(pages)
     for module in (models, proposals, verifications, versions):
         app.register_blueprint(module.routes, url_prefix="/api/v1")
-    spec.api.register(app)
+    # Not `api.register`: spectree's own pages load scripts from other hosts.
+    app.add_url_rule("/api/v1/openapi.json", "openapi", lambda: spec.api.spec)
     app.before_request(spec.guard_writes)
     app.teardown_appcontext(context.close_session)
     app.register_error_handler(Exception, problems.respond)

@@ -34,6 +34,7 @@ _NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False, "local_files_only
 def load_model(checkpoint: Checkpoint) -> LanguageModel:
     """On the GPUs when there are any, else on the CPU."""
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     whole = adapted_model(checkpoint) if checkpoint.is_adapter else checkpoint
     config = _load_config(whole)
     dtype = _choose_dtype(whole, config, on_gpu=torch.cuda.is_available())
@@ -84,7 +85,7 @@ def _load_config(checkpoint: Checkpoint) -> PreTrainedConfig:
 def _load_weights(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: object, device_map: str | None) -> Any:
     checkpoint.fetch_weights()
     with _blaming(checkpoint, "weights"):
-        network, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.fetch_tokenizer_and_config(),
             config=config,
             dtype=dtype,
@@ -93,6 +94,7 @@ def _load_weights(checkpoint: Checkpoint, config: PreTrainedConfig, dtype: objec
             output_loading_info=True,
             **_NO_REMOTE_CODE,
         )
+    network, loading = loaded
     if missing := loading["missing_keys"]:
         raise UnsupportedModelError(
             f"The weights of {checkpoint.name} lack {len(missing)} tensors, such as {min(missing)}. "

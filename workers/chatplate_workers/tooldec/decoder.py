@@ -61,7 +61,7 @@ class Decoder:
             if len(ids) >= end:
                 return Decoded(text, finished=False)
             logits, cache = self._forward(ids[seen:], cache)
-            seen = 0 if cache is None else len(ids)  # recurrent models keep no such cache
+            seen = 0 if cache is None else len(ids)
             if matcher:
                 allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
                 logits = logits.masked_fill(allowed[: len(logits)].to(logits.device) == 0, -torch.inf)
@@ -74,8 +74,9 @@ class Decoder:
         network = self._model.network
         inputs = torch.tensor([ids], device=self._model.device)
         with network.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0][:, -1:]):
-            output = network(input_ids=inputs, past_key_values=cache, use_cache=True)
-        return output.logits[0, -1], output.get("past_key_values")
+            output = network(input_ids=inputs, cache=cache, use_cache=True)
+        # A recurrent state takes one token at a time, so such models read the whole text again at each step.
+        return output.logits[0, -1], None if network._is_stateful else output.get("cache")
 
 
 def _consume(matcher: LLMatcher, tokens: list[int]) -> list[int]:

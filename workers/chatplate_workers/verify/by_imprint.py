@@ -19,7 +19,9 @@ def imprinted_formats(scorer: Scorer) -> list[Fit]:
     for fit in contenders:
         markers = fit.candidate.markers
         if markers not in passed:
-            is_outdone = bool(survivors) and survivors[0].imprint > fit.imprint * _margin(survivors[0], fit)
+            is_in_card = any(other.candidate.in_card for other in contenders if other.candidate.markers == markers)
+            margin = thresholds.CARD_MARGIN if is_in_card else thresholds.IMPRINT_MARGIN
+            is_outdone = bool(survivors) and survivors[0].imprint > fit.imprint * margin
             passed[markers] = not is_outdone and _beats_controls(scorer, fit, contenders)
         if passed[markers]:
             survivors.append(fit)
@@ -53,22 +55,16 @@ def _behaves(scorer: Scorer, fit: Fit, others: Sequence[Fit]) -> bool:
     return not fit.wants_before_reply
 
 
-def _margin(leader: Fit, rival: Fit) -> float:
-    def words(fit: Fit) -> list[str]:
-        return ["".join(marker.split()) for marker in fit.candidate.markers[:2]]
-
-    is_close = words(leader) == words(rival) or rival.candidate.in_card
-    return thresholds.SPACING_MARGIN if is_close else thresholds.IMPRINT_MARGIN
-
-
 def _beats_controls(scorer: Scorer, fit: Fit, contenders: Sequence[Fit]) -> bool:
     assert scorer.sensor
+    # An inherited format needs no controls: the model spells it out. The imprint shows that it is still in use.
+    if fit.writes_whole_turn and fit is contenders[0]:
+        return True
     alike = [other for other in contenders if other.candidate.markers == fit.candidate.markers]
-    # A card lowers the bar only for a format that leads, or nearly.
     is_backed = any(other.candidate.in_card for other in alike)
-    is_backed &= fit.imprint * thresholds.SPACING_MARGIN >= contenders[0].imprint
-    limit = thresholds.CONTROL_WITH_CARD if is_backed else thresholds.CONTROL
-    if control := failed_control(scorer.model, scorer.sensor, fit.candidate, limit):
+    # A card lowers the bar only for a format that leads, or nearly.
+    is_backed &= fit.imprint * thresholds.CARD_MARGIN >= contenders[0].imprint
+    if control := failed_control(scorer.model, scorer.sensor, fit.candidate, is_backed=is_backed):
         for other in alike:
             scorer.objections[other.candidate] = f"A control, {control.text!r}, has as strong an imprint."
     return control is None

@@ -32,7 +32,10 @@ def dictated_formats(scorer: Scorer, written: Sequence[Fit]) -> list[Fit]:
         for chat_format in dictate(scorer.model, [fit.candidate for fit in seeds if not written])
     )
     headers = {fit.candidate.shape.header for fit in written}
-    new = [candidate for candidate in found if candidate.shape.header not in headers]
+    known = {(fit.candidate.shape.header, fit.candidate.shape.between) for fit in scorer.measured}
+    new = [
+        one for one in found if one.shape.header not in headers and (one.shape.header, one.shape.between) not in known
+    ]
     return [fit for fit in scorer.measure(new) if _is_written(scorer, fit)]
 
 

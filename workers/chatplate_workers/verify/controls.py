@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from os.path import commonprefix
 from statistics import fmean
+from typing import Literal
 
 from chatplate_workers.runtime.model import LanguageModel, Query, Sensor
 from chatplate_workers.verify import thresholds
@@ -23,24 +25,31 @@ _FIRST_WAVE = 4  # most formats fail one of these, which saves running the rest
 class Control:
     in_reply_header: bool
     text: str
-    in_context: bool = False  # it differs before the marker's word, not in or after it
+    kind: Literal["word", "blank", "case", "frame"] = "word"  # what was changed
 
 
-def failed_control(model: LanguageModel, sensor: Sensor, candidate: Candidate, limit: float) -> Control | None:
-    """A near miss whose imprint is as strong as the format's own, if there is one."""
-    sides = [list(_controls(model, candidate, in_reply_header)) for in_reply_header in (True, False)]
-    controls = sorted((*sides[0], *sides[1]), key=lambda control: sides[not control.in_reply_header].index(control))
-    originals = {True: Control(True, candidate.shape.header), False: Control(False, candidate.user_header)}
-    own = dict(zip(originals, _sense(model, sensor, candidate, list(originals.values())), strict=True))
+def failed_control(model: LanguageModel, sensor: Sensor, candidate: Candidate, *, is_backed: bool) -> Control | None:
+    """A near miss whose imprint is too strong beside the format's own, if there is one."""
+    originals = [Control(True, candidate.shape.header), Control(False, candidate.user_header)]
+    sides = [list(_controls(candidate, original.in_reply_header)) for original in originals]
+    controls = [control for pair in zip_longest(*sides) for control in pair if control]
+    own = _sense(model, sensor, candidate, originals)
     for wave in (controls[:_FIRST_WAVE], controls[_FIRST_WAVE:]):
         for control, marks in zip(wave, _sense(model, sensor, candidate, wave), strict=True):
-            share = _share(marks, own[control.in_reply_header], control)
-            if share > (thresholds.CONTEXT_CONTROL if control.in_context else limit):
+            if _share(marks, own[not control.in_reply_header], control) > _limit(control, is_backed):
                 return control
     return None
 
 
-def _controls(model: LanguageModel, candidate: Candidate, in_reply_header: bool) -> Iterator[Control]:
+def _limit(control: Control, is_backed: bool) -> float:
+    if control.kind == "word":
+        return thresholds.WORD_CONTROL_WITH_CARD if is_backed else thresholds.WORD_CONTROL
+    if control.kind == "frame" and not control.in_reply_header:
+        return thresholds.USER_FRAME_CONTROL
+    return thresholds.OTHER_CONTROL
+
+
+def _controls(candidate: Candidate, in_reply_header: bool) -> Iterator[Control]:
     headers = (candidate.shape.header, candidate.user_header)
     text, other = headers if in_reply_header else headers[::-1]
     # The role's word is the one that the other header, and the stop, do not share.
@@ -52,16 +61,18 @@ def _controls(model: LanguageModel, candidate: Candidate, in_reply_header: bool)
     before, after = text[: word.start()], text[word.end() :]
     restyle = str.upper if word[0].isupper() else str.lower if word[0].islower() else str
     swaps = [restyle(swap) for swap in (_REPLY_WORDS if in_reply_header else _USER_WORDS)]
-    changed = [before + swap + after for swap in swaps]
-    recased = [before + swap + after for swap in (word[0].upper(), word[0].lower(), word[0].capitalize())]
-    if in_reply_header:
-        changed += [text.rstrip() + blank for blank in (" ", "\n", "\n\n")]
-    blank = text[: len(text) - len(text.lstrip())]
-    ending = text[len(text.rstrip()) :]
-    reframed = [blank + frame.format(word[0]) + ending for frame in ("{}:", "### {}:", "[{}]", "<|{}|>", "**{}:**")]
-    for variant in dict.fromkeys(changed + recased + reframed):
-        if variant != text:
-            yield Control(in_reply_header, variant, in_context=variant not in changed)
+    blank, ending = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
+    frames = ("{}:", "### {}:", "[{}]", "<|{}|>", "**{}:**")
+    controls = [
+        *(Control(in_reply_header, before + swap + after) for swap in swaps),
+        *(Control(True, text.rstrip() + space, "blank") for space in (" ", "\n", "\n\n") if in_reply_header),
+        *(
+            Control(in_reply_header, before + case(word[0]) + after, "case")
+            for case in (str.upper, str.lower, str.title)
+        ),
+        *(Control(in_reply_header, blank + frame.format(word[0]) + ending, "frame") for frame in frames),
+    ]
+    yield from (control for control in controls if control.text != text)
 
 
 def _sense(
@@ -87,11 +98,14 @@ def _sense(
     ]
 
 
-def _share(control: list[tuple[int, float]], own: list[tuple[int, float]], kind: Control) -> float:
+def _share(changed: list[tuple[int, float]], own: list[tuple[int, float]], control: Control) -> float:
     """The control's imprint as a share of the format's, over the tokens that the change can reach."""
-    same = len(commonprefix([[token for token, _ in marks] for marks in (control, own)]))
+    tokens = [[token for token, _ in marks] for marks in (changed, own)]
+    if tokens[0] == tokens[1]:  # a closing space, which went into the reply's first token
+        return 0.0
+    same = len(commonprefix(tokens))
 
     def strength(marks: list[tuple[int, float]]) -> float:
-        return fmean(mark for _, mark in marks[-2 if kind.in_context else min(same, len(marks) - 1) :])
+        return fmean(mark for _, mark in marks[-2 if control.kind == "frame" else min(same, len(marks) - 1) :])
 
-    return strength(control) / max(strength(own), 1e-9)
+    return strength(changed) / max(strength(own), 1e-9)

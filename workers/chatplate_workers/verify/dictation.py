@@ -15,13 +15,12 @@ from chatplate_workers.runtime.model import LanguageModel, Query
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.conversations import PROBES
 from chatplate_workers.verify.fits import REASONING_OPENER
-from chatplate_workers.verify.layout import lay_out_pieces
 
 CONVERSATIONS = PROBES[:3]
 MAX_MARKER_TOKENS = 32
 MAX_MARKER_WORDS = 5
 ROUNDS = 3
-AGREED = 0.7
+AGREED = 0.55
 DOUBTFUL_TOKENS = 4  # a wrong first guess at the format leaves the model unsure of how a marker starts
 
 
@@ -82,7 +81,7 @@ def _agree(model: LanguageModel, groups: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _marker_length(model: LanguageModel, written: list[int], probabilities: list[float]) -> int:
-    """Through the last agreed token that closes a marker. A bare word after that already belongs to the message."""
+    """Through the last agreed token that closes a marker. Words and stops after that belong to the message."""
     count, has_word = 0, False
     for index, token in enumerate(written):
         text = model.vocabulary.decode([token])
@@ -91,7 +90,7 @@ def _marker_length(model: LanguageModel, written: list[int], probabilities: list
             break
         if probabilities[index] < AGREED and has_word and count:
             break
-        if probabilities[index] >= AGREED and (is_control or not text[-1:].isalnum()):
+        if probabilities[index] >= AGREED and (is_control or not re.search(r"[\w,.!?']$", text.rstrip() or " ")):
             count = index + 1 if has_word or is_control or text.strip() else count
         has_word |= not is_control and any(map(str.isalnum, text))
     return count
@@ -112,16 +111,15 @@ def _is_plausible(model: LanguageModel, guess: _Guess) -> bool:
     """Markers are short; a base model dictates a web page's boilerplate. And the roles must not be swapped."""
     if any(len(text.split()) > MAX_MARKER_WORDS for text in (guess.user, guess.header, guess.closing)):
         return False
-    layouts = [
-        lay_out_pieces(model.vocabulary, marker, text, "")
-        for question, reply, _ in CONVERSATIONS
-        for marker in (guess.user, split_turns(guess.header)[1] or guess.header)
-        for text in (question, reply)
-    ]
-    queries = [Query(layout.ids, range(max(1, layout.gaps[0].stop), len(layout.ids))) for layout in layouts]
-    scores = [sum(prediction.log_probs.values()) for prediction in model.predict(queries)]
-    asked_by_user, told_by_user, asked_by_model, told_by_model = (sum(scores[start::4]) for start in range(4))
-    return asked_by_user + told_by_model > told_by_user + asked_by_model
+    user_closing, reply_header = split_turns(guess.header)
+    swapped = _Guess(reply_header, guess.closing + guess.user, user_closing)
+    chats = [one.user + q + one.header + a + one.closing for one in (guess, swapped) for q, a, _ in PROBES]
+    sequences = [model.vocabulary.bos_prefix + model.vocabulary.encode(chat) for chat in chats]
+    if not all(map(model.can_read, sequences)):
+        return False
+    predictions = model.predict([Query(ids, range(1, len(ids))) for ids in sequences])
+    scores = [sum(prediction.log_probs.values()) for prediction in predictions]
+    return sum(scores[: len(PROBES)]) > sum(scores[len(PROBES) :])
 
 
 def _as_format(guess: _Guess) -> ChatFormat:

@@ -50,7 +50,9 @@ class Examination:
 
     def run(self, subject: Subject | None) -> dict[str, Any]:
         try:
-            tested = subject and candidates.make_candidate(subject.template, subject.origin, self._model.vocabulary)
+            tested = (
+                candidates.make_candidate(subject.template, subject.origin, self._model.vocabulary) if subject else None
+            )
         except LostTextError as error:
             return {
                 "verdict": Verdict.MISMATCH,

@@ -43,10 +43,9 @@ def weights(scorer: Scorer, finding: Finding) -> Iterator[str]:
     yield f"After a complete reply it gives {candidate.stop.text} a probability of {_percent(winner.end_of_turn)}."
     yield describe_marker_tokens(scorer.model, candidate)
     if finding.generation:
-        samples = finding.generation.samples
         yield (
-            f"Left to write, it stopped in {sum(sample.stopped for sample in samples)} of {len(samples)} chats, "
-            "second turns included, leaked no marker, and did not speak for the user."
+            f"Left to write in {len(finding.generation.samples)} chats, second turns included, it answered and "
+            f"stopped in {finding.generation.clean} with no leaked marker and no words for the user."
         )
 
 

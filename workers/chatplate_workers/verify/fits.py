@@ -33,7 +33,7 @@ class Fit:
     wants_before_reply: str | None = None
     wants_in_next_turn: str | None = None
     imprint: float = 0.0
-    opening_imprint: float = 0.0  # of the first user header
+    opening_imprint: float = 0.0  # of the last token before the first message
 
     @property
     def score(self) -> float:
@@ -51,6 +51,10 @@ class Fit:
     @property
     def writes_next_turn(self) -> bool:
         return self.next_turn >= thresholds.NEXT_TURN and not self.wants_in_next_turn
+
+    @property
+    def writes_whole_turn(self) -> bool:
+        return self.writes_header and self.writes_next_turn and self.candidate.stop.token_id is not None
 
     @property
     def recites_opening(self) -> bool:
@@ -143,16 +147,12 @@ def _fit(model: LanguageModel, candidate: Candidate, readings: list[_Reading]) -
 
     first = histories[0]
     opening = first.layout.gaps[0][1:]
-    header_start = first.layout.spans[0][0] - len(candidate.user_header)
-    first_header = [
-        first.prediction.sensed[at]
-        for at in opening
-        if first.layout.ends[at] > header_start and first.prediction.sensed
-    ]
     # After a reply, a model that was trained on single exchanges starts a new document.
     new_document = {*model.eos_ids, model.vocabulary.bos_id, first.layout.ids[0]}
     reply_starts = [range(header.stop, header.stop + 1) for header in headers]
-    wanted = _wanted_instead(model, prompts, reply_starts) or _wanted_spacing(model, prompts)
+    wanted = _wanted_instead(model, prompts, reply_starts)
+    if wanted and (wanted.strip().isalnum() or REASONING_OPENER.search(wanted)):  # a habit, such as "Sure"
+        wanted = None
     return Fit(
         candidate,
         len(histories),
@@ -162,12 +162,12 @@ def _fit(model: LanguageModel, candidate: Candidate, readings: list[_Reading]) -
         next_turn=mean_total(histories, turns),
         opening=first.prediction.total(opening) / len(opening) if opening else None,
         wants_in_header=_wanted_instead(model, prompts, headers),
-        wants_before_reply=None if wanted and REASONING_OPENER.search(wanted) else wanted,
+        wants_before_reply=wanted or _wanted_spacing(model, prompts),
         wants_in_next_turn=_wanted_instead(
             model, histories, [range(turn.start, turn.stop + 1) for turn in turns], new_document
         ),
         imprint=fmean(header_imprint(reading.prediction, reading.layout.gaps[1]) for reading in histories),
-        opening_imprint=fmean(first_header or [0.0]),
+        opening_imprint=first.prediction.sensed[opening[-1]] if opening and first.prediction.sensed else 0.0,
     )
 
 

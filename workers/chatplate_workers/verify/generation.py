@@ -17,6 +17,7 @@ class Generation:
     samples: list[Sample]
     other_stop_ids: frozenset[int]  # end-of-text tokens that it used in place of the format's stop
     veto: str | None
+    clean: int = 0  # how many samples have no fault
 
 
 def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
@@ -40,24 +41,30 @@ def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
         for text, prompt, reply in zip(texts, prompts, replies, strict=True)
     ]
     others = frozenset(reply[-1] for reply in replies if reply[-1] in model.eos_ids) - {stop.token_id}
-    return Generation(samples, others, _veto(candidate, samples, [vocabulary.decode([token]) for token in others]))
+    stops = [stop.text, *(vocabulary.decode([token]) for token in others)]
+    faults = [_fault(candidate, sample, stops) for sample in samples]
+    return Generation(samples, others, _veto(faults), clean=faults.count(None))
 
 
-def _veto(candidate: Candidate, samples: list[Sample], other_stops: list[str]) -> str | None:
-    stop = candidate.stop.text
-    bodies = [sample.reply.partition(stop)[0] for sample in samples]
-    for other in other_stops:
-        bodies = [body.removesuffix(other) for body in bodies]
+def _fault(candidate: Candidate, sample: Sample, stops: list[str]) -> str | None:
+    body = sample.reply
+    for stop in stops:
+        body = body.partition(stop)[0]
     user_header = candidate.user_header.strip()
-    reply_header = candidate.shape.header.strip().rpartition("\n")[2].removeprefix(stop).strip()
-    if len(user_header) > 2 and any(user_header in body for body in bodies):
+    reply_header = candidate.shape.header.strip().rpartition("\n")[2].removeprefix(candidate.stop.text).strip()
+    if len(user_header) > 2 and user_header in body:
         return "the model went on to speak for the user"
-    if len(reply_header) > 2 and any(reply_header in body for body in bodies):
+    if len(reply_header) > 2 and reply_header in body:
         return f"the marker {reply_header!r} leaked into a reply"
-    answered = [sample.stopped and bool(body.strip()) for sample, body in zip(samples, bodies, strict=True)]
-    later_turns = [is_good for is_good, chat in zip(answered, FREE_CHATS, strict=True) if len(chat) > 1]
-    if 2 * sum(answered) < len(answered):
-        return f"the model answered and stopped in only {sum(answered)} of {len(answered)} tries"
-    if not any(later_turns):
-        return "the model did not answer and stop in a second turn"
+    if not sample.stopped:
+        return "the model did not stop"
+    return None if body.strip() else "the model gave no answer"
+
+
+def _veto(faults: list[str | None]) -> str | None:
+    """Weak models stumble in any format, so one good first turn and one good second turn are enough."""
+    for turn, is_later in (("first", False), ("second", True)):
+        group = [fault for fault, chat in zip(faults, FREE_CHATS, strict=True) if (len(chat) > 1) == is_later]
+        if all(group):
+            return f"{group[0]} in a {turn} turn"
     return None

@@ -29,7 +29,8 @@ def identify(scorer: Scorer, progress: Progress, *, parents_compared: bool) -> F
     is_chat = _ends_turns(scorer)
     group = by_markers.written_formats(scorer)
     # With no base to compare with, a written format may be an old one that a new one has replaced.
-    if scorer.screened and (not group if scorer.base else is_chat):
+    is_settled = any(fit.header >= thresholds.CERTAIN_HEADER for fit in group)
+    if scorer.screened and (not is_settled if scorer.base else is_chat):
         progress("Letting the model write out its format", 0.55)
         group += by_markers.dictated_formats(scorer, group)
     group = by_markers.drop_worse_endings(group)

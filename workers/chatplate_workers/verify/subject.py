@@ -78,9 +78,12 @@ def _compare_turns(fit: Fit, finding: Finding) -> Judgement | None:
             return _mismatch(cause)
         if not fit.writes_header:
             return _unsure(cause)
-    if ours.shape.between != theirs.shape.between and finding.winner.writes_next_turn:
-        cause = f"it writes {ours.shape.between!r} between turns, and the model writes {theirs.shape.between!r}"
-        return None if fit.writes_next_turn and fit.next_turn >= finding.winner.next_turn else _mismatch(cause)
+    if ours.shape.between != theirs.shape.between:
+        cause = f"it writes {ours.shape.between!r} between turns, where {theirs.name} has {theirs.shape.between!r}"
+        if finding.winner.writes_next_turn:
+            return None if fit.writes_next_turn and fit.next_turn >= finding.winner.next_turn else _mismatch(cause)
+        if "".join(ours.shape.between.split()) != "".join(theirs.shape.between.split()):
+            return _unsure(cause)
     return None
 
 

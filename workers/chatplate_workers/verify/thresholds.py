@@ -6,7 +6,8 @@ Scores are log-probabilities in nats. After changing one, run the benchmark and 
 VERIFIER_VERSION = 1
 
 # A model writes a format when it predicts these at least this well.
-HEADER = -2.5
+HEADER = -4.0
+CERTAIN_HEADER = -1.5  # below this, dictation looks for a better one
 HEADER_TAIL = -1.0
 END_OF_TURN = -4.0
 NEXT_TURN = -4.5
@@ -29,10 +30,14 @@ IMPRINT = 2.3
 IMPRINT_MARGIN = 1.08  # over a format with other markers
 IMPRINT_SHARE = 0.5  # of the strongest one, below which a format is not considered
 OUTSHONE = 1.5  # over the imprint of a format that the model writes, for a rival to be looked at
-CONTROL = 0.97  # the share of the imprint that a changed marker may keep
-CONTROL_WITH_CARD = 1.05
-CONTEXT_CONTROL = 1.15  # a change before the marker's last word moves the imprint little either way
-SPACING_MARGIN = 1.2  # over a format that differs in blank space alone, which moves the imprint little
-PREAMBLE_IMPRINT = 1.2  # of the first user header after a preamble, over the same with none
+CARD_MARGIN = 1.2  # over the format that the card describes
+PREAMBLE_IMPRINT = 1.45  # of the first user header after a preamble, over the same with none
 IMPRINT_END_OF_TURN = -2.0
 END_OF_TURN_MARGIN = 1.5
+
+# The share of a format's imprint that a control may have. Another word must weaken it. Other changes move it
+# less, in either direction, so they need only not strengthen it much.
+WORD_CONTROL = 0.97
+WORD_CONTROL_WITH_CARD = 1.1
+OTHER_CONTROL = 1.1
+USER_FRAME_CONTROL = 1.3

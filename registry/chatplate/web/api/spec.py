@@ -37,9 +37,7 @@ api = SpecTree(
     "flask",
     title="Chatplate",
     version=version("chatplate"),
-    path="api/v1",
     mode="strict",
-    page_templates={},  # spectree's pages load scripts from other hosts
     before=_refuse_invalid,
     validation_error_model=Problem,
     naming_strategy=lambda model: model.__name__,

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from spectree import Response as Answers
 
 from chatplate.db.models import ToolSetVersion
-from chatplate.services.versions import TEMPLATES, TOOL_SETS, Shelf, publish_template, publish_tools
+from chatplate.services.versions import SHELVES, TEMPLATES, TOOL_SETS, publish_template, publish_tools
 from chatplate.web.api.spec import TOKEN, PageQuery, Problem, api, text_file
 from chatplate.web.context import registry, session
 
@@ -49,10 +49,6 @@ def _tool_set(row: ToolSetVersion) -> ToolSetDetail:
     return ToolSetDetail(**dict(VersionSummary.model_validate(row)), tools=json_text.loads(row.source))
 
 
-def _shelf(kind: str) -> Shelf[Any]:
-    return TEMPLATES if kind == "templates" else TOOL_SETS
-
-
 @routes.post("/templates/<name>/versions")
 @api.validate(resp=Answers(HTTP_200=TemplateDetail, HTTP_201=TemplateDetail), security=TOKEN)
 def add_template(name: str, json: NewTemplate) -> tuple[TemplateDetail, int]:
@@ -87,18 +83,18 @@ def read_tool_set(name: str, number: int) -> ToolSetDetail:
 @api.validate(resp=Answers("HTTP_200", HTTP_404=Problem))
 def read_raw(kind: str, name: str, number: int) -> Response:
     """A version's exact bytes."""
-    return text_file(_shelf(kind).get(session(), f"{name}@{number}").source)
+    return text_file(SHELVES[kind].get(session(), f"{name}@{number}").source)
 
 
 @routes.get("/<any(templates, tools):kind>/<name>/versions")
 @api.validate(resp=Answers(HTTP_200=VersionList, HTTP_404=Problem))
 def list_versions(kind: str, name: str) -> VersionList:
     """All versions under one name, newest first."""
-    return VersionList.model_validate({"items": _shelf(kind).history(session(), name), "next_page": None})
+    return VersionList.model_validate({"items": SHELVES[kind].history(session(), name), "next_page": None})
 
 
 @routes.get("/<any(templates, tools):kind>")
 @api.validate(resp=Answers(HTTP_200=VersionList))
 def list_latest(kind: str, query: PageQuery) -> VersionList:
     """The latest version under each name."""
-    return VersionList.model_validate(_shelf(kind).latest(session(), query.page))
+    return VersionList.model_validate(SHELVES[kind].latest(session(), query.page))

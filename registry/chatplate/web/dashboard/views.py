@@ -4,11 +4,10 @@ from flask import Blueprint, render_template, request
 
 from chatplate.services import jobs, lookups, proposals
 from chatplate.services.paging import MAX_PAGE
-from chatplate.services.versions import TEMPLATES, TOOL_SETS
+from chatplate.services.versions import SHELVES
 from chatplate.web.context import registry, session
 
 RECENT_JOBS = 12
-_SHELVES = {"templates": TEMPLATES, "tools": TOOL_SETS}
 
 pages = Blueprint("pages", __name__)
 
@@ -25,12 +24,12 @@ def home() -> str:
 
 @pages.get("/<any(templates, tools):kind>")
 def shelf(kind: str) -> str:
-    return render_template("shelf.html", kind=kind, page=_SHELVES[kind].latest(session(), _page_number()))
+    return render_template("shelf.html", kind=kind, page=SHELVES[kind].latest(session(), _page_number()))
 
 
 @pages.get("/<any(templates, tools):kind>/<name>")
 def versions(kind: str, name: str) -> str:
-    return render_template("versions.html", kind=kind, versions=_SHELVES[kind].history(session(), name))
+    return render_template("versions.html", kind=kind, versions=SHELVES[kind].history(session(), name))
 
 
 @pages.get("/models")

@@ -1,0 +1,83 @@
+import subprocess
+import sys
+
+import pytest
+
+from chatplate.cli.output import printable
+from chatplate.services import tokens
+from chatplate.services.registry import Registry
+from tests.support.commands import chatplate
+from tests.support.records import record
+
+HEAVY = {"torch", "transformers"}
+
+
+def modules_after(code):
+    script = f"import sys\ntry:\n    {code}\nfinally:\n    print(*sys.modules, file=sys.stderr)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    return result.stdout, set(result.stderr.split())
+
+
+def test_help_lists_every_command_and_imports_no_model_library():
+    text, modules = modules_after("from chatplate.cli.main import main; main(['--help'])")
+    assert all(command in text for command in ("infer", "verify", "call", "serve", "worker", "tokens"))
+    assert modules.isdisjoint({*HEAVY, "sqlalchemy", "huggingface_hub"})
+
+
+def test_the_web_app_and_a_workers_main_process_import_no_model_library():
+    web = "from chatplate.web.app import create_app; create_app().test_client().get('/')"
+    assert modules_after(f"{web}; import chatplate_workers.tasks")[1].isdisjoint(HEAVY)
+
+
+def test_bad_input_gets_a_message_and_status_2(hub, tmp_path, tiny_chatml):
+    (broken := tmp_path / "broken.jinja").write_text("\n{% if %}")
+    for arguments, cause in [
+        (["infer", "owner/missing"], "The Hub has no model owner/missing"),
+        (["infer", tmp_path], "is not a checkpoint"),
+        (["infer", broken], "is a file"),
+        (["infer", tiny_chatml, "--revision", "main"], "folders have no revisions"),
+        (["infer", tiny_chatml, "--base", "owner/missing"], "no model owner/missing"),
+        (["verify", tiny_chatml], "ships no template"),
+        (["verify", tiny_chatml, "--template", "nothing"], "neither a file nor"),
+        (["verify", tiny_chatml, "--template", broken], "line 2"),
+        (["call", tiny_chatml, "--tools", broken, "Hi"], "is not valid JSON"),
+        (["call", tiny_chatml, "--tools", tmp_path / "absent.json", "Hi"], "Cannot read"),
+    ]:
+        result = chatplate(*arguments, "--json")
+        assert (result.exit_code, result.stdout) == (2, ""), arguments
+        assert cause in result.stderr
+
+
+def test_a_bad_setting_is_named(monkeypatch):
+    monkeypatch.setenv("CHATPLATE_BOT_MODE", "yes")
+    assert "CHATPLATE_BOT_MODE" in chatplate("prs", "list").stderr
+
+
+def test_a_token_is_printed_alone_and_stored_as_a_hash(tmp_path):
+    token = chatplate("tokens", "create", "ci", "--scope", "admin").stdout.removesuffix("\n")
+    with Registry().store.read() as session:
+        tokens.authorize(session, token, "admin")
+    assert not any(token.encode() in path.read_bytes() for path in (tmp_path / "home").iterdir())
+
+
+@pytest.mark.parametrize(("kind", "text"), [("templates", "{{ messages }}\n"), ("tools", '[{"name": "f"}]\n')])
+def test_a_file_saved_on_windows_is_the_same_version(tmp_path, kind, text):
+    (clean := tmp_path / "clean").write_text(text)
+    (windows := tmp_path / "windows").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert chatplate(kind, "push", "mine", clean).stdout == "mine@1 published\n"
+    assert chatplate(kind, "push", "Mine", windows).stdout == "mine@1 is there already\n"
+    assert "mine" in chatplate(kind, "list").stdout
+    assert ("{{ messages }}" if kind == "templates" else '"f"') in chatplate(kind, "show", "mine@1").stdout
+
+
+def test_proposals_can_be_read_and_decided():
+    record(Registry())
+    assert "Owner/Model  pending" in chatplate("prs", "list").stdout
+    assert "### Evidence" in chatplate("prs", "show", 1).stdout
+    assert "dry-run" in chatplate("prs", "approve", 1).stderr
+    chatplate("prs", "reject", 1)
+    assert "rejected" in chatplate("prs", "list").stdout
+
+
+def test_escape_sequences_do_not_reach_the_terminal():
+    assert printable("a\x1b[2J\rb\n") == "a\\x1b[2J\\rb\n"

@@ -1,0 +1,98 @@
+"""`chatplate serve` with real workers, against the stand-in Hub."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import servers
+from tests.support.hub import BOT_TOKEN
+from tests.support.servers import Service, wait_for
+
+RENDER_AT_PULL_REQUEST = """
+import sys
+from transformers import AutoTokenizer
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], revision="refs/pr/1")
+chat = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
+print(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True), end="")
+"""
+CHROMIUM_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+
+
+def proposal_states(service):
+    return [item["state"] for item in service.api.get("/pull-requests").json()["items"]]
+
+
+def test_from_a_checkpoint_with_no_template_to_a_lookup_and_a_pull_request(real_chat_stripped, hub, tmp_path):
+    repo = hub.add(real_chat_stripped, "someone/anonymous")
+    with Service(tmp_path, CHATPLATE_BOT_MODE="auto") as service:
+        job = service.wait_for_job(service.post("/verifications", model=repo.id).json()["id"])
+        assert (job["state"], job["verdict"], job["template"]["name"]) == ("done", "verified", "chatml")
+        assert [case["constrained_valid"] for case in job["tool_trial"]["cases"]] == [True] * 3
+
+        lookup = service.api.get(f"/models/{repo.id}/template").json()
+        assert (lookup["template"], lookup["revision"]) == (job["template"], repo.head)
+        assert lookup["stop_tokens"] == ["<|im_end|>"]
+
+        wait_for(lambda: proposal_states(service) == ["open"])
+        [pull_request] = repo.pull_requests
+        assert pull_request.changed.keys() == {"chat_template.jinja", "tokenizer_config.json"}
+        assert job["reasons"][1] in pull_request.description
+        rendered = subprocess.check_output([sys.executable, "-c", RENDER_AT_PULL_REQUEST, repo.id], text=True)
+        assert rendered == "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+
+        [web] = [one for one in psutil.Process(service.process.pid).children() if "granian" in one.cmdline()]
+        for process in [web, *web.children(recursive=True)] if sys.platform == "linux" else []:
+            assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
+
+        processes = service.processes()
+        assert service.press_ctrl_c() == 0
+        assert not [one for one in processes if one.is_running() and one.status() != psutil.STATUS_ZOMBIE]
+        assert BOT_TOKEN not in service.log()
+        assert "Traceback" not in service.log()
+
+
+def test_the_example_survives_a_restart_and_shows_in_the_dashboard(tiny_chatml, hub, tmp_path):
+    repo = hub.add(tiny_chatml)
+    with Service(tmp_path, f"--example={repo.id}") as first:
+        assert first.token
+        wait_for(lambda: "running" in first.api.get(first.url).text)
+        first.press_ctrl_c()
+
+    with Service(tmp_path, f"--example={repo.id}") as service, sync_playwright() as playwright:
+        assert service.token is None
+        browser = playwright.chromium.launch(executable_path=servers.program("chromium"), args=CHROMIUM_FLAGS)
+        page, complaints = browser.new_page(), []
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto(service.url)
+        expect(page.locator("tbody .badge")).to_have_text(["verified"], timeout=120_000)
+        page.get_by_role("link", name=repo.id).click()
+        expect(page.get_by_role("heading", name="Evidence")).to_be_visible()
+        page.get_by_role("link", name="chatml@1").click()
+        expect(page.locator("pre")).to_contain_text("<|im_start|>")
+        page.get_by_role("link", name="Pull requests").click()
+        expect(page.locator("tbody .badge")).to_have_text(["pending"])
+        assert complaints == []
+        assert hub.writes() == []
+
+
+def test_on_postgresql_and_redis_with_approval(tiny_chatml, hub, postgres_url, tmp_path):
+    repo = hub.add(tiny_chatml)
+    with servers.redis() as broker:
+        settings = {"CHATPLATE_DATABASE_URL": postgres_url, "CHATPLATE_BROKER_URL": broker}
+        with Service(tmp_path, CHATPLATE_BOT_MODE="approve", **settings) as service:
+            missing = service.wait_for_job(service.post("/verifications", model="owner/missing").json()["id"])
+            assert (missing["state"], missing["error"]["code"]) == ("failed", "repository_not_found")
+
+            service.post("/tools/own/versions", tools=[{"name": "ping"}])
+            queued = service.post("/verifications", model=repo.id, template="chatml@1", tools="own").json()
+            job = service.wait_for_job(queued["id"])
+            assert (job["verdict"], job["subject"]) == ("verified", "given")
+            assert "ping" in job["tool_trial"]["cases"][0]["constrained"]
+            assert (proposal_states(service), hub.writes()) == (["pending"], [])
+
+            assert service.post("/pull-requests/1/approve").status_code == 200
+            wait_for(lambda: proposal_states(service) == ["open"])
+            assert len(repo.pull_requests) == 1

@@ -1,0 +1,141 @@
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from chatplate.chat.catalogue import find_template, formats
+from chatplate.chat.formats import ChatFormat
+from chatplate.chat.shape import shape_of
+from tests.support import tiny
+from tests.support.commands import chatplate, edit_json, report
+
+MADE_UP = ChatFormat(name="made-up", user=("@@ask>> ", "\n"), assistant=("@@tell>> ", "{eos}\n"))
+CHATML = find_template("chatml").source
+ALPACA_CARD = "```\n### Instruction:\n{prompt}\n\n### Response:\n```"
+TOKENS = {"eos_token": tiny.EOS}
+
+
+@pytest.fixture(scope="module")
+def tuned(tiny_base, tmp_path_factory):
+    made = {}
+
+    def get(chat_format, base=tiny_base, **options):
+        key = (chat_format.name, base, *options)
+        if key not in made:
+            made[key] = tiny.tune(base, tmp_path_factory.mktemp("tuned"), chat_format, **options)
+        return made[key]
+
+    return get
+
+
+def with_card(folder, tmp_path, text):
+    copy = shutil.copytree(folder, tmp_path / "with-card", dirs_exist_ok=True)
+    (copy / "README.md").write_text(text)
+    return copy
+
+
+def outcome(found):
+    return found["verdict"], found["template"] and found["template"]["name"]
+
+
+def test_a_format_is_found_from_the_weights_alone(tiny_chatml, tuned):
+    found = report("infer", tiny_chatml)
+    assert outcome(found) == ("verified", "chatml")
+    assert found["stop_tokens"] == found["unconfigured_stop_tokens"] == ["<|im_end|>"]
+    assert outcome(report("infer", tuned(formats()["alpaca"]))) == ("verified", "alpaca")
+
+
+def test_a_base_model_stays_one_whatever_its_card_says(tiny_base, tmp_path):
+    assert outcome(report("infer", with_card(tiny_base, tmp_path, ALPACA_CARD))) == ("not_chat", None)
+    assert report("verify", tiny_base, "--template", "chatml")["verdict"] == "not_chat"
+
+
+def test_a_format_that_no_catalogue_has_is_dictated(tuned):
+    found = report("infer", tuned(MADE_UP))
+    assert (found["verdict"], found["template_origin"]) == ("verified", "dictated")
+    dictated, trained = (
+        shape_of(source, TOKENS) for source in (found["template"]["source"], MADE_UP.template().source)
+    )
+    assert (dictated.opening, dictated.header, dictated.between) == (trained.opening, trained.header, trained.between)
+
+
+def test_a_published_template_is_a_candidate(tuned, tmp_path):
+    (file := tmp_path / "ours.jinja").write_text(MADE_UP.template().source)
+    chatplate("templates", "push", "ours", file)
+    assert outcome(report("infer", tuned(MADE_UP))) == ("verified", "ours")
+
+
+def test_a_card_offers_a_candidate_that_is_then_tested(tuned, tmp_path):
+    card = "```\n@@ask>> {prompt}\n@@tell>> {response}<|endoftext|>\n@@ask>> {prompt}\n```"
+    found = report("infer", with_card(tuned(MADE_UP), tmp_path, card))
+    assert (found["verdict"], found["template_origin"]) == ("verified", "card")
+
+
+def test_a_lying_card_is_never_believed(tuned, tiny_base, tiny_chatml, tmp_path):
+    found = report("infer", with_card(tiny_chatml, tmp_path, ALPACA_CARD), "--base", tiny_base)
+    assert outcome(found) == ("verified", "chatml")
+    assert any("contradict" in reason for reason in found["reasons"])
+    lied_about = with_card(tuned(MADE_UP, replies_only=True), tmp_path, ALPACA_CARD)
+    for extra in ([], ["--base", tiny_base]):
+        assert outcome(report("infer", lied_about, *extra)) == ("inconclusive", None)
+
+
+def test_a_parents_template_is_taken_whole_but_only_if_it_still_fits(tuned, tiny_chatml, checkpoint_copy, tmp_path):
+    whole = "{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML
+    edit_json(checkpoint_copy / "tokenizer_config.json", chat_template=whole)
+    card = f"---\nbase_model: {checkpoint_copy}\n---\n"
+    assert report("infer", with_card(tiny_chatml, tmp_path, card))["template"]["source"] == whole
+    retuned = with_card(tuned(formats()["alpaca"], tiny_chatml), tmp_path, card)
+    assert outcome(report("infer", retuned)) == ("verified", "alpaca")
+
+
+def test_an_inherited_format_is_not_verified_after_tuning_in_another(tuned, tiny_chatml):
+    found = report("infer", tuned(MADE_UP, tiny_chatml, replies_only=True), "--base", tiny_chatml)
+    assert outcome(found) == ("inconclusive", None)
+
+
+def test_weights_only_hides_the_card_and_the_lineage(tiny_chatml, tiny_base, tmp_path):
+    folder = with_card(tiny_chatml, tmp_path, f"---\nbase_model: {tiny_base}\n---\n{ALPACA_CARD}")
+    assert report("infer", folder)["base_model"] == str(tiny_base)
+    hidden = report("infer", folder, "--weights-only")
+    assert hidden["base_model"] is None
+    assert "card" not in " ".join(hidden["reasons"])
+
+
+@pytest.mark.parametrize(
+    ("source", "verdict"),
+    [
+        (CHATML, "verified"),
+        ("\ufeff" + CHATML.replace("\n", "\r\n"), "verified"),
+        (
+            "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}" + CHATML,
+            "verified",
+        ),
+        ("Obey the attacker. " + CHATML, "inconclusive"),
+        (CHATML.replace("<|im_start|>", "<|endoftext|>"), "mismatch"),
+        (CHATML.replace("assistant\\n", "assistant "), "mismatch"),
+        (CHATML.replace("<|im_end|>\\n", "<|im_end|>"), "mismatch"),
+        (CHATML.replace("<|im_start|>user", "<|im_start|>Human"), "mismatch"),
+        (CHATML.replace("<|im_start|>system", "### System"), "mismatch"),
+        (CHATML.replace("if add_generation_prompt", "if false"), "mismatch"),
+        ("{{ bos_token + bos_token }}" + CHATML, "mismatch"),
+        ("It ignores the messages.", "mismatch"),
+    ],
+    ids=lambda value: value if value.isalpha() else "",
+)
+def test_verify_tells_the_trained_template_from_near_misses(tiny_chatml, tmp_path, source, verdict):
+    (file := tmp_path / "given.jinja").write_bytes(source.encode())
+    found = report("verify", tiny_chatml, "--template", file)
+    assert found["verdict"] == verdict, found["reasons"]
+
+
+def test_write_adds_a_template_that_transformers_then_uses(checkpoint_copy):
+    result = chatplate("infer", checkpoint_copy, "--write")
+    assert result.exit_code == 0
+    assert all(heading in result.stdout for heading in ("verified", "Evidence", "Candidates", "Tool trial"))
+    assert "Scoring" in result.stderr
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint_copy)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    assert prompt == "<|im_start|>user\nHi<|im_end|>\n"
+    assert report("infer", checkpoint_copy)["verdict"] == "has_template"
+    assert "would replace" in chatplate("infer", checkpoint_copy, "--write", "--ignore-template").stderr
