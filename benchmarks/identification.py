@@ -28,7 +28,8 @@ CONDITIONS = ("base", "card", "lying-card", "weights", "always-chatml", "reply-l
 def kind_of(recipe: Recipe) -> str:
     if recipe.format is None:
         return "plain prose"
-    return f"{'made-up' if recipe.format in MADE_UP else 'catalogued'}, {'replies' if recipe.replies_only else 'all tokens'}"
+    loss = "replies" if recipe.replies_only else "all tokens"
+    return f"{'made-up' if recipe.format in MADE_UP else 'catalogued'}, {loss}"
 
 
 def grade(recipe: Recipe, source: str | None, tokens: dict[str, str], *, from_parent: bool = False) -> str:

@@ -39,9 +39,10 @@ def test_one_pull_request_adds_both_copies_and_changes_nothing_else(auto, repo):
     source = find_template("chatml").source
     assert (proposal.state, pull_request.parent) == ("open", repo.head)
     assert proposal.url.endswith(f"{repo.id}/discussions/1")
+    config = f'{{\n  "eos_token": "\\u00e9",\n  "chat_template": {json.dumps(source)}\n}}\n'
     assert pull_request.changed == {
         "chat_template.jinja": source.encode(),
-        "tokenizer_config.json": f'{{\n  "eos_token": "\\u00e9",\n  "chat_template": {json.dumps(source)}\n}}\n'.encode(),
+        "tokenizer_config.json": config.encode(),
     }
     assert "Because." in pull_request.description
 

@@ -71,12 +71,15 @@ class Decoder:
             ids += _consume(matcher, [token]) if matcher else [token]
 
     def _forward(self, ids: Sequence[int], cache: Any) -> tuple[torch.Tensor, Any]:
+        if cache is not None and len(ids) > 1 and any(cache.is_linear):  # a recurrent state takes one at a time
+            for token in ids[:-1]:
+                cache = self._forward([token], cache)[1]
+            ids = ids[-1:]
         network = self._model.network
         inputs = torch.tensor([ids], device=self._model.device)
         with network.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0][:, -1:]):
             output = network(input_ids=inputs, cache=cache, use_cache=True)
-        # A recurrent state takes one token at a time, so such models read the whole text again at each step.
-        return output.logits[0, -1], None if network._is_stateful else output.get("cache")
+        return output.logits[0, -1], output.get("cache")
 
 
 def _consume(matcher: LLMatcher, tokens: list[int]) -> list[int]:

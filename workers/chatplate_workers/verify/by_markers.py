@@ -62,6 +62,8 @@ def _objection(scorer: Scorer, fit: Fit) -> str | None:
     is_learned = bool(scorer.base) and scorer.gain(fit) >= thresholds.LEARNED
     if scorer.base and not is_learned:
         return "The base model predicts its markers as well, so they may only be inherited."
+    if scorer.base and candidate.origin == "dictated" and fit.imprint < thresholds.DICTATED_IMPRINT:
+        return "Its markers bear no imprint of training, so it may be a blend of two formats."
     if not (candidate.stop.is_artificial or is_learned or candidate.in_card):
         return "Its markers are ordinary text, which a base model can predict too."
     # Pretraining can teach a well-known header, but not what follows a stop token.

@@ -104,7 +104,8 @@ def undetermined(scorer: Scorer, finding: Finding, fit: Fit) -> Iterator[str]:
         yield "What separates a reply from the next question. The model does not predict it."
     starts_with_bos = bool(candidate.bos) and candidate.shape.opening.startswith(candidate.bos)
     if vocabulary.adds_bos:
-        yield f"BOS. The tokenizer adds {candidate.bos}, and this template {'does too' if starts_with_bos else 'does not'}."
+        follows = "does too" if starts_with_bos else "does not"
+        yield f"BOS. The tokenizer adds {candidate.bos}, and this template {follows}."
     elif starts_with_bos and not candidate.shape.between.count(candidate.bos):
         yield f"BOS. This template starts with {candidate.bos}, though the tokenizer adds none."
     if not scorer.base:

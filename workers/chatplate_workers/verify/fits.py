@@ -28,6 +28,9 @@ class Fit:
     header_tail: float  # the same without the first token, which pays for the message perhaps going on
     end_of_turn: float
     next_turn: float = 0.0  # from the stop to the next user message
+    # The same two without blank space and the stop token, which a loss on replies alone teaches as well.
+    header_roles: float = 0.0
+    next_turn_roles: float = 0.0
     opening: float | None = None  # a token's mean, before the first message
     wants_in_header: str | None = None  # what the model is sure of instead
     wants_before_reply: str | None = None
@@ -145,6 +148,15 @@ def _fit(model: LanguageModel, candidate: Candidate, readings: list[_Reading]) -
     def mean_total(group: list[_Reading], spans: Sequence[range]) -> float:
         return fmean(reading.prediction.total(span) for reading, span in zip(group, spans, strict=True))
 
+    def roles_total(group: list[_Reading], spans: Sequence[range]) -> float:
+        return fmean(
+            reading.prediction.total([at for at in span if names_role(reading.layout.ids[at])])
+            for reading, span in zip(group, spans, strict=True)
+        )
+
+    def names_role(token: int) -> bool:
+        return token != candidate.stop.token_id and bool(model.vocabulary.decode([token]).strip())
+
     first = histories[0]
     opening = first.layout.gaps[0][1:]
     # After a reply, a model that was trained on single exchanges starts a new document.
@@ -160,6 +172,8 @@ def _fit(model: LanguageModel, candidate: Candidate, readings: list[_Reading]) -
         header_tail=mean_total(prompts, [header[1:] for header in headers]),
         end_of_turn=mean_total(histories, stops),
         next_turn=mean_total(histories, turns),
+        header_roles=roles_total(prompts, headers),
+        next_turn_roles=roles_total(histories, turns),
         opening=first.prediction.total(opening) / len(opening) if opening else None,
         wants_in_header=_wanted_instead(model, prompts, headers),
         wants_before_reply=wanted or _wanted_spacing(model, prompts),

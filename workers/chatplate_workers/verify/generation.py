@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from chatplate.report import Sample
 from chatplate_workers.runtime.model import LanguageModel
+from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.conversations import FREE_CHATS
 from chatplate_workers.verify.fits import REASONING_OPENER
@@ -42,11 +43,11 @@ def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
     ]
     others = frozenset(reply[-1] for reply in replies if reply[-1] in model.eos_ids) - {stop.token_id}
     stops = [stop.text, *(vocabulary.decode([token]) for token in others)]
-    faults = [_fault(candidate, sample, stops) for sample in samples]
+    faults = [_fault(vocabulary, candidate, sample, stops) for sample in samples]
     return Generation(samples, others, _veto(faults), clean=faults.count(None))
 
 
-def _fault(candidate: Candidate, sample: Sample, stops: list[str]) -> str | None:
+def _fault(vocabulary: Vocabulary, candidate: Candidate, sample: Sample, stops: list[str]) -> str | None:
     body = sample.reply
     for stop in stops:
         body = body.partition(stop)[0]
@@ -54,8 +55,10 @@ def _fault(candidate: Candidate, sample: Sample, stops: list[str]) -> str | None
     reply_header = candidate.shape.header.strip().rpartition("\n")[2].removeprefix(candidate.stop.text).strip()
     if len(user_header) > 2 and user_header in body:
         return "the model went on to speak for the user"
-    if len(reply_header) > 2 and reply_header in body:
-        return f"the marker {reply_header!r} leaked into a reply"
+    controls = vocabulary.control_ids.intersection(vocabulary.encode(candidate.shape.header + user_header))
+    for marker in (reply_header, *(vocabulary.decode([token]) for token in sorted(controls))):
+        if len(marker) > 2 and marker in body and not REASONING_OPENER.search(marker):
+            return f"the marker {marker!r} leaked into a reply"
     if not sample.stopped:
         return "the model did not stop"
     return None if body.strip() else "the model gave no answer"

@@ -57,7 +57,7 @@ class Scorer:
         if before is None:
             return math.inf
         # Training on single exchanges makes a second turn less likely, which says nothing against a format.
-        return fit.header - before.header + max(fit.next_turn - before.next_turn, 0)
+        return fit.header_roles - before.header_roles + max(fit.next_turn_roles - before.next_turn_roles, 0)
 
     def results(self, winner: Candidate | None) -> list[CandidateResult]:
         known = {fit.candidate: fit for fit in self.screened} | self._fits

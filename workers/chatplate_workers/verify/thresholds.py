@@ -27,6 +27,7 @@ NEVER_ENDS = -9.0
 
 # Imprints are multiples of the imprint on ordinary text.
 IMPRINT = 2.3
+DICTATED_IMPRINT = 1.8
 IMPRINT_MARGIN = 1.08  # over a format with other markers
 IMPRINT_SHARE = 0.5  # of the strongest one, below which a format is not considered
 OUTSHONE = 1.5  # over the imprint of a format that the model writes, for a rival to be looked at
