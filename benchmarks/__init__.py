@@ -1,0 +1,1 @@
+"""Benchmarks. docs/verification.md has their current figures."""

@@ -33,7 +33,13 @@ ARCHITECTURES = {
 def test_predicting_decoding_and_sensing(model_type, tmp_path):
     torch.manual_seed(0)
     tokenizer = tiny.make_tokenizer()
-    sizes = {"vocab_size": len(tokenizer), "hidden_size": 32, "num_hidden_layers": 2, "eos_token_id": 0, "bos_token_id": 0}
+    sizes = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "eos_token_id": 0,
+        "bos_token_id": 0,
+    }
     plain = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes, **ARCHITECTURES[model_type]))
     for name, noise in (("base", 0.3), ("tuned", 0.01)):
         for parameter in plain.parameters():

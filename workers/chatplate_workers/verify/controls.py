@@ -1,7 +1,7 @@
 """Controls: near misses of a format. An imprint counts only if changing a marker weakens it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from os.path import commonprefix
@@ -20,6 +20,8 @@ _REPLY_WORDS = ("Zork", "Answer", "Assistant", "Response", "Output", "Reply", "B
 _WORD = re.compile(r"[^\W\d_]+")
 _FIRST_WAVE = 4  # most formats fail one of these, which saves running the rest
 
+Marks = list[tuple[int, float]]  # tokens, each with its imprint
+
 
 @dataclass(frozen=True)
 class Control:
@@ -28,25 +30,55 @@ class Control:
     kind: Literal["word", "blank", "case", "frame"] = "word"  # what was changed
 
 
-def failed_control(model: LanguageModel, sensor: Sensor, candidate: Candidate, *, is_backed: bool) -> Control | None:
-    """A near miss whose imprint is too strong beside the format's own, if there is one."""
+def objection_from_controls(
+    model: LanguageModel, sensor: Sensor, candidate: Candidate, *, is_backed: bool
+) -> str | None:
+    """`is_backed` says that the card vouches for the format, so its words need only not lose clearly."""
     originals = [Control(True, candidate.shape.header), Control(False, candidate.user_header)]
     sides = [list(_controls(candidate, original.in_reply_header)) for original in originals]
     controls = [control for pair in zip_longest(*sides) for control in pair if control]
-    own = _sense(model, sensor, candidate, originals)
+    reply_marks, user_marks = _sense(model, sensor, candidate, originals)
     for wave in (controls[:_FIRST_WAVE], controls[_FIRST_WAVE:]):
         for control, marks in zip(wave, _sense(model, sensor, candidate, wave), strict=True):
-            if _share(marks, own[not control.in_reply_header], control) > _limit(control, is_backed):
-                return control
+            change = _Change(marks, reply_marks if control.in_reply_header else user_marks)
+            if control in sides[0][:1] and change.own_word < thresholds.WORD_IMPRINT:
+                return "The word in its reply header bears no imprint."
+            if not change.is_void and _wins(control, change, is_backed):
+                return f"A control, {control.text!r}, has as strong an imprint."
     return None
 
 
-def _limit(control: Control, is_backed: bool) -> float:
-    if control.kind == "word":
-        return thresholds.WORD_CONTROL_WITH_CARD if is_backed else thresholds.WORD_CONTROL
-    if control.kind == "frame" and not control.in_reply_header:
-        return thresholds.USER_FRAME_CONTROL
-    return thresholds.OTHER_CONTROL
+class _Change:
+    """A control's imprint as a share of the format's own, over the tokens that the change can reach."""
+
+    def __init__(self, changed: Marks, own: Marks) -> None:
+        tokens = [[token for token, _ in marks] for marks in (changed, own)]
+        start = len(commonprefix(tokens))
+        after = len(commonprefix([ids[start:][::-1] for ids in tokens]))
+
+        def share(part: Callable[[Marks], Marks]) -> float:
+            return _strength(part(changed) or changed[-1:]) / _strength(part(own) or own[-1:])
+
+        self.is_void = tokens[0] == tokens[1]  # a closing space, which went into the reply's first token
+        self.own_word = _strength(own[start : len(own) - after] or own[-1:])
+        self.in_word = share(lambda marks: marks[start : len(marks) - after])
+        self.onward = share(lambda marks: marks[start:])
+        self.at_end = share(lambda marks: marks[-2:])
+
+
+def _strength(marks: Marks) -> float:
+    return max(fmean([mark for _, mark in marks] or [0.0]), 1e-9)
+
+
+def _wins(control: Control, change: _Change, is_backed: bool) -> bool:
+    if control.kind == "frame":
+        return change.at_end > (thresholds.OTHER_CONTROL if control.in_reply_header else thresholds.USER_FRAME_CONTROL)
+    if control.kind == "blank":
+        return change.onward > thresholds.OTHER_CONTROL
+    # A header's last token can bear the imprint of starting a reply whatever word precedes it.
+    shares = [change.in_word] if control.in_reply_header else [change.in_word, change.onward]
+    must_weaken = control.kind == "word" and not is_backed
+    return max(shares) > thresholds.OTHER_CONTROL or (must_weaken and min(shares) > thresholds.WORD_CONTROL)
 
 
 def _controls(candidate: Candidate, in_reply_header: bool) -> Iterator[Control]:
@@ -75,9 +107,7 @@ def _controls(candidate: Candidate, in_reply_header: bool) -> Iterator[Control]:
     yield from (control for control in controls if control.text != text)
 
 
-def _sense(
-    model: LanguageModel, sensor: Sensor, candidate: Candidate, controls: list[Control]
-) -> list[list[tuple[int, float]]]:
+def _sense(model: LanguageModel, sensor: Sensor, candidate: Candidate, controls: list[Control]) -> list[Marks]:
     """Each token of the changed header, with its imprint. The user's is read where it follows a reply."""
     shape, (question, reply, follow_up) = candidate.shape, PROBES[0]
     gaps, queries = [], []
@@ -96,16 +126,3 @@ def _sense(
         list(zip(query.ids, prediction.sensed, strict=True))[-len(gap) :]
         for query, gap, prediction in zip(queries, gaps, model.predict(queries, sensor), strict=True)
     ]
-
-
-def _share(changed: list[tuple[int, float]], own: list[tuple[int, float]], control: Control) -> float:
-    """The control's imprint as a share of the format's, over the tokens that the change can reach."""
-    tokens = [[token for token, _ in marks] for marks in (changed, own)]
-    if tokens[0] == tokens[1]:  # a closing space, which went into the reply's first token
-        return 0.0
-    same = len(commonprefix(tokens))
-
-    def strength(marks: list[tuple[int, float]]) -> float:
-        return fmean(mark for _, mark in marks[-2 if control.kind == "frame" else min(same, len(marks) - 1) :])
-
-    return strength(changed) / max(strength(own), 1e-9)

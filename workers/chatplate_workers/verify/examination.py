@@ -61,7 +61,7 @@ class Examination:
         base = self._compare_with_parent()
         pool = self._gather(tested)
         self._options.progress(f"Scoring {len(pool)} formats", 0.3)
-        scorer = self._scorer(pool, base)
+        scorer = Scorer(self._model, pool, base)
         finding = identify(scorer, self._options.progress, parents_compared=bool(self._compared_with))
         verdict, summary, fit = finding.verdict, finding.obstacle, finding.winner
         if tested:
@@ -83,9 +83,6 @@ class Examination:
             "samples": finding.generation.samples if finding.generation else [],
             **(self._verified(scorer, finding, fit) if fit else {}),
         }
-
-    def _scorer(self, pool: Sequence[Candidate], base: Base | None) -> Scorer:
-        return Scorer(self._model, pool, base)
 
     def _compare_with_parent(self) -> Base | None:
         parents = self._clues.parents

@@ -25,10 +25,10 @@ class Scorer:
         self.base = base
         self.sensor = base.sensor if base else None
         self.candidates = list(candidates)
-        self.screened = self._screen()
         self.objections: dict[Candidate, str] = {}
         self._fits: dict[Candidate, Fit] = {}
         self._base_fits: dict[Candidate, Fit | None] = {}
+        self.screened = self._screen()
 
     def _screen(self) -> list[Fit]:
         return fits.screen(self.model, self.candidates, self.sensor)
@@ -90,7 +90,8 @@ class Scorer:
         if wanted := fit.wants_before_reply:
             return f"The model expects {wanted!r} before its reply."
         if not fit.writes_header:
-            if self.base and fit.imprint >= thresholds.IMPRINT:
-                return f"Its imprint is weaker than that of {winner.name}." if winner else None
-            return "The model does not predict its markers."
+            if self.base and winner is None and fit.conversations > 1 and fit.imprint >= thresholds.IMPRINT:
+                return None  # one of those that tie
+            imprint = ", and their imprint does not stand out" if self.base else ""
+            return f"The model does not predict its markers{imprint}."
         return None if fit.writes_next_turn else "The model does not predict how its next turn opens."

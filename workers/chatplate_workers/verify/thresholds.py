@@ -28,10 +28,10 @@ NEVER_ENDS = -9.0
 # Imprints are multiples of the imprint on ordinary text.
 IMPRINT = 2.3
 DICTATED_IMPRINT = 1.8
+WORD_IMPRINT = 1.8  # of the word in the reply's header
 IMPRINT_MARGIN = 1.08  # over a format with other markers
-IMPRINT_SHARE = 0.5  # of the strongest one, below which a format is not considered
 OUTSHONE = 1.5  # over the imprint of a format that the model writes, for a rival to be looked at
-CARD_MARGIN = 1.2  # over the format that the card describes
+NEAR_LEAD = 1.15  # how far a format may trail the leader, and how far a card can lift it
 PREAMBLE_IMPRINT = 1.45  # of the first user header after a preamble, over the same with none
 IMPRINT_END_OF_TURN = -2.0
 END_OF_TURN_MARGIN = 1.5
@@ -39,6 +39,5 @@ END_OF_TURN_MARGIN = 1.5
 # The share of a format's imprint that a control may have. Another word must weaken it. Other changes move it
 # less, in either direction, so they need only not strengthen it much.
 WORD_CONTROL = 0.97
-WORD_CONTROL_WITH_CARD = 1.1
 OTHER_CONTROL = 1.1
 USER_FRAME_CONTROL = 1.3

@@ -1,0 +1,64 @@
+"""`infer` beside the plain way: score and generate for each candidate, one conversation at a time.
+
+python -m benchmarks.speed [MODEL...]
+
+Both use one loaded model and the same rules to reach a verdict, and neither runs the tool trial.
+"""
+
+import sys
+import time
+
+import torch
+
+from chatplate.hub.checkpoint import open_checkpoint
+from chatplate_workers.runtime.loading import load_model
+from chatplate_workers.runtime.model import LanguageModel
+from chatplate_workers.verify import candidates, fits
+from chatplate_workers.verify.generation import generate_under
+from chatplate_workers.verify.identify import identify
+from chatplate_workers.verify.scorer import Scorer
+
+
+class OneAtATime(LanguageModel):
+    def predict(self, queries, sensor=None):
+        return [LanguageModel.predict(self, [query], sensor)[0] for query in queries]
+
+    def generate(self, prompts, is_done, limit, steer=None):
+        if steer:  # dictation needs its conversations in step
+            return super().generate(prompts, is_done, limit, steer)
+        return [
+            LanguageModel.generate(self, [prompt], lambda _, written, row=row: is_done(row, written), limit)[0]
+            for row, prompt in enumerate(prompts)
+        ]
+
+
+class Unpruned(Scorer):
+    def _screen(self):
+        measured = [fit for candidate in self.candidates for fit in fits.measure(self.model, [candidate])]
+        for fit in measured:
+            generate_under(self.model, fit.candidate)
+        self._fits = {fit.candidate: fit for fit in measured}
+        return measured
+
+
+def timed(model: LanguageModel, scorer_type: type[Scorer]) -> tuple[float, str]:
+    start = time.perf_counter()
+    pool = candidates.distinct(candidates.from_catalogue(model.vocabulary))
+    finding = identify(scorer_type(model, pool, None), lambda *_: None, parents_compared=False)
+    name = finding.winner.candidate.name if finding.winner else ""
+    return time.perf_counter() - start, f"{finding.verdict} {name}".strip()
+
+
+def main() -> None:
+    for name in sys.argv[1:] or ["HuggingFaceTB/SmolLM2-135M-Instruct"]:
+        model = load_model(open_checkpoint(name))
+        ours, our_verdict = timed(model, Scorer)
+        plain, plain_verdict = timed(OneAtATime(model.network, model.vocabulary), Unpruned)
+        print(
+            f"{name} on {model.device}, {torch.get_num_threads()} threads: {ours:.1f} s ({our_verdict}) "
+            f"against {plain:.1f} s ({plain_verdict}): {plain / ours:.1f} times as fast"
+        )
+
+
+if __name__ == "__main__":
+    main()
