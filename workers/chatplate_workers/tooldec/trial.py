@@ -9,7 +9,7 @@ from chatplate.tools.schemas import Tool
 from chatplate_workers.tooldec.caller import ToolCaller
 
 CASES = 3
-MAX_NEW_TOKENS = 48
+MAX_NEW_TOKENS = 36
 MAX_NEW_TOKENS_WITH_GIVEN_TOOLS = 160
 
 
