@@ -34,6 +34,8 @@ def test_bad_input_gets_a_message_and_status_2(hub, tmp_path, tiny_chatml):
     for arguments, cause in [
         (["infer", "owner/missing"], "The Hub has no model owner/missing"),
         (["infer", tmp_path], "is not a checkpoint"),
+        (["infer", "~nobody-here/x"], "neither a folder nor"),
+        (["verify", tiny_chatml, "--template", "{{ x }}" * 99], "neither a file nor"),
         (["infer", broken], "is a file"),
         (["infer", tiny_chatml, "--revision", "main"], "folders have no revisions"),
         (["infer", tiny_chatml, "--base", "owner/missing"], "no model owner/missing"),

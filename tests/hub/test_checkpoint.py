@@ -20,6 +20,8 @@ def config(template):
             {"tokenizer_config.json": config([{"name": "rag", "template": "r"}, {"name": "default", "template": "d"}])},
             "d",
         ),
+        ({"tokenizer_config.json": config([{"name": [], "template": ""}, "odd"])}, "odd"),
+        ({"tokenizer_config.json": config({"default": "", "tool_use": "tools"})}, "tools"),
         ({"chat_template.json": config("processor")}, "processor"),
         ({"additional_chat_templates/tool_use.jinja": b"named"}, "named"),
         ({"tokenizer_config.json": config(None)}, None),
@@ -73,6 +75,7 @@ def test_lineage_comes_from_the_card_the_adapter_or_the_config(hub):
     quantized = json.dumps({"_name_or_path": two, "quantization_config": {}}).encode()
     assert parents_of(hub.add({"config.json": quantized})) == [(two, "quantized", None)]
     assert parents_of(hub.add({"README.md": b"---\nbase_model: [\xff\n---\n"})) == []
+    assert parents_of(hub.add({"README.md": b"---\na: !!bool x\n---\n"})) == []
 
 
 def test_a_card_on_the_hub_cannot_name_a_local_folder_or_expose_a_private_parent(hub, tmp_path, monkeypatch):
@@ -81,4 +84,12 @@ def test_a_card_on_the_hub_cannot_name_a_local_folder_or_expose_a_private_parent
     (tmp_path / "a/b/chat_template.jinja").write_text("local secret")
     private = hub.add({"chat_template.jinja": b"private secret"}, private=True).id
     repo = hub.add({"README.md": f"---\nbase_model: [a/b, {tmp_path}/a/b, {private}]\n---\n".encode()})
-    assert [template for _, _, template in parents_of(repo)] == [None, None]
+    checkpoint = open_on_hub(repo.id)
+    assert [parent.checkpoint for parent in find_parents(checkpoint, read_card(checkpoint))] == [None, None]
+
+
+def test_an_error_names_the_repository_and_not_our_cache(hub, tmp_path):
+    repo = hub.add({"tokenizer_config.json": b"{"})
+    with pytest.raises(InvalidInputError, match=f"^tokenizer_config.json in {repo.id} is not valid") as raised:
+        assert open_on_hub(repo.id).shipped_template
+    assert str(tmp_path) not in str(raised.value)

@@ -56,6 +56,13 @@ def test_a_job_whose_worker_died_runs_again_and_the_old_worker_is_fenced_off(reg
         assert jobs.update_held(session, second, step="live")
 
 
+def test_a_long_queue_is_not_sent_again_as_a_whole(registry):
+    oldest, *_ = [jobs.submit(registry, f"a/{number}") for number in range(5)]
+    messages(registry)
+    let_time_pass(registry)
+    assert messages(registry) == [oldest.id]
+
+
 def test_a_job_that_keeps_killing_its_worker_fails(registry):
     job = jobs.submit(registry, "a/b")
     while claim(registry, job):

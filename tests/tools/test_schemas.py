@@ -46,6 +46,7 @@ def nested(depth):
         ([{"name": "f", "parameters": {"properties": {"x": {"type": "float"}}}}], r"parameters.properties.x.type"),
         ([{"name": "f", "parameters": {"properties": {"x": {"$ref": "other.json"}}}}], "points outside"),
         ([{"name": "f", "parameters": {"maximum": float("nan")}}], "NaN"),
+        ([{"name": "f", "parameters": {"pattern": "a{99999999999999999999}"}}], "cannot be read"),
         ([{"name": "f", "parameters": nested(100)}], "levels deep"),
     ],
 )

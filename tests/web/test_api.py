@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template
+from chatplate.services import jobs
 from chatplate.web.app import MAX_REQUEST_BYTES, create_app
+from chatplate_workers.job_runner import run_job
 from tests.support.records import COMMIT, all_proposals, in_mode, record
 
 LOOKUP = "/api/v1/models/owner/model/template"
@@ -104,8 +106,10 @@ def test_no_other_verdict_is_served_or_proposed(client, registry, verdict):
 
 def test_a_failed_try_with_another_template_does_not_hide_the_verified_one(client, registry):
     record(registry)
-    record(registry, verdict="mismatch", subject="given")
-    assert client.get(LOOKUP).json["verdict"] == "verified"
+    record(registry, verdict="mismatch", subject="given", verifier_version=2)
+    record(registry, verdict="unsupported", verifier_version=2)
+    record(registry, subject="given", template=Template(name="theirs", source="T"))
+    assert client.get(LOOKUP).json["template"]["name"] == "chatml"
     assert [proposal.state for proposal in all_proposals(registry)] == ["pending"]
 
 
@@ -137,6 +141,15 @@ def test_a_private_model_is_hidden_from_anonymous_readers(client, registry, bear
     for listing in ("/", "/models", "/pull-requests", "/templates", "/api/v1/pull-requests"):
         assert "Secret" not in client.get(listing).text
         assert "dictated-1" not in client.get(listing).text
+
+
+def test_a_model_that_turns_private_takes_its_history_with_it(client, registry, hub):
+    repo = hub.add({}, private=True)
+    earlier = record(registry, repo.id)
+    assert repo.id in client.get("/").text
+    run_job(registry, jobs.submit(registry, repo.id).id)
+    assert repo.id not in client.get("/").text + client.get("/models").text
+    assert client.get(f"/api/v1/verifications/{earlier.id}").status_code == 404
 
 
 def test_approval_needs_an_admin_and_a_bot_that_may_send(client, registry, bearer):

@@ -10,7 +10,6 @@ from chatplate.hub.checkpoint import open_folder
 from chatplate_workers.verify import pipeline
 from chatplate_workers.verify.clues import Options
 from tests.support import tiny
-
 from tests.support.commands import chatplate, report
 
 WEATHER = {

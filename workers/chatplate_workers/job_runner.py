@@ -11,8 +11,8 @@ from celery.exceptions import SoftTimeLimitExceeded
 from sqlalchemy.exc import OperationalError
 
 from chatplate.db.models import Job
-from chatplate.errors import ChatplateError
-from chatplate.hub.checkpoint import open_on_hub
+from chatplate.errors import ChatplateError, NotFoundError
+from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.services import jobs, verifications
 from chatplate.services.registry import Registry
 from chatplate.services.versions import published_candidates
@@ -53,8 +53,7 @@ def _verify(registry: Registry, lease: jobs.Lease) -> None:
     def progress(step: str, fraction: float) -> None:
         _update(registry, lease, step=step, progress=fraction)
 
-    checkpoint = open_on_hub(job.model, job.revision)
-    _update(registry, lease, restricted=checkpoint.restricted)
+    checkpoint = _open(registry, lease, job)
     head = open_on_hub(job.model) if job.revision else checkpoint
     assert checkpoint.revision
     assert head.revision
@@ -69,6 +68,20 @@ def _verify(registry: Registry, lease: jobs.Lease) -> None:
         checkpoint.name, checkpoint.revision, head.revision, checkpoint.restricted, shipped
     )
     verifications.record(registry, lease, inspection, report)
+
+
+def _open(registry: Registry, lease: jobs.Lease, job: Job) -> Checkpoint:
+    try:
+        checkpoint = open_on_hub(job.model, job.revision)
+    except NotFoundError as error:
+        if error.code == "repository_not_found":  # which is also how a private one looks from outside
+            with registry.store.write() as session:
+                verifications.set_restricted(session, job.model, True)
+        raise
+    with registry.store.write() as session:
+        verifications.set_restricted(session, checkpoint.name, checkpoint.restricted)
+        jobs.update_held(session, lease, restricted=checkpoint.restricted)
+    return checkpoint
 
 
 def _update(registry: Registry, lease: jobs.Lease, **values: Any) -> None:

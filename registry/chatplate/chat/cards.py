@@ -17,7 +17,7 @@ _STRING = re.compile(r'"""(.*?)"""|\'\'\'(.*?)\'\'\'|"((?:[^"\\\n]|\\.)*)"|\'((?
 _INLINE = re.compile(r"`([^`\n]{8,400})`")
 # {prompt}, {{ user_message }}, <your question here>, [instruction]. A bare <user> or [INST] is a marker.
 _PLACEHOLDER = re.compile(
-    r"\$?\{\{?\s*([\w. -]{1,40}?)\s*\}?\}"
+    r"\$?\{\{? {0,4}([\w. -]{1,40}?) {0,4}\}?\}"
     r"|[<\[]((?:[A-Za-z]+[ _]){0,4}(?:prompt|message|question|instruction|input|query|response|answer|reply)"
     r"(?:[ _][a-z]+){0,2})[>\]]"
 )
@@ -109,7 +109,7 @@ def _examples(blocks: Iterable[str]) -> Iterator[str]:
     for block in blocks:
         if len(block) > MAX_EXAMPLE_CHARS or "{%" in block:
             continue
-        is_code = re.search(r"""^\s*(?:import |from \w+ import|\w+ ?= ?\(?\s*[fr]?["'])""", block, re.MULTILINE)
+        is_code = re.search(r"""^[ \t]*(?:import |from \w+ import|\w+ ?= ?\(?\s*[fr]?["'])""", block, re.MULTILINE)
         texts = ["".join(groups) for groups in _STRING.findall(block)] if is_code else [block]
         yield from (text.replace("\\n\n", "\n").replace("\\n", "\n") for text in texts)
 

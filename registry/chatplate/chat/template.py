@@ -1,6 +1,7 @@
 """A chat template, and the conversations that it renders."""
 
 import hashlib
+import re
 from typing import Any
 
 from pydantic import BaseModel, computed_field
@@ -10,6 +11,11 @@ Message = dict[str, Any]
 
 def sha256_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def has_unstorable_characters(text: str) -> bool:
+    """PostgreSQL cannot hold a NUL, and UTF-8 cannot hold a lone surrogate."""
+    return bool(re.search("[\0\ud800-\udfff]", text))
 
 
 class Template(BaseModel, frozen=True):

@@ -1,11 +1,13 @@
 """A checkpoint's files, in a folder or on the Hub at one commit, and what they say without the weights."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from chatplate.chat.template import has_unstorable_characters
 from chatplate.errors import InvalidInputError, NotFoundError, UnsupportedModelError
 from chatplate.files import read_json, read_text
 from chatplate.hub.client import hub_api
@@ -29,7 +31,12 @@ class Checkpoint:
     name: str  # the Hub's own spelling of its id, or the folder as it was given
     files: frozenset[str]
     revision: str | None = None  # a commit; None for a folder
-    restricted: bool = False  # private or gated
+    private: bool = False
+    gated: bool = False
+
+    @property
+    def restricted(self) -> bool:
+        return self.private or self.gated
 
     def path(self, file: str) -> Path:
         """Where the file lies on this machine, after downloading it if need be."""
@@ -41,7 +48,7 @@ class Checkpoint:
 
     def settings(self, file: str) -> dict[str, Any]:
         """The object in a JSON file; empty when the checkpoint has no such file."""
-        content = read_json(self.path(file)) if file in self.files else {}
+        content = read_json(self.path(file), f"{file} in {self.name}") if file in self.files else {}
         if not isinstance(content, dict):
             raise InvalidInputError(f"{file} in {self.name} must hold a JSON object. Mend the file.")
         return content
@@ -71,11 +78,17 @@ class Checkpoint:
         """The template that it ships in any place; the one that transformers would use comes first."""
         named = sorted(file for file in self.files if file.startswith(f"{NAMED_TEMPLATES_FOLDER}/"))
         sources = [
-            *(read_text(self.path(file)) for file in self.files & {TEMPLATE_FILE}),
+            *(self._text(file) for file in self.files & {TEMPLATE_FILE}),
             *(_default_of(self.settings(file).get("chat_template")) for file in _CONFIGS_WITH_TEMPLATES),
-            *(read_text(self.path(file)) for file in named if file.endswith(".jinja")),
+            *(self._text(file) for file in named if file.endswith(".jinja")),
         ]
-        return next((source for source in sources if source.strip()), None)
+        source = next((source for source in sources if source.strip()), None)
+        if source and has_unstorable_characters(source):
+            raise InvalidInputError(f"The template in {self.name} holds a NUL or an unpaired surrogate. Mend it.")
+        return source
+
+    def _text(self, file: str) -> str:
+        return read_text(self.path(file), f"{file} in {self.name}")
 
     def fetch_tokenizer_and_config(self) -> Path:
         """The folder from which transformers can load them."""
@@ -107,12 +120,15 @@ class Checkpoint:
 
 
 def _default_of(entry: object) -> str:
-    """A config holds one template, or several by name as a list or an object."""
-    if isinstance(entry, list):
-        entry = {item.get("name"): item.get("template") for item in entry if isinstance(item, dict)}
+    """A config holds one template, or several by name. Any text in it counts, so that none is ever overwritten."""
     if isinstance(entry, dict):
-        entry = entry.get("default") or next(iter(entry.values()), None)
-    return entry if isinstance(entry, str) else ""
+        entry = [{"name": name, "template": template} for name, template in entry.items()]
+    items = [
+        item if isinstance(item, dict) else {"template": item}
+        for item in (entry if isinstance(entry, list) else [entry])
+    ]
+    texts = [item.get("template") for item in sorted(items, key=lambda item: item.get("name") != "default")]
+    return next((text for text in texts if isinstance(text, str) and text.strip()), "")
 
 
 def open_on_hub(repo_id: str, revision: str | None = None) -> Checkpoint:
@@ -120,7 +136,7 @@ def open_on_hub(repo_id: str, revision: str | None = None) -> Checkpoint:
         info = api.model_info(repo_id, revision=revision)
     assert info.sha
     files = frozenset(sibling.rfilename for sibling in info.siblings or [])
-    return Checkpoint(info.id, files, info.sha, restricted=bool(info.private or info.gated))
+    return Checkpoint(info.id, files, info.sha, private=bool(info.private), gated=bool(info.gated))
 
 
 def open_folder(folder: Path) -> Checkpoint:
@@ -133,12 +149,12 @@ def open_folder(folder: Path) -> Checkpoint:
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     """A folder when there is one by that name, else a Hub id. Servers use `open_on_hub` alone."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
+    path = Path(os.path.expanduser(model))
+    if model and os.path.isdir(path):
         if revision:
             raise InvalidInputError(f"{model} is a folder, and folders have no revisions. Drop --revision.")
         return open_folder(path)
-    if path.is_file():
+    if os.path.isfile(path):
         raise InvalidInputError(f"{model} is a file. Give the checkpoint's folder.", code="not_a_checkpoint")
     repo_id = model.removeprefix("https://huggingface.co/").removesuffix("/")
     if not is_hub_id(repo_id):

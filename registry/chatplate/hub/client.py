@@ -40,6 +40,11 @@ def _api() -> HfApi:
     return HfApi(library_name="chatplate")
 
 
+def no_such_model(repo_id: str) -> NotFoundError:
+    message = f"The Hub has no model {repo_id}. Check the spelling; if it is private, set HF_TOKEN."
+    return NotFoundError(message, code="repository_not_found")
+
+
 @contextmanager
 def hub_api(repo_id: str) -> Iterator[HfApi]:
     """The client, for calls about one repository."""
@@ -50,10 +55,7 @@ def hub_api(repo_id: str) -> Iterator[HfApi]:
             f"{repo_id} is gated. Ask for access on its Hub page, then set HF_TOKEN.", code="gated"
         ) from error
     except errors.RepositoryNotFoundError as error:
-        raise NotFoundError(
-            f"The Hub has no model {repo_id}. Check the spelling; if it is private, set HF_TOKEN.",
-            code="repository_not_found",
-        ) from error
+        raise no_such_model(repo_id) from error
     except errors.RevisionNotFoundError as error:
         raise NotFoundError(
             f"{repo_id} has no such revision. Give a branch, a tag or a full commit hash.",

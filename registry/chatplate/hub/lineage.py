@@ -1,5 +1,6 @@
 """A checkpoint's card, and the parents that its files name."""
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import yaml
 
 from chatplate.errors import ChatplateError, UnavailableError
 from chatplate.hub.checkpoint import ADAPTER_CONFIG, Checkpoint, open_checkpoint, open_on_hub
+from chatplate.hub.client import no_such_model
 from chatplate.hub.ids import is_hub_id
 
 MAX_CARD_CHARS = 200_000
@@ -40,14 +42,19 @@ def read_card(checkpoint: Checkpoint) -> Card:
     with checkpoint.path(name).open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(MAX_CARD_CHARS)
     front, metadata = re.match(r"\s*---[ \t]*\n(.*?\n)---[ \t]*$", text, re.DOTALL | re.MULTILINE), None
-    with suppress(yaml.YAMLError, ValueError, RecursionError):
+    with suppress(Exception):  # a bad tag or date raises all sorts
         metadata = yaml.safe_load(front[1]) if front else None
     return Card(metadata if isinstance(metadata, dict) else {}, text[front.end() :] if front else text)
 
 
 def open_related(checkpoint: Checkpoint, name: str) -> Checkpoint:
     """A checkpoint on the Hub can name only another on the Hub, never a path on this machine."""
-    return open_checkpoint(name) if checkpoint.revision is None else open_on_hub(name)
+    if checkpoint.revision is None:
+        return open_checkpoint(name)
+    related = open_on_hub(name)
+    if related.private and not checkpoint.private:  # our token must not open it to whoever names it
+        raise no_such_model(name)
+    return related
 
 
 def given_parent(name: str) -> Parent:
@@ -75,7 +82,7 @@ def find_parents(checkpoint: Checkpoint, card: Card) -> list[Parent]:
 
 
 def _may_be_parent(checkpoint: Checkpoint, name: str) -> bool:
-    if checkpoint.revision is None and len(name) < 250 and Path(name).is_dir():
+    if checkpoint.revision is None and name.strip("./") and os.path.isfile(Path(name, "config.json")):
         return not Path(name).samefile(checkpoint.name)
     return is_hub_id(name) and name.lower() != checkpoint.name.lower()
 
@@ -83,7 +90,7 @@ def _may_be_parent(checkpoint: Checkpoint, name: str) -> bool:
 def _open_parent(checkpoint: Checkpoint, name: str, relation: str) -> Parent:
     try:
         opened = open_related(checkpoint, name)
-        # What a private or gated parent ships must not surface in a public checkpoint's evidence.
+        # What a gated parent ships must not surface in a public checkpoint's evidence.
         is_shareable = not opened.restricted or checkpoint.restricted or checkpoint.revision is None
         return Parent(opened.name, relation, opened, opened.shipped_template if is_shareable else None)
     except ChatplateError as error:

@@ -108,9 +108,10 @@ def sweep(registry: Registry) -> None:
             )
         )
         waiting = list(session.scalars(abandoned.values(state=JobState.QUEUED).returning(Job.id)))
-        # Behind a running job, waiting is normal, and sending again would only pile up messages.
-        if not any_exist(session, [JobState.RUNNING]):
-            overdue = update(Job).where(Job.state == JobState.QUEUED, Job.due_at <= now())
-            waiting = list(session.scalars(overdue.values(due_at=now() + RESEND_AFTER).returning(Job.id)))
+        # Behind a running job, waiting is normal. Sending more than the oldest would only pile up messages.
+        if not waiting and not any_exist(session, [JobState.RUNNING]):
+            overdue = select(Job).where(Job.state == JobState.QUEUED, Job.due_at <= now())
+            if oldest := session.scalar(overdue.order_by(Job.created_at).limit(1)):
+                oldest.due_at, waiting = now() + RESEND_AFTER, [oldest.id]
     for job_id in waiting:
         queue.send(registry.celery, queue.VERIFY_TASK, job_id)

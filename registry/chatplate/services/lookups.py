@@ -12,16 +12,14 @@ from chatplate.hub.ids import REVISION_PATTERN, is_hub_id
 from chatplate.report import Verdict
 from chatplate.services.paging import PAGE_SIZE, Page, paged
 
-# Which of a revision's verifications speaks for it. Someone's failed try with another template comes last.
+# Someone's failed try with another template says nothing of the checkpoint.
+_SPEAKS_FOR_MODEL = (Verification.subject != "given") | Verification.verdict.in_((Verdict.VERIFIED, Verdict.NOT_CHAT))
+# Of the verified ones, the owner's template comes first, and one that a writer supplied comes last.
 _PRECEDENCE = (
+    Verification.verdict == Verdict.UNSUPPORTED,
     Verification.verifier_version.desc(),
-    case(
-        ((Verification.verdict == Verdict.VERIFIED) & (Verification.subject == "shipped"), 0),
-        (Verification.verdict == Verdict.VERIFIED, 1),
-        (Verification.verdict == Verdict.UNSUPPORTED, 4),
-        (Verification.subject == "given", 3),
-        else_=2,
-    ),
+    Verification.verdict != Verdict.VERIFIED,
+    case({"shipped": 0, "inferred": 1}, value=Verification.subject, else_=2),
     Verification.id.desc(),
 )
 
@@ -40,7 +38,7 @@ def _verifications_of(model: Model) -> Select[Verification]:
 
 
 def standing(session: Session, model: Model, commit: str | None) -> Verification | None:
-    query = _verifications_of(model).where(Revision.commit == commit)
+    query = _verifications_of(model).where(Revision.commit == commit, _SPEAKS_FOR_MODEL)
     return session.scalar(query.order_by(*_PRECEDENCE).limit(1))
 
 
@@ -56,7 +54,7 @@ def look_up(session: Session, hub_id: str, revision: str | None, *, signed_in: b
         verification = standing(session, model, named.revision.commit if named else revision.lower())
     if verification is None:
         raise NotFoundError(
-            f"{model.hub_id} has not been verified at this revision. Queue it with POST /api/v1/verifications.",
+            f"{model.hub_id} has no verdict at this revision. Queue it with POST /api/v1/verifications.",
             code="unknown_revision",
         )
     return verification
@@ -69,7 +67,7 @@ def history(session: Session, model: Model) -> Sequence[Verification]:
 def public_models(session: Session, page: int) -> Page[tuple[Model, Verification | None]]:
     """Each with the verification that speaks for its default branch."""
     models = paged(session, select(Model).filter_by(restricted=False).order_by(Model.key), page)
-    at_head = select(Verification).join(Revision).join(Model).where(Revision.commit == Model.head)
+    at_head = select(Verification).join(Revision).join(Model).where(Revision.commit == Model.head, _SPEAKS_FOR_MODEL)
     query = at_head.where(Model.id.in_([model.id for model in models.items])).order_by(*_PRECEDENCE)
     best = {row.revision.checkpoint_id: row for row in reversed(session.scalars(query).all())}
     return Page([(model, best.get(model.id)) for model in models.items], models.next_page)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from chatplate.db.models import Job, JobState, Model, Revision, Verification
@@ -56,6 +57,15 @@ def _revision(session: Session, inspection: Inspection) -> Revision:
     for column, value in facts.items():
         setattr(model, column, value)
     key = {"checkpoint_id": model.id, "commit": inspection.commit}
-    # PostgreSQL cannot store a NUL, and the exact text stays in the report.
-    shipped = inspection.shipped_template and inspection.shipped_template.replace("\0", "\ufffd")
-    return lock_or_create(session, Revision, key, shipped_template=shipped)
+    revision = lock_or_create(session, Revision, key)
+    # An earlier look, before access to a gated repository was granted, could not read it.
+    revision.shipped_template = inspection.shipped_template or revision.shipped_template
+    return revision
+
+
+def set_restricted(session: Session, hub_id: str, restricted: bool) -> None:
+    """A repository can turn private, and then all that we hold on it is hidden too."""
+    key = hub_id.lower()
+    session.execute(update(Model).filter_by(key=key).values(restricted=restricted))
+    verified = select(Verification.job_id).join(Revision).join(Model).where(Model.key == key)
+    session.execute(update(Job).where(Job.id.in_(verified)).values(restricted=restricted))

@@ -9,7 +9,7 @@ from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from chatplate.chat import catalogue, sandbox
-from chatplate.chat.template import Template, sha256_of
+from chatplate.chat.template import Template, has_unstorable_characters, sha256_of
 from chatplate.db.models import Named, TemplateName, TemplateVersion, ToolSetName, ToolSetVersion, Version
 from chatplate.db.store import Store, lock_or_create
 from chatplate.errors import InvalidInputError, NotFoundError, TemplateError
@@ -78,7 +78,7 @@ SHELVES: dict[str, Shelf[Any]] = {"templates": TEMPLATES, "tools": TOOL_SETS}
 def publish_template(store: Store, name: str, source: str) -> tuple[TemplateVersion, bool]:
     if not source.strip():
         raise TemplateError("The template is empty. Give its Jinja source.")
-    if re.search("[\0\ud800-\udfff]", source):
+    if has_unstorable_characters(source):
         raise TemplateError("The template holds a NUL or an unpaired surrogate. Save it as UTF-8 text.")
     sandbox.check_compiles(source)
     with store.write() as session:

@@ -12,7 +12,7 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from chatplate.errors import InvalidInputError
+from chatplate.errors import InvalidInputError, summarize
 
 MAX_TOOLS = 2000
 MAX_DEPTH = 64
@@ -36,8 +36,8 @@ class Tool:
         validator = kind(self.parameters, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
         try:
             error = best_match(validator.iter_errors(arguments))
-        except (Unresolvable, RecursionError):
-            return "a $ref in the schema does not resolve"
+        except (Unresolvable, RecursionError, AttributeError):
+            return "a $ref in the schema does not lead to a schema"
         return f"{error.json_path}: {error.message}" if error else None
 
 
@@ -105,6 +105,8 @@ def _check_schema(schema: Any, where: str) -> None:
         validator_for(schema, Draft202012Validator).check_schema(schema)
     except SchemaError as error:
         raise _invalid(where + error.json_path.removeprefix("$"), error.message[:200]) from error
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise _invalid(where, f"its $schema or one of its patterns cannot be read ({summarize(error)})") from error
 
 
 def _references(node: object, where: str, depth: int = 0) -> Iterator[str]:

@@ -4,6 +4,7 @@ The commit call has no idempotency key, and its reply can be lost. So the propos
 the call, and from then on the bot only looks for the pull request.
 """
 
+import logging
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, Discussion, get_token
@@ -22,6 +23,8 @@ from chatplate_workers.bot import policy
 
 MAX_ATTEMPTS = 10
 
+logger = logging.getLogger(__name__)
+
 
 class Delivery:
     def __init__(self, registry: Registry, proposal_id: int) -> None:
@@ -39,6 +42,9 @@ class Delivery:
                 self._deliver()
             except ChatplateError as error:
                 self._try_later(str(error), hopeless=not isinstance(error, UnavailableError))
+            except Exception:
+                logger.exception("Proposal %s failed", self._proposal.id)
+                self._try_later("The hub worker failed. The cause is in its log.")
 
     def _deliver(self) -> None:
         head = open_on_hub(self._repo_id)

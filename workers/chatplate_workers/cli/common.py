@@ -1,6 +1,7 @@
 """Arguments, progress and template lookup that the model commands share."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -74,12 +75,12 @@ def resolve_template(reference: str) -> "Template":
     from chatplate.chat.template import Template
     from chatplate.hub.checkpoint import open_checkpoint
 
-    path = Path(reference).expanduser()
-    if path.exists() and not path.is_dir():
+    path = Path(os.path.expanduser(reference))
+    if os.path.exists(path) and not os.path.isdir(path):
         return Template(name=path.stem, source=read_text(path))
     if "/" not in reference and (named := _named_template(reference)):
         return named
-    if (path.is_dir() or "/" in reference) and path.suffix not in (".jinja", ".j2"):
+    if (os.path.isdir(path) or "/" in reference) and path.suffix not in (".jinja", ".j2"):
         if source := open_checkpoint(reference).shipped_template:
             return Template(name=path.resolve().name, source=source)
         raise NotFoundError(f"{reference} ships no template. Give a file or a template's name.")

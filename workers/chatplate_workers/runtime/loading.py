@@ -123,11 +123,12 @@ def _blaming(checkpoint: Checkpoint, part: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except ChatplateError:
+    except (ChatplateError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        cause = re.sub(r"/\S*/snapshots/\w*", "", summarize(error))  # where the cache lies is private
         raise UnsupportedModelError(
-            f"transformers cannot load the {part} of {checkpoint.name}: {summarize(error)}. "
+            f"transformers cannot load the {part} of {checkpoint.name}: {cause}. "
             "Check that the files are whole, and saved as transformers writes them."
         ) from error
 

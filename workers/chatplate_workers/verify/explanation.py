@@ -96,6 +96,8 @@ def undetermined(scorer: Scorer, finding: Finding, fit: Fit) -> Iterator[str]:
         yield "Whether it was trained with a default system prompt. This template adds none."
     elif not fit.recites_opening:
         yield f"The default system prompt, {candidate.preamble[:300]!r}. The weights do not confirm its words."
+    if candidate.origin in ("given", "shipped", "parent", "registry"):
+        yield "What this template does with tools, or for particular inputs. Only plain chats were tested."
     if not knows_system_turn(scorer, fit):
         yield "How a system message is written. The weights do not show it."
     if finding.road == "imprint":
