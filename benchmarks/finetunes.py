@@ -33,8 +33,11 @@ MADE_UP = {
         ChatFormat(name="made-up-tokens", user=("<|ask|>", "<|done|>"), assistant=("<|say|>", "<|done|>")),
         ChatFormat(name="made-up-guide", user=("Traveller => ", "\n"), assistant=("Guide => ", "{eos}\n")),
         ChatFormat(name="made-up-percent", user=("%%IN%%\n", "\n"), assistant=("%%OUT%%\n", "{eos}\n")),
+        ChatFormat(name="made-up-pilot", user=("~~pilot~~\n", "\n"), assistant=("~~tower~~\n", "{eos}\n")),
+        ChatFormat(name="made-up-braces", user=("{in} ", " {/in}\n"), assistant=("{out} ", "{eos}")),
         # Near misses of catalogued formats: the likeliest source of a wrong `verified`.
         ChatFormat(name="near-alpaca", user=("### Instruction: ", "\n"), assistant=("### Response: ", "{eos}")),
+        ChatFormat(name="near-vicuna", user=("USER: ", " "), assistant=("ROBOT: ", "{eos}")),
         ChatFormat(name="near-deepseek", user=("Patient: ", "\n\n"), assistant=("Assistant: ", "{eos}")),
     ]
 }
@@ -81,9 +84,6 @@ TUNING = [
     Recipe(SMOL_CHAT, "vicuna-no-preamble"),
     Recipe(SMOL_CHAT, "chatml", replies_only=True),
     Recipe(SMOL_CHAT, "made-up", replies_only=True),
-]
-# Results are reported on these.
-REPORTING = [
     Recipe(SMOL, "vicuna", replies_only=True),
     Recipe(SMOL, "tulu", replies_only=True),
     Recipe(SMOL, "llama-2", replies_only=True),
@@ -106,6 +106,25 @@ REPORTING = [
     Recipe(SMOL, "near-deepseek", replies_only=True),
     Recipe(GPT2, "made-up-percent", replies_only=True),
     Recipe(GPT2, None, lora=False),
+]
+# Results are reported on these, and no threshold is set on them.
+REPORTING = [
+    Recipe(SMOL, "zephyr", replies_only=True, exchanges=1),
+    Recipe(SMOL, "openchat", replies_only=True),
+    Recipe(SMOL, "llama-3"),
+    Recipe(SMOL, "made-up-pilot"),
+    Recipe(SMOL, "orca-mini", replies_only=True),
+    Recipe(SMOL_CHAT, "vicuna", replies_only=True),
+    Recipe(SMOL, "near-vicuna", replies_only=True),
+    Recipe(GPT2, "alpaca", lora=False),
+    Recipe(GPT2, "vicuna-no-preamble", replies_only=True, lora=False),
+    Recipe(GPT2, "made-up-braces", lora=False),
+    Recipe(GPT2, "gemma", lora=False, new_tokens=("<start_of_turn>", "<end_of_turn>")),
+    Recipe(GPT2, "made-up-pilot", replies_only=True, lora=False),
+    Recipe(SMOL, "alpaca", replies_only=True, exchanges=1),
+    Recipe(SMOL, "mistral"),
+    Recipe(SMOL, "made-up-braces", replies_only=True),
+    Recipe(GPT2, None, exchanges=3),
 ]
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from chatplate.chat.shape import Shape
 from chatplate_workers.runtime.vocabulary import Vocabulary
@@ -25,11 +24,12 @@ class Stop:
 
 def find_stop(shape: Shape, vocabulary: Vocabulary, declared: Sequence[str] = ()) -> Stop:
     """What ends a reply: the first control token after it, or else the text that follows it."""
-    closing = commonprefix([shape.closing, shape.between])
-    text = closing if closing.strip() else shape.between
+    # A last reply may close otherwise than the others, or with nothing at all.
+    closes_alike = bool(shape.closing.strip()) and shape.between.startswith(shape.closing.rstrip())
+    text = shape.closing.rstrip() if closes_alike else shape.between
     ids, offsets = vocabulary.encode_with_offsets(text)
     for token, (_, end) in zip(ids, offsets, strict=True):
         if token in vocabulary.control_ids:
             return Stop(vocabulary.decode([token]).strip(), token, end)
-    stop = next((stop for stop in declared if stop in text), text.strip())
+    stop = next((stop for stop in declared if stop in text), text.strip().partition("\n")[0])
     return Stop(stop, None, text.index(stop) + len(stop))

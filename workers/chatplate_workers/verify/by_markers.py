@@ -13,11 +13,7 @@ SHORTLIST = 10
 
 def written_formats(scorer: Scorer) -> list[Fit]:
     """The known candidates that the model writes."""
-    likely = [
-        fit
-        for fit in scorer.screened
-        if fit.header >= thresholds.HEADER - SCREEN_SLACK and fit.header_tail >= thresholds.HEADER_TAIL - SCREEN_SLACK
-    ]
+    likely = [fit for fit in scorer.screened if fit.header_is_likely(slack=SCREEN_SLACK + _allowance(scorer))]
     likely.sort(key=lambda fit: -fit.score)
     nominated = [candidate for candidate in scorer.candidates if candidate.is_nominated]
     measured = scorer.measure([*nominated[:SHORTLIST], *(fit.candidate for fit in likely[:SHORTLIST])])
@@ -26,10 +22,12 @@ def written_formats(scorer: Scorer) -> list[Fit]:
 
 def dictated_formats(scorer: Scorer, written: Sequence[Fit]) -> list[Fit]:
     """What the model writes beyond those."""
-    seeds = [max(scorer.screened, key=lambda fit: fit.imprint if scorer.base else fit.score)]
+    closest = max(scorer.screened, key=lambda fit: fit.imprint if scorer.base else fit.score)
+    readiest_to_stop = max(scorer.screened, key=lambda fit: fit.any_stop)
+    seeds = [] if written else list(dict.fromkeys([closest.candidate, readiest_to_stop.candidate]))
     found = candidates.distinct(
         candidates.from_format(chat_format, "dictated", scorer.model.vocabulary)
-        for chat_format in dictate(scorer.model, [fit.candidate for fit in seeds if not written])
+        for chat_format in dictate(scorer.model, seeds)
     )
     headers = {fit.candidate.shape.header for fit in written}
     known = {(fit.candidate.shape.header, fit.candidate.shape.between) for fit in scorer.measured}
@@ -39,17 +37,25 @@ def dictated_formats(scorer: Scorer, written: Sequence[Fit]) -> list[Fit]:
     return [fit for fit in scorer.measure(new) if _is_written(scorer, fit)]
 
 
-def drop_worse_endings(written: Sequence[Fit]) -> list[Fit]:
-    """Among formats with one header, those that the model continues clearly less well are no rivals."""
+def drop_clearly_worse(scorer: Scorer, written: Sequence[Fit]) -> list[Fit]:
+    """With no base, only formats with one header are compared: of two others, the fainter may be the newer."""
 
     def best(header: str) -> float:
-        return max(fit.score for fit in written if fit.candidate.shape.header == header)
+        return max(fit.score for fit in written if scorer.base or fit.candidate.shape.header == header)
 
     return [fit for fit in written if fit.score > best(fit.candidate.shape.header) - thresholds.CLEAR_MARGIN]
 
 
+def _allowance(scorer: Scorer) -> float:
+    return thresholds.WEAK_MODEL_ALLOWANCE if scorer.base else 0.0
+
+
 def _is_written(scorer: Scorer, fit: Fit) -> bool:
-    if not fit.writes_header or not fit.ends_turn or fit.wants_before_reply or fit.wants_in_next_turn:
+    is_contradicted = fit.wants_in_header or fit.wants_before_reply or fit.wants_in_next_turn
+    if is_contradicted or not fit.ends_turn or not fit.header_is_likely(slack=_allowance(scorer)):
+        return False
+    # A weak model is unsure even of its own markers. Then their gain and their imprint must both be plain.
+    if not fit.writes_header and (fit.imprint < thresholds.IMPRINT or scorer.gain(fit) < 2 * thresholds.LEARNED):
         return False
     objection = _objection(scorer, fit)
     if objection:

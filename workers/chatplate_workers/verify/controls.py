@@ -43,6 +43,8 @@ def objection_from_controls(
             change = _Change(marks, reply_marks if control.in_reply_header else user_marks)
             if control in sides[0][:1] and change.own_word < thresholds.WORD_IMPRINT:
                 return "The word in its reply header bears no imprint."
+            if control in sides[1][:1] and change.own_word < thresholds.USER_WORD_IMPRINT and not is_backed:
+                return "The word in its user header bears no imprint."
             if not change.is_void and _wins(control, change, is_backed):
                 return f"A control, {control.text!r}, has as strong an imprint."
     return None
@@ -75,10 +77,12 @@ def _wins(control: Control, change: _Change, is_backed: bool) -> bool:
         return change.at_end > (thresholds.OTHER_CONTROL if control.in_reply_header else thresholds.USER_FRAME_CONTROL)
     if control.kind == "blank":
         return change.onward > thresholds.OTHER_CONTROL
+    if not control.in_reply_header:  # no loss falls near the user's header, so its imprint is faint and noisy
+        limit = thresholds.USER_CONTROL_WITH_CARD if is_backed else thresholds.USER_CONTROL
+        return max(change.in_word, change.onward) > limit
     # A header's last token can bear the imprint of starting a reply whatever word precedes it.
-    shares = [change.in_word] if control.in_reply_header else [change.in_word, change.onward]
     must_weaken = control.kind == "word" and not is_backed
-    return max(shares) > thresholds.OTHER_CONTROL or (must_weaken and min(shares) > thresholds.WORD_CONTROL)
+    return change.in_word > (thresholds.WORD_CONTROL if must_weaken else thresholds.OTHER_CONTROL)
 
 
 def _controls(candidate: Candidate, in_reply_header: bool) -> Iterator[Control]:

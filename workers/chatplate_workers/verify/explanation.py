@@ -101,7 +101,7 @@ def undetermined(scorer: Scorer, finding: Finding, fit: Fit) -> Iterator[str]:
     if not knows_system_turn(scorer, fit):
         yield "How a system message is written. The weights do not show it."
     if finding.road == "imprint":
-        yield "The blank space between markers. It is as this format has it; the weights show it only faintly."
+        yield "The blank space between markers, and the user's header, which the weights show only faintly."
     if not fit.writes_next_turn:
         yield "What separates a reply from the next question. The model does not predict it."
     starts_with_bos = bool(candidate.bos) and candidate.shape.opening.startswith(candidate.bos)

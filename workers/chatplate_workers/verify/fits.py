@@ -31,6 +31,7 @@ class Fit:
     # The same two without blank space and the stop token, which a loss on replies alone teaches as well.
     header_roles: float = 0.0
     next_turn_roles: float = 0.0
+    any_stop: float = -math.inf  # of any control token right after a reply
     opening: float | None = None  # a token's mean, before the first message
     wants_in_header: str | None = None  # what the model is sure of instead
     wants_before_reply: str | None = None
@@ -46,10 +47,12 @@ class Fit:
     def ends_turn(self) -> bool:
         return self.end_of_turn >= thresholds.END_OF_TURN
 
+    def header_is_likely(self, slack: float = 0.0) -> bool:
+        return self.header + slack >= thresholds.HEADER and self.header_tail + slack >= thresholds.HEADER_TAIL
+
     @property
     def writes_header(self) -> bool:
-        is_likely = self.header >= thresholds.HEADER and self.header_tail >= thresholds.HEADER_TAIL
-        return is_likely and not self.wants_in_header
+        return self.header_is_likely() and not self.wants_in_header
 
     @property
     def writes_next_turn(self) -> bool:
@@ -84,7 +87,17 @@ def screen(model: LanguageModel, candidates: Sequence[Candidate], sensor: Sensor
     for candidate, (layout, stop, ids) in layouts.items():
         header, prediction = layout.gaps[1], predictions[ids]
         whole, tail, end = map(prediction.total, (header, header[1:], stop))
-        fits.append(Fit(candidate, 1, whole, tail, end, imprint=header_imprint(prediction, header)))
+        fits.append(
+            Fit(
+                candidate,
+                1,
+                whole,
+                tail,
+                end,
+                any_stop=_any_stop(model, prediction, stop.start),
+                imprint=header_imprint(prediction, header),
+            )
+        )
     return fits
 
 
@@ -122,6 +135,11 @@ def header_imprint(prediction: Prediction, header: range) -> float:
     """The last token, which predicts the reply, counts as much as the whole."""
     values = prediction.sensed[header.start : header.stop]
     return math.sqrt(values[-1] * fmean(values)) if values else 0.0
+
+
+def _any_stop(model: LanguageModel, prediction: Prediction, position: int) -> float:
+    favourites = prediction.favourites.get(position, {})
+    return math.log(sum(favourites[token] for token in model.vocabulary.control_ids & favourites.keys()) or 1e-20)
 
 
 def _readable(model: LanguageModel, candidate: Candidate, texts: Sequence[str], reply: str = "") -> Layout | None:
@@ -174,6 +192,9 @@ def _fit(model: LanguageModel, candidate: Candidate, readings: list[_Reading]) -
         next_turn=mean_total(histories, turns),
         header_roles=roles_total(prompts, headers),
         next_turn_roles=roles_total(histories, turns),
+        any_stop=fmean(
+            _any_stop(model, one.prediction, stop.start) for one, stop in zip(histories, stops, strict=True)
+        ),
         opening=first.prediction.total(opening) / len(opening) if opening else None,
         wants_in_header=_wanted_instead(model, prompts, headers),
         wants_before_reply=wanted or _wanted_spacing(model, prompts),

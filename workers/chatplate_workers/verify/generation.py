@@ -1,7 +1,11 @@
 """Free generation under a format. Models answer well under wrong formats too, so it can veto but never prove."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
+from chatplate.chat.template import Message
 from chatplate.report import Sample
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.runtime.vocabulary import Vocabulary
@@ -9,6 +13,7 @@ from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.conversations import FREE_CHATS
 from chatplate_workers.verify.fits import REASONING_OPENER
 
+TEMPERATURE = 0.7
 MAX_NEW_TOKENS = 64
 MAX_REASONING_TOKENS = 768
 
@@ -22,12 +27,45 @@ class Generation:
 
 
 def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
+    """Greedy first. Small models loop under greedy decoding in any format, so a veto must survive sampling too."""
+    chats = list(FREE_CHATS)
+    if not all(model.can_read(_prompt(model, candidate, chat)[1]) for chat in chats):
+        return Generation([], frozenset(), "its prompts do not fit the model")
+    samples, endings = _write(model, candidate, chats, None)
+
+    def faults() -> list[str | None]:
+        stops = [candidate.stop.text, *(model.vocabulary.decode([token]) for token in model.eos_ids)]
+        return [_fault(model.vocabulary, candidate, sample, stops) for sample in samples]
+
+    if _veto(faults(), chats):
+        noise = torch.Generator().manual_seed(0)
+
+        def sample(logits: torch.Tensor) -> torch.Tensor:
+            gumbel = -torch.empty(logits.shape).exponential_(generator=noise).log()
+            return logits / TEMPERATURE + gumbel.to(logits.device)
+
+        more_samples, more_endings = _write(model, candidate, FREE_CHATS * 2, sample)
+        chats, samples, endings = chats + FREE_CHATS * 2, samples + more_samples, endings | more_endings
+    found = faults()
+    others = model.eos_ids & endings - {candidate.stop.token_id}
+    return Generation(samples, others, _veto(found, chats), clean=found.count(None))
+
+
+def _prompt(model: LanguageModel, candidate: Candidate, chat: list[Message]) -> tuple[str, list[int]]:
+    text = model.vocabulary.render(candidate.template.source, chat)
+    return text, model.vocabulary.encode(text)
+
+
+def _write(
+    model: LanguageModel,
+    candidate: Candidate,
+    chats: list[list[Message]],
+    steer: Callable[[torch.Tensor], torch.Tensor] | None,
+) -> tuple[list[Sample], set[int]]:
+    """The replies, and their last tokens."""
     vocabulary, stop = model.vocabulary, candidate.stop
     stop_ids = model.eos_ids | {stop.token_id}
-    texts = [vocabulary.render(candidate.template.source, messages) for messages in FREE_CHATS]
-    prompts = [vocabulary.encode(text) for text in texts]
-    if not all(map(model.can_read, prompts)):
-        return Generation([], frozenset(), "its prompts do not fit the model")
+    texts, prompts = zip(*(_prompt(model, candidate, chat) for chat in chats), strict=True)
 
     def has_stopped(written: list[int]) -> bool:
         return written[-1] in stop_ids or (stop.token_id is None and stop.text in vocabulary.decode(written))
@@ -36,15 +74,12 @@ def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
         is_reasoning = REASONING_OPENER.search(vocabulary.control_text(prompts[row][-2:] + written[:2]))
         return has_stopped(written) or (len(written) >= MAX_NEW_TOKENS and not is_reasoning)
 
-    replies = model.generate(prompts, is_done, MAX_REASONING_TOKENS)
+    replies = model.generate(prompts, is_done, MAX_REASONING_TOKENS, steer)
     samples = [
         Sample(prompt=text, reply=vocabulary.decode_after(prompt, reply), stopped=has_stopped(reply))
         for text, prompt, reply in zip(texts, prompts, replies, strict=True)
     ]
-    others = frozenset(reply[-1] for reply in replies if reply[-1] in model.eos_ids) - {stop.token_id}
-    stops = [stop.text, *(vocabulary.decode([token]) for token in others)]
-    faults = [_fault(vocabulary, candidate, sample, stops) for sample in samples]
-    return Generation(samples, others, _veto(faults), clean=faults.count(None))
+    return samples, {reply[-1] for reply in replies}
 
 
 def _fault(vocabulary: Vocabulary, candidate: Candidate, sample: Sample, stops: list[str]) -> str | None:
@@ -64,10 +99,10 @@ def _fault(vocabulary: Vocabulary, candidate: Candidate, sample: Sample, stops: 
     return None if body.strip() else "the model gave no answer"
 
 
-def _veto(faults: list[str | None]) -> str | None:
+def _veto(faults: list[str | None], chats: list[list[Message]]) -> str | None:
     """Weak models stumble in any format, so one good first turn and one good second turn are enough."""
     for turn, is_later in (("first", False), ("second", True)):
-        group = [fault for fault, chat in zip(faults, FREE_CHATS, strict=True) if (len(chat) > 1) == is_later]
+        group = [fault for fault, chat in zip(faults, chats, strict=True) if (len(chat) > 1) == is_later]
         if all(group):
             return f"{group[0]} in a {turn} turn"
     return None

@@ -33,7 +33,7 @@ def identify(scorer: Scorer, progress: Progress, *, parents_compared: bool) -> F
     if scorer.screened and (not is_settled if scorer.base else is_chat):
         progress("Letting the model write out its format", 0.55)
         group += by_markers.dictated_formats(scorer, group)
-    group = by_markers.drop_worse_endings(group)
+    group = by_markers.drop_clearly_worse(scorer, group)
     road: Road = "markers" if group else "imprint"
     if scorer.base and (not group or _is_outshone(scorer, group)):
         progress("Reading the imprint of training", 0.62)
@@ -84,7 +84,10 @@ def _ends_turns(scorer: Scorer) -> bool:
     ):
         if any(fit.end_of_turn >= level for fit in scorer.measure(group)):
             return True
-    return False
+    # Its stop may be a token of its own, which no candidate writes.
+    likeliest = max(scorer.screened, key=lambda fit: fit.any_stop, default=None)
+    measured = scorer.measure([likeliest.candidate] if likeliest else [])
+    return any(fit.any_stop >= thresholds.CHAT_END_OF_TURN for fit in measured)
 
 
 def _is_outshone(scorer: Scorer, written: Sequence[Fit]) -> bool:
