@@ -119,13 +119,13 @@ def measure(model: LanguageModel, candidates: Sequence[Candidate], sensor: Senso
 
 
 def system_turn_score(model: LanguageModel, candidate: Candidate) -> float | None:
-    """Of the markers around a system message. None when the template has no place for one."""
+    """Of the markers around a system message, less the first token of each side. None when the template has no place for one."""
     if candidate.shape.system is None:
         return None
     question = conversations.SCREEN[0]
     chats = [conversations.chat(question, system=prompt) for prompt in conversations.SYSTEM_PROMPTS]
     layouts = [lay_out(model.vocabulary, candidate.template.source, messages) for messages in chats]
-    queries = [Query(layout.ids, [*layout.gaps[0][1:], *layout.gaps[1]]) for layout in layouts]
+    queries = [Query(layout.ids, [*layout.gaps[0][1:], *layout.gaps[1][1:]]) for layout in layouts]
     if not all(model.can_read(query.ids) for query in queries):
         return -math.inf
     return fmean(sum(prediction.log_probs.values()) for prediction in model.predict(queries))

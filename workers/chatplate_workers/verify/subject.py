@@ -94,10 +94,11 @@ def _compare_openings(scorer: Scorer, fit: Fit, winner: Fit) -> Judgement | None
     if theirs.preamble and winner.recites_opening and ours.preamble != theirs.preamble:
         return _mismatch(f"the model knows this opening by heart: {theirs.preamble!r}")
     has_system_turn = knows_system_turn(scorer, fit)
-    if _system_markers(ours) != _system_markers(theirs) and not has_system_turn:
+    if _system_markers(ours) != _system_markers(theirs):
         if knows_system_turn(scorer, winner):
-            return _mismatch(f"it does not write a system message as {theirs.name} does, which the model knows")
-        if ours.shape.system and ours.shape.system[0].removeprefix(ours.bos).strip():
+            cause = f"it does not write a system message as {theirs.name} does, which the model knows"
+            return _unsure(cause) if has_system_turn else _mismatch(cause)
+        if not has_system_turn and ours.shape.system and ours.shape.system[0].removeprefix(ours.bos).strip():
             return _unsure("the model does not confirm its system markers")
     openings = {candidate.shape.opening.removeprefix(candidate.bos) for candidate in (ours, theirs)}
     # Any text may stand in a system turn that the model knows. Elsewhere, added text changes the format.

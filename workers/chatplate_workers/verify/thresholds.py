@@ -23,7 +23,7 @@ CLEAR_MARGIN = 3.0  # between two scores, for one to count as worse
 LEARNED = 4.0  # gain over the base model that shows the markers were learned in this fine-tune
 CHAT_END_OF_TURN = -1.6  # base models stay below this for a stop token, under every format
 CHAT_END_OF_TURN_AS_TEXT = -0.4  # they can copy a stop that is spelled out from the turn before
-SYSTEM_TURN = -6.0
+SYSTEM_TURN = -9.0
 NEVER_ENDS = -9.0
 
 # Imprints are multiples of the imprint on ordinary text.
