@@ -14,7 +14,8 @@ from chatplate.hub.checkpoint import open_checkpoint
 from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.verify import candidates, fits
-from chatplate_workers.verify.generation import generate_under
+from chatplate_workers.verify.conversations import FREE_CHATS
+from chatplate_workers.verify.generation import write_replies
 from chatplate_workers.verify.identify import identify
 from chatplate_workers.verify.scorer import Scorer
 
@@ -36,7 +37,7 @@ class Unpruned(Scorer):
     def _screen(self):
         measured = [fit for candidate in self.candidates for fit in fits.measure(self.model, [candidate])]
         for fit in measured:
-            generate_under(self.model, fit.candidate)
+            write_replies(self.model, fit.candidate, FREE_CHATS, None)
         self._fits = {fit.candidate: fit for fit in measured}
         return measured
 

@@ -134,7 +134,7 @@ class Examination:
             return finding, judgement.verdict, judgement.reason, None
         assert finding.winner
         if tested.shape != finding.winner.candidate.shape:
-            generation = generate_under(self._model, tested)
+            generation = generate_under(self._model, tested, may_sample=finding.road == "markers")
             if generation.veto:
                 return (
                     finding,

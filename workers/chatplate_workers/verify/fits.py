@@ -119,7 +119,7 @@ def measure(model: LanguageModel, candidates: Sequence[Candidate], sensor: Senso
 
 
 def system_turn_score(model: LanguageModel, candidate: Candidate) -> float | None:
-    """Of the markers around a system message, less the first token of each side. None when the template has no place for one."""
+    """Of the markers around a system message, less the first token of each side. None if it has no place for one."""
     if candidate.shape.system is None:
         return None
     question = conversations.SCREEN[0]

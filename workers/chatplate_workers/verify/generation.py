@@ -26,25 +26,25 @@ class Generation:
     clean: int = 0  # how many samples have no fault
 
 
-def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
-    """Greedy first. Small models loop under greedy decoding in any format, so a veto must survive sampling too."""
+def generate_under(model: LanguageModel, candidate: Candidate, *, may_sample: bool) -> Generation:
+    """Small models loop under greedy decoding in any format. `may_sample` gives a well-attested one a second try."""
     chats = list(FREE_CHATS)
     if not all(model.can_read(_prompt(model, candidate, chat)[1]) for chat in chats):
         return Generation([], frozenset(), "its prompts do not fit the model")
-    samples, endings = _write(model, candidate, chats, None)
+    samples, endings = write_replies(model, candidate, chats, None)
 
     def faults() -> list[str | None]:
         stops = [candidate.stop.text, *(model.vocabulary.decode([token]) for token in model.eos_ids)]
         return [_fault(model.vocabulary, candidate, sample, stops) for sample in samples]
 
-    if _veto(faults(), chats):
+    if may_sample and _veto(faults(), chats):
         noise = torch.Generator().manual_seed(0)
 
         def sample(logits: torch.Tensor) -> torch.Tensor:
             gumbel = -torch.empty(logits.shape).exponential_(generator=noise).log()
             return logits / TEMPERATURE + gumbel.to(logits.device)
 
-        more_samples, more_endings = _write(model, candidate, FREE_CHATS * 2, sample)
+        more_samples, more_endings = write_replies(model, candidate, FREE_CHATS * 2, sample)
         chats, samples, endings = chats + FREE_CHATS * 2, samples + more_samples, endings | more_endings
     found = faults()
     others = model.eos_ids & endings - {candidate.stop.token_id}
@@ -56,7 +56,7 @@ def _prompt(model: LanguageModel, candidate: Candidate, chat: list[Message]) -> 
     return text, model.vocabulary.encode(text)
 
 
-def _write(
+def write_replies(
     model: LanguageModel,
     candidate: Candidate,
     chats: list[list[Message]],

@@ -54,7 +54,7 @@ def identify(scorer: Scorer, progress: Progress, *, parents_compared: bool) -> F
         return _inconclusive(doubt)
 
     progress(f"Letting the model answer in {winner.candidate.name}", 0.72)
-    generation = generate_under(scorer.model, winner.candidate)
+    generation = generate_under(scorer.model, winner.candidate, may_sample=road == "markers")
     if generation.veto:
         scorer.objections[winner.candidate] = f"Vetoed: {generation.veto}."
         obstacle = f"{winner.candidate.name} fits best, but under it {generation.veto}."

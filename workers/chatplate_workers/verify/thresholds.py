@@ -27,7 +27,7 @@ SYSTEM_TURN = -9.0
 NEVER_ENDS = -9.0
 
 # Imprints are multiples of the imprint on ordinary text.
-IMPRINT = 2.3
+IMPRINT = 3.2
 DICTATED_IMPRINT = 1.8
 WORD_IMPRINT = 1.8  # of the word in the reply's header
 USER_WORD_IMPRINT = 1.5
