@@ -80,7 +80,7 @@ def test_damaged_and_missing_files_are_named(checkpoint_copy):
     assert "no PyTorch weights" in unsupported_because(checkpoint_copy)
     (checkpoint_copy / "config.json").write_text("{")
     result = chatplate("infer", checkpoint_copy)
-    assert (result.exit_code, "config.json is not valid JSON" in result.stderr) == (2, True)
+    assert (result.exit_code, f"config.json in {checkpoint_copy} is not valid JSON" in result.stderr) == (2, True)
 
 
 def test_a_model_that_is_too_large_is_not_downloaded_and_its_leads_are_marked_untested(hub, checkpoint_copy):
