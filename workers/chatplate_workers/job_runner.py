@@ -57,7 +57,6 @@ def _verify(registry: Registry, lease: jobs.Lease) -> None:
     head = open_on_hub(job.model) if job.revision else checkpoint
     assert checkpoint.revision
     assert head.revision
-    checkpoint.require_config()
     shipped = pipeline.readable_template(checkpoint)
     options = Options(tools=tools, published=published, progress=progress)
     if template or (shipped and not job.ignore_template):

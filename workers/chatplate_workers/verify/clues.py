@@ -16,6 +16,8 @@ from chatplate.hub.lineage import Card, Parent, find_parents, given_parent, read
 from chatplate.report import CandidateResult
 from chatplate.tools.schemas import Tool
 
+Progress = Callable[[str, float], None]
+
 
 @dataclass(frozen=True)
 class Options:
@@ -24,7 +26,7 @@ class Options:
     published: Sequence[Template] = ()  # candidates beyond the catalogue
     tools: Sequence[Tool] | None = None
     tool_trial: bool = True
-    progress: Callable[[str, float], None] = lambda _step, _fraction: None
+    progress: Progress = lambda _step, _fraction: None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One examination of a checkpoint's weights, from loading them to the report. This is where torch comes in."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -142,7 +143,7 @@ class Examination:
                     f"Its markers fit, but under it {generation.veto}.",
                     None,
                 )
-            finding = Finding(finding.verdict, winner=finding.winner, road=finding.road, generation=generation)
+            finding = replace(finding, generation=generation)
         return finding, Verdict.VERIFIED, "", scorer.measure([tested])[0]
 
     def _verified(self, scorer: Scorer, finding: Finding, fit: Fit) -> dict[str, Any]:

@@ -1,18 +1,18 @@
 """Weighs the evidence. A format wins only when a road singles it out and nothing vetoes it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from chatplate.report import Verdict
 from chatplate_workers.verify import by_markers, thresholds
 from chatplate_workers.verify.by_imprint import imprinted_formats
+from chatplate_workers.verify.clues import Progress
 from chatplate_workers.verify.fits import Fit
 from chatplate_workers.verify.generation import Generation, generate_under
 from chatplate_workers.verify.scorer import Scorer
 from chatplate_workers.verify.variants import choose_variant
 
-Progress = Callable[[str, float], None]
 Road = Literal["markers", "imprint"]
 
 
