@@ -19,6 +19,14 @@ class TemplateError(InvalidInputError):
     """A template does not compile, fails while rendering, or passes a limit of the sandbox."""
 
     code = "template_error"
+    cause = ""  # in the engine's or the template's own words
+    line: int | None = None
+    is_refusal = False  # the template raised it on purpose
+
+
+class TemplateLimitError(TemplateError):
+    code = "template_limit"
+    limit = "source"
 
 
 class NotFoundError(ChatplateError):

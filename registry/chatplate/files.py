@@ -1,25 +1,55 @@
 """Reading the files that people hand us, with errors that name the file."""
 
 import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from chatplate.errors import InvalidInputError
+from chatplate.errors import InvalidInputError, summarize
 
-MAX_FILE_BYTES = 32 * 2**20
+MAX_FILE_BYTES = 64 * 2**20  # also of one line of a training set
+BOM = "\ufeff"
 
 
-def read_text(path: Path, label: str | None = None) -> str:
-    """`label` names the file in errors, where its path on this machine is not the reader's business."""
-    label = label or str(path)
+@contextmanager
+def _reading(label: str) -> Iterator[None]:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InvalidInputError(f"{label} is over {MAX_FILE_BYTES >> 20} MiB. Is it the right file?")
-        return path.read_text(encoding="utf-8-sig")
+        yield
     except OSError as error:
         raise InvalidInputError(f"Cannot read {label}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
         raise InvalidInputError(f"{label} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _read(path: Path, label: str | None, encoding: str, newline: str | None) -> str:
+    with _reading(label or str(path)), path.open(encoding=encoding, newline=newline) as file:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InvalidInputError(f"{label or path} is over {MAX_FILE_BYTES >> 20} MiB. Is it the right file?")
+        return file.read()
+
+
+def read_text(path: Path, label: str | None = None) -> str:
+    """`label` names the file in errors, where its path on this machine is not the reader's business."""
+    return _read(path, label, "utf-8-sig", None)
+
+
+def read_exactly(path: Path, label: str | None = None) -> str:
+    """With its BOM and its own line ends."""
+    return _read(path, label, "utf-8", "")
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers, one at a time."""
+    with _reading(str(path)), path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_FILE_BYTES), ""), 1):
+            if len(line) == MAX_FILE_BYTES:
+                raise InvalidInputError(
+                    f"Line {number} of {path} is over {MAX_FILE_BYTES >> 20} MiB. Put a row on each."
+                )
+            if not line.isspace():
+                yield number, line
 
 
 def read_json(path: Path, label: str | None = None) -> Any:
@@ -27,3 +57,34 @@ def read_json(path: Path, label: str | None = None) -> Any:
         return json.loads(read_text(path, label))
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{label or path} is not valid JSON: {error}. Mend it and try again.") from error
+
+
+def read_document(path: Path) -> Any:
+    """JSON, or YAML that holds only what JSON can."""
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        return read_json(path)
+    from chatplate.plain_yaml import load_yaml
+
+    try:
+        return load_yaml(read_text(path))
+    except ValueError as error:
+        raise InvalidInputError(f"{path} is not valid YAML: {summarize(error)}. Mend it and try again.") from error
+
+
+def replace_files(files: Mapping[Path, bytes]) -> None:
+    """All are written before any is put in place. None is written through: it may be a link into a cache."""
+    drafts = {path: path.with_name(f".{path.name}.new") for path in files}
+    try:
+        for path, draft in drafts.items():
+            draft.write_bytes(files[path])
+            if path.is_file() and not path.is_symlink():
+                shutil.copymode(path, draft)
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        for draft in filter(Path.is_file, drafts.values()):
+            draft.unlink()
+        folder = next(iter(files)).parent
+        raise InvalidInputError(
+            f"Cannot write in {folder}: {error.strerror}. Check its permissions and free space."
+        ) from error

@@ -30,6 +30,7 @@ class CandidateResult(BaseModel):
     score: float | None = None  # of the markers before a reply
     end_of_turn: float | None = None
     imprint: float | None = None  # with a base model: a multiple of the imprint on ordinary text
+    share: float | None = None  # and how much of the change in the weights its markers explain together
     objection: str | None = None  # why it is ruled out; None when nothing speaks against it
 
 

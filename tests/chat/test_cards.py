@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chatplate.chat import sandbox
+from chatplate.chat.rendering import render
 from chatplate.chat.cards import read_claims
 from chatplate.chat.catalogue import formats
 from chatplate.chat.shape import shape_of
@@ -63,7 +63,7 @@ def test_an_unknown_format_becomes_a_template_and_its_text_stays_text():
     [prompt] = read_claims("```\n'{# Ask #}' {prompt}\n<<tell>> {response}<<over>>\n```").prompts
     [chat_format] = prompt.formats("<s>")
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
-    assert sandbox.render(chat_format.template().source, chat) == "'{# Ask #}' Q\n<<tell>> A<<over>>"
+    assert render(chat_format.template().source, chat) == "'{# Ask #}' Q\n<<tell>> A<<over>>"
 
 
 @given(st.lists(st.sampled_from(["```", "\n", "{prompt}", "{system}", "{response}", "A: ", "'", "\\", "{{", "{bos}"])))
@@ -71,4 +71,4 @@ def test_any_card_yields_templates_that_compile(pieces):
     for prompt in read_claims("```\n" + "".join(pieces) + "\n```").prompts:
         for chat_format in prompt.formats("<s>"):
             chat = [{"role": "user", "content": "Question?"}]
-            assert "Question?" in sandbox.render(chat_format.template().source, chat, special_tokens=TOKENS)
+            assert "Question?" in render(chat_format.template().source, chat, variables=TOKENS)

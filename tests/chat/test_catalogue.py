@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from chatplate.chat.catalogue import find_template, formats
 from chatplate.chat.formats import ChatFormat
-from chatplate.chat.sandbox import render
+from chatplate.chat.rendering import render
 from chatplate.errors import TemplateError
 
 TOKENS = {"bos_token": "<BOS>", "eos_token": "<EOS>"}
@@ -31,7 +31,7 @@ def in_parts(messages):
 
 
 def written(name, messages, *, prompt=True, tokens=TOKENS):
-    return render(find_template(name).source, messages, special_tokens=tokens, add_generation_prompt=prompt)
+    return render(find_template(name).source, messages, variables=tokens, add_generation_prompt=prompt)
 
 
 def lookalikes(names, messages):
@@ -115,7 +115,7 @@ VENDORS = [
 def test_a_plain_chat_renders_as_the_vendor_renders_it(vendor, test_data):
     source = (test_data / "templates" / f"{vendor.file}.jinja").read_text(encoding="utf-8")
     tokens = {"bos_token": vendor.bos, "eos_token": vendor.eos}
-    expected = render(source, chat(), special_tokens=tokens, add_generation_prompt=True)
+    expected = render(source, chat(), variables=tokens, add_generation_prompt=True)
     for pattern in vendor.left_out:
         expected, removed = re.subn(pattern, "", expected)
         assert removed, pattern

@@ -6,9 +6,9 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from chatplate.chat import sandbox
+from chatplate.chat.rendering import render
 from chatplate.errors import TemplateError
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -16,8 +16,9 @@ ECHO = "{{ messages[0].content }}"
 
 
 def child():
-    assert sandbox.render(ECHO, HELLO) == "Hello"
-    return psutil.Process(sandbox._child._process.pid)
+    sandbox._pool.stop()
+    assert render(ECHO, HELLO) == "Hello"
+    return psutil.Process(next(iter(sandbox._pool.idle)).process.pid)
 
 
 @pytest.mark.parametrize(
@@ -35,9 +36,9 @@ def child():
 )
 def test_a_runaway_template_is_stopped_and_the_next_render_works(source, cause):
     with pytest.raises(TemplateError, match=cause) as raised:
-        sandbox.render(source, HELLO)
+        render(source, HELLO)
     assert raised.value.code == "template_limit"
-    assert sandbox.render(ECHO, HELLO) == "Hello"
+    assert render(ECHO, HELLO) == "Hello"
 
 
 def test_a_child_that_hangs_without_using_the_cpu_is_killed(monkeypatch):
@@ -46,14 +47,13 @@ def test_a_child_that_hangs_without_using_the_cpu_is_killed(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sandbox, "WALL_SECONDS", 0.2)
         with pytest.raises(TemplateError, match="stopped"):
-            sandbox.render(ECHO, HELLO)
+            render(ECHO, HELLO)
     assert not stuck.is_running()
-    assert sandbox.render(ECHO, HELLO) == "Hello"
+    assert render(ECHO, HELLO) == "Hello"
 
 
 def test_the_child_holds_no_secrets(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    sandbox._child.stop()
     assert child().pid != os.getpid()
     assert "HF_TOKEN" not in child().environ()
 
@@ -70,34 +70,16 @@ def test_the_child_holds_no_secrets(monkeypatch):
 )
 def test_errors_name_their_cause(source, cause):
     with pytest.raises(TemplateError, match=cause):
-        sandbox.render(source, HELLO)
+        render(source, HELLO)
 
 
 def test_threads_get_their_own_answers():
     texts = [str(number) for number in range(200)]
     with ThreadPoolExecutor(8) as pool:
-        rendered = pool.map(lambda text: sandbox.render(ECHO, [{"role": "user", "content": text}]), texts)
+        rendered = pool.map(lambda text: render(ECHO, [{"role": "user", "content": text}]), texts)
     assert list(rendered) == texts
 
 
 @given(st.text())
 def test_message_text_stays_text(text):
-    assert sandbox.render(ECHO, [{"role": "user", "content": text + "{{ 1 }}"}]) == text + "{{ 1 }}"
-
-
-def test_vendors_templates_render_as_in_transformers(test_data):
-    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
-    chat = [*HELLO, {"role": "assistant", "content": "Grüß <dich>"}, *HELLO]
-    compared = 0
-    for path in sorted(test_data.glob("templates/*/*.jinja")):
-        source = path.read_text(encoding="utf-8")
-        try:
-            [expected], _ = render_jinja_template([chat], chat_template=source, add_generation_prompt=True, **tokens)
-        except Exception:
-            with pytest.raises(TemplateError):
-                sandbox.render(source, chat, special_tokens=tokens, add_generation_prompt=True)
-        else:
-            if "%H" not in source:  # it prints the time
-                assert sandbox.render(source, chat, special_tokens=tokens, add_generation_prompt=True) == expected, path
-                compared += 1
-    assert compared > 90
+    assert render(ECHO, [{"role": "user", "content": text + "{{ 1 }}"}]) == text + "{{ 1 }}"

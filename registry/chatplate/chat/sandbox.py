@@ -5,23 +5,29 @@ Jinja's own sandbox bounds neither time nor memory, and even compiling can hang 
 
 import atexit
 import json
+import os
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from selectors import EVENT_READ, DefaultSelector
-from typing import Any
+from typing import Any, Literal
 
-from chatplate.chat.template import Message
-from chatplate.errors import TemplateError
+from pydantic_core import PydanticSerializationError, to_json
+
+from chatplate.errors import InvalidInputError, TemplateError, TemplateLimitError, summarize
 
 MAX_SOURCE_CHARS = 256_000  # vendors' longest templates are under 20,000
 MAX_OUTPUT_CHARS = 16_000_000
 MEMORY_BYTES = 512 * 2**20
 CPU_SECONDS = 2
 WALL_SECONDS = 15  # far above the CPU limit, so that a busy machine does not fail a sound template
+MAX_CHILDREN = min(os.cpu_count() or 1, 8)
+
+Mode = Literal["jinja2", "watched", "minijinja"]  # `watched` is Jinja2 that reports to the checks
+Places = Sequence[tuple[int, str]]  # texts, each with its line in the template
 
 _LIMITS = {
     "time": f"It ran for more than {CPU_SECONDS} seconds",
@@ -31,99 +37,153 @@ _LIMITS = {
 }
 
 
+@dataclass(slots=True)
+class Output:
+    text: str = ""
+    spans: Sequence[tuple[int, int]] = ()  # of the `generation` blocks
+    error: TemplateError | None = None
+    # The rest comes only from `watched`.
+    lines: Sequence[tuple[int, int]] = ()  # where each piece of the text starts, and the line that wrote it
+    layout: Places = ()  # the blank space between tags that it wrote
+    sought: Places = ()  # what it looked for in the marked texts
+    escapes: Places = ()  # Python internals that it reached for
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a template holds, whether or not a render gets there."""
+
+    literals: Places
+    names: Sequence[str]
+    escapes: Places
+    numbers: Sequence[tuple[int, int]]  # those that it compares something with
+
+
 class _Child:
-    """One child for the whole process, started on first use and again after it has been killed."""
-
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        atexit.register(self.stop)
-
-    def ask(self, request: dict[str, Any]) -> dict[str, str]:
-        line = json.dumps(request).encode() + b"\n"
-        with self._lock:
-            answer = {"limit": "time"}
-            try:
-                if reply := self._exchange(line):
-                    answer = json.loads(reply)
-            finally:
-                if "limit" in answer:
-                    self.stop()
-            return answer
-
-    def stop(self) -> None:
-        if process := self._process:
-            self._process = None
-            with suppress(BrokenPipeError), process:
-                process.kill()
-
-    def _exchange(self, line: bytes) -> bytes:
-        """The child's reply, or nothing when it died or ran out of time."""
-        if self._process is None or self._process.poll() is not None:
-            self.stop()
-            self._process = self._start()
-        assert self._process.stdin
-        assert self._process.stdout
-        with suppress(BrokenPipeError), DefaultSelector() as selector:
-            self._process.stdin.write(line)
-            self._process.stdin.flush()
-            selector.register(self._process.stdout, EVENT_READ)
-            if selector.select(WALL_SECONDS):
-                return self._process.stdout.readline()
-        return b""
-
-    @staticmethod
-    def _start() -> subprocess.Popen[bytes]:
-        script = Path(__file__).with_name("sandbox_child.py")
         limits = map(str, (CPU_SECONDS, MEMORY_BYTES, MAX_OUTPUT_CHARS))
         # The environment holds tokens, so the child gets only the way to its imports.
-        return subprocess.Popen(
-            [sys.executable, "-P", "-S", "-B", script, *limits],
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-S", "-B", "-m", "chatplate.chat.child", *limits],
             env={"PYTHONPATH": ":".join(filter(None, sys.path))},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
 
+    def exchange(self, line: bytes) -> bytes:
+        """The reply, or nothing when the child died or ran out of time."""
+        assert self.process.stdin
+        assert self.process.stdout
+        with suppress(BrokenPipeError), DefaultSelector() as selector:
+            self.process.stdin.write(line)
+            self.process.stdin.flush()
+            selector.register(self.process.stdout, EVENT_READ)
+            if selector.select(WALL_SECONDS):
+                return self.process.stdout.readline()
+        return b""
 
-_child = _Child()
+    def stop(self) -> None:
+        with suppress(BrokenPipeError), self.process:
+            self.process.kill()
 
 
-def _run(source: str, variables: dict[str, Any] | None) -> str:
-    if len(source) > MAX_SOURCE_CHARS:
-        raise TemplateError(
-            f"The template is over {MAX_SOURCE_CHARS:,} characters long. Is it the right file?",
-            code="template_limit",
-        )
-    answer = _child.ask({"source": source, "variables": variables})
-    if limit := answer.get("limit"):
-        raise TemplateError(
-            f"The template was stopped. {_LIMITS[limit]}. Look for a runaway loop, macro or constant.",
-            code="template_limit",
-        )
-    if "error" in answer:
-        verb = "compile" if variables is None else "render"
-        raise TemplateError(f"The template does not {verb}: {answer['error']}")
-    return answer["text"]
+class _Pool:
+    """Children start when they are needed. A thread gets the one that it had last, which knows its template."""
+
+    def __init__(self) -> None:
+        self.idle: dict[_Child, int] = {}
+        self._lock = threading.Lock()
+        self._slots = threading.Semaphore(MAX_CHILDREN)
+        atexit.register(self.stop)
+
+    def ask(self, line: bytes) -> list[dict[str, Any]]:
+        with self._borrow() as child:
+            reply = child.exchange(line)
+            answers: list[dict[str, Any]] = json.loads(reply) if reply.endswith(b"\n") else [{"limit": "time"}]
+            if _is_spent(answers):
+                child.stop()
+            return answers
+
+    def stop(self) -> None:
+        with self._lock:
+            while self.idle:
+                self.idle.popitem()[0].stop()
+
+    @contextmanager
+    def _borrow(self) -> Iterator[_Child]:
+        thread = threading.get_ident()
+        with self._slots:
+            with self._lock:
+                self.idle = {child: user for child, user in self.idle.items() if child.process.poll() is None}
+                child = max(self.idle, key=lambda child: self.idle[child] == thread, default=None) or _Child()
+                self.idle.pop(child, None)
+            try:
+                yield child
+            except BaseException:
+                child.stop()  # its answer would go to whoever asks next
+                raise
+            with self._lock:
+                self.idle[child] = thread
+
+
+_pool = _Pool()
+
+
+def _is_spent(answers: list[dict[str, Any]]) -> bool:
+    """Deep recursion fails quickly and cleanly. After any other limit the child is not used again."""
+    return answers[-1].get("limit", "depth") != "depth"
+
+
+def run(source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode = "jinja2") -> Iterator[Output]:
+    """A job has `variables`, and may pin the time as `now`. The limits hold for each job."""
+    answers = _ask(source, jobs, mode) if jobs else []
+    if len(jobs) > 1 and _is_spent(answers):
+        # They may only have passed a limit together. A caller that has seen enough stops asking.
+        for job in jobs:
+            yield from run(source, [job], mode)
+    else:
+        yield from (_output(answer, "render") for answer in answers)
 
 
 def check_compiles(source: str) -> None:
-    _run(source, None)
+    _compile(source, "jinja2")
 
 
-def render(
-    source: str,
-    messages: Sequence[Message],
-    *,
-    special_tokens: Mapping[str, str] | None = None,
-    tools: Sequence[Mapping[str, Any]] | None = None,
-    add_generation_prompt: bool = False,
-) -> str:
-    variables = {
-        **(special_tokens or {}),
-        "messages": messages,
-        "tools": tools,
-        "documents": None,
-        "add_generation_prompt": add_generation_prompt,
-    }
-    return _run(source, variables)
+def outline_of(source: str) -> Outline:
+    return Outline(**_compile(source, "watched")["outline"])
+
+
+def _compile(source: str, mode: Mode) -> dict[str, Any]:
+    [answer] = _ask(source, [{}], mode)
+    if "outline" not in answer and (error := _output(answer, "compile").error):
+        raise error
+    return answer
+
+
+def _ask(source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode) -> list[dict[str, Any]]:
+    if len(source) > MAX_SOURCE_CHARS:
+        raise TemplateLimitError(f"The template is over {MAX_SOURCE_CHARS:,} characters long. Is it the right file?")
+    try:
+        # Whatever is not plain data, such as an image, reaches the template as the name of its type.
+        line = to_json({"source": source, "mode": mode, "jobs": jobs}, fallback=lambda one: f"<{type(one).__name__}>")
+    except PydanticSerializationError as error:
+        raise InvalidInputError(
+            f"The template or the conversation nests too deeply, or is not valid text ({summarize(error)}). Mend it."
+        ) from error
+    return _pool.ask(line + b"\n")
+
+
+def _output(answer: dict[str, Any], step: str) -> Output:
+    if limit := answer.get("limit"):
+        advice = "Look for a runaway loop, macro or constant."
+        stopped = TemplateLimitError(f"The template was stopped. {_LIMITS[limit]}. {advice}")
+        stopped.cause, stopped.limit = _LIMITS[limit].lower(), limit
+        return Output(error=stopped)
+    if "error" in answer or "line" in answer:
+        cause, line = answer.get("error", "it gave no reason"), answer.get("line")
+        where = f"line {line}: " if line else ""
+        error = TemplateError(f"The template does not {step}: {where}{cause}")
+        error.cause, error.line, error.is_refusal = cause, line, answer.get("refused", False)
+        return Output(error=error, escapes=answer.get("escapes", ()))
+    return Output(**answer)

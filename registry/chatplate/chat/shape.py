@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from chatplate.chat import sandbox
+from chatplate.chat.rendering import render
 from chatplate.chat.template import Message
-from chatplate.errors import TemplateError
+from chatplate.errors import TemplateError, TemplateLimitError
 
 _TEXTS = {"system": "Quartz rules apply.", "user": "Jovial question?", "assistant": "Vexing answer."}
 
@@ -52,7 +52,7 @@ def shape_of(source: str, special_tokens: Mapping[str, str]) -> Shape:
     def gaps(*roles: str) -> list[str]:
         messages = [{"role": role, "content": _TEXTS[role]} for role in roles]
         prompt = roles[-1] == "user"
-        text = sandbox.render(source, messages, special_tokens=special_tokens, add_generation_prompt=prompt)
+        text = render(source, messages, variables=special_tokens, add_generation_prompt=prompt)
         edges = [0, *(edge for span in find_spans(text, messages) for edge in span), len(text)]
         return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
@@ -61,8 +61,8 @@ def shape_of(source: str, special_tokens: Mapping[str, str]) -> Shape:
     try:
         before, after, _ = gaps("system", "user")
         system = (before, after)
-    except TemplateError as error:
-        if error.code == "template_limit":
-            raise
+    except TemplateLimitError:
+        raise
+    except TemplateError:
         system = None
     return Shape(opening, header, prompt_header, gaps("user", "assistant")[-1], between, system)

@@ -10,7 +10,9 @@ from chatplate.cli.output import printable
 from chatplate.errors import ChatplateError
 
 _COMMANDS = {
+    "check": "chatplate.cli.check:check",
     "prs": "chatplate.cli.prs:prs",
+    "render": "chatplate.cli.render:render",
     "serve": "chatplate.cli.serve:serve",
     "templates": "chatplate.cli.versions:templates",
     "tokens": "chatplate.cli.tokens:tokens",

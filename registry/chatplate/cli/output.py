@@ -1,6 +1,8 @@
 """Writing to a terminal."""
 
 import re
+import shutil
+import textwrap
 from collections.abc import Iterable, Sequence
 
 import click
@@ -18,3 +20,14 @@ def echo_table(headings: Sequence[str], rows: Iterable[Sequence[object]], indent
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for number, line in enumerate(lines):
         click.secho(indent + "  ".join(map(str.ljust, line, widths)).rstrip(), dim=number == 0 or None)
+
+
+def echo_paragraph(text: str, bullet: str) -> None:
+    width = max(min(shutil.get_terminal_size((110, 0)).columns, 110) - len(bullet), 20)
+    lines = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
+    click.echo(bullet + f"\n{' ' * len(bullet)}".join(lines))
+
+
+def echo_diff(diff: str) -> None:
+    for line in diff.split("\n"):
+        click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[:1]))

@@ -1,27 +1,31 @@
 """A checkpoint's files, in a folder or on the Hub at one commit, and what they say without the weights."""
 
 import os
+from contextlib import AbstractContextManager
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chatplate.chat.template import has_unstorable_characters
 from chatplate.errors import InvalidInputError, NotFoundError, UnsupportedModelError
 from chatplate.files import read_json, read_text
-from chatplate.hub.client import hub_api
 from chatplate.hub.ids import is_hub_id
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
-_CONFIGS_WITH_TEMPLATES = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
+CONFIGS_WITH_TEMPLATES = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json")
 _SMALL_FILES = {
     *_TOKENIZER_FILES,
-    *("config.json", "generation_config.json", ADAPTER_CONFIG, TOKENIZER_CONFIG),
+    *("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG),
     *("special_tokens_map.json", "added_tokens.json", "merges.txt"),
 }
 
@@ -43,7 +47,7 @@ class Checkpoint:
         if self.revision is None:
             return Path(self.name, file)
         # By commit: asked by branch, the client serves a stale cached file when the Hub fails.
-        with hub_api(self.name) as api:
+        with _hub_api(self.name) as api:
             return Path(api.hf_hub_download(self.name, file, revision=self.revision))
 
     def settings(self, file: str) -> dict[str, Any]:
@@ -79,7 +83,11 @@ class Checkpoint:
         named = sorted(file for file in self.files if file.startswith(f"{NAMED_TEMPLATES_FOLDER}/"))
         sources = [
             *(self._text(file) for file in self.files & {TEMPLATE_FILE}),
-            *(_default_of(self.settings(file).get("chat_template")) for file in _CONFIGS_WITH_TEMPLATES),
+            *(
+                source
+                for file in CONFIGS_WITH_TEMPLATES
+                for source in named_templates(self.settings(file).get("chat_template")).values()
+            ),
             *(self._text(file) for file in named if file.endswith(".jinja")),
         ]
         source = next((source for source in sources if source.strip()), None)
@@ -119,7 +127,7 @@ class Checkpoint:
             list(pool.map(self.path, files))
 
 
-def _default_of(entry: object) -> str:
+def named_templates(entry: object) -> dict[str, str]:
     """A config holds one template, or several by name. Any text in it counts, so that none is ever overwritten."""
     if isinstance(entry, dict):
         entry = [{"name": name, "template": template} for name, template in entry.items()]
@@ -127,12 +135,19 @@ def _default_of(entry: object) -> str:
         item if isinstance(item, dict) else {"template": item}
         for item in (entry if isinstance(entry, list) else [entry])
     ]
-    texts = [item.get("template") for item in sorted(items, key=lambda item: item.get("name") != "default")]
-    return next((text for text in texts if isinstance(text, str) and text.strip()), "")
+    texts = [(str(item.get("name", "default")), item.get("template")) for item in items]
+    texts.sort(key=lambda pair: pair[0] != "default")
+    return {name: text for name, text in texts if isinstance(text, str) and text.strip()}
+
+
+def _hub_api(repo_id: str) -> "AbstractContextManager[HfApi]":
+    from chatplate.hub.client import hub_api  # slow to import, and a folder needs none
+
+    return hub_api(repo_id)
 
 
 def open_on_hub(repo_id: str, revision: str | None = None) -> Checkpoint:
-    with hub_api(repo_id) as api:
+    with _hub_api(repo_id) as api:
         info = api.model_info(repo_id, revision=revision)
     assert info.sha
     files = frozenset(sibling.rfilename for sibling in info.siblings or [])

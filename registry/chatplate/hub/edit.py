@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from chatplate.errors import InvalidInputError
+from chatplate.files import replace_files
 from chatplate.hub.checkpoint import TEMPLATE_FILE, TOKENIZER_CONFIG, Checkpoint
 
 _KEY = "chat_template"
@@ -48,18 +49,16 @@ def _next_value(text: str, position: int) -> int:
 
 
 def write_template(checkpoint: Checkpoint, source: str) -> list[Path]:
-    """Edits a local folder. Files are replaced, never written through: they may be links into a cache."""
+    """Edits a local folder."""
     files = {checkpoint.path(name): data for name, data in files_with_template(checkpoint, source).items()}
-    drafts = {path: path.with_name(f".{path.name}.new") for path in files}
-    try:
-        for path, draft in drafts.items():
-            draft.write_bytes(files[path])
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        for draft in filter(Path.exists, drafts.values()):
-            draft.unlink()
-        raise InvalidInputError(
-            f"Cannot write in {checkpoint.name}: {error.strerror}. Check its permissions and free space."
-        ) from error
+    replace_files(files)
     return list(files)
+
+
+def replace_template(config: str, old: str, new: str) -> str:
+    """In the text of a JSON file, whether it holds one template or several by name."""
+
+    def swap(string: re.Match[str]) -> str:
+        return json.dumps(new, ensure_ascii=False) if json.loads(string[0]) == old else string[0]
+
+    return re.sub(r'"(?:[^"\\]|\\.)*+"', swap, config)

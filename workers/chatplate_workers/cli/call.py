@@ -69,11 +69,12 @@ def _load(
     name: str, revision: str | None, template: str | None, progress: Callable[[str, float], None]
 ) -> "ToolCaller":
     from chatplate.chat.shape import shape_of
+    from chatplate.cli.references import resolve_template
     from chatplate.hub.checkpoint import open_checkpoint
 
     checkpoint = open_checkpoint(name, revision)
     checkpoint.require_config()
-    source = common.resolve_template(template).source if template else checkpoint.shipped_template
+    source = resolve_template(template).source if template else checkpoint.shipped_template
     progress("Loading the model", 0.05)
     from chatplate_workers.runtime.loading import load_model
     from chatplate_workers.runtime.stops import find_stop

@@ -1,17 +1,15 @@
 """Arguments, progress and template lookup that the model commands share."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from chatplate.cli.output import printable
-from chatplate.errors import NotFoundError
-from chatplate.files import read_json, read_text
+from chatplate.files import read_document
 
 if TYPE_CHECKING:
     from chatplate.chat.template import Template
@@ -54,7 +52,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 def read_tools(path: Path) -> "list[Tool]":
     from chatplate.tools.schemas import parse_tools
 
-    return parse_tools(read_json(path))
+    return parse_tools(read_document(path))
 
 
 def published_templates() -> "list[Template]":
@@ -68,37 +66,3 @@ def published_templates() -> "list[Template]":
 
     with Registry().store.read() as session:
         return published_candidates(session)
-
-
-def resolve_template(reference: str) -> "Template":
-    """A file, NAME[@VERSION] in the store or the catalogue, or a model that ships one."""
-    from chatplate.chat.template import Template
-    from chatplate.hub.checkpoint import open_checkpoint
-
-    path = Path(os.path.expanduser(reference))
-    if os.path.exists(path) and not os.path.isdir(path):
-        return Template(name=path.stem, source=read_text(path))
-    if "/" not in reference and (named := _named_template(reference)):
-        return named
-    if (os.path.isdir(path) or "/" in reference) and path.suffix not in (".jinja", ".j2"):
-        if source := open_checkpoint(reference).shipped_template:
-            return Template(name=path.resolve().name, source=source)
-        raise NotFoundError(f"{reference} ships no template. Give a file or a template's name.")
-    raise NotFoundError(
-        f"{reference!r} is neither a file nor a template's name. `chatplate templates list` has the names."
-    )
-
-
-def _named_template(reference: str) -> "Template | None":
-    from chatplate.chat.catalogue import find_template
-    from chatplate.settings import load_settings
-
-    if load_settings().has_store():
-        from chatplate.services.registry import Registry
-        from chatplate.services.versions import TEMPLATES
-
-        with Registry().store.read() as session, suppress(NotFoundError):
-            return TEMPLATES.get(session, reference).template()
-    name, _, version = reference.lower().partition("@")
-    template = find_template(name)
-    return template if template and version in ("", str(template.version)) else None

@@ -1,12 +1,11 @@
 """A report, for a person at a terminal."""
 
-import shutil
 import textwrap
 from collections.abc import Sequence
 
 import click
 
-from chatplate.cli.output import echo_table, printable
+from chatplate.cli.output import echo_paragraph, echo_table, printable
 from chatplate.report import CandidateResult, Report, Verdict
 
 SHOWN_CANDIDATES = 5
@@ -26,7 +25,7 @@ def finish(report: Report, *, as_json: bool) -> None:
 def _show(report: Report) -> None:
     verdict = click.style(report.verdict, fg=_COLOURS.get(report.verdict, "yellow"), bold=True)
     click.echo(f"{verdict}  {printable(report.model)}" + (f" @ {report.revision[:12]}" if report.revision else ""))
-    _paragraph(report.reasons[0], "")
+    echo_paragraph(report.reasons[0], "")
     if report.template and report.verdict == Verdict.VERIFIED:
         version = f"@{report.template.version}" if report.template.version else ""
         click.echo(printable(f"\nTemplate     {report.template.name}{version}"))
@@ -65,11 +64,4 @@ def _section(heading: str, lines: Sequence[str]) -> None:
     if lines:
         click.secho(f"\n{heading}", bold=True)
     for line in lines:
-        _paragraph(line, "  - ")
-
-
-def _paragraph(text: str, bullet: str) -> None:
-    width = min(shutil.get_terminal_size((110, 0)).columns, 110)
-    indent = " " * len(bullet)
-    lines = textwrap.wrap(printable(text), width - len(bullet), break_long_words=False, break_on_hyphens=False)
-    click.echo(bullet + f"\n{indent}".join(lines))
+        echo_paragraph(line, "  - ")

@@ -31,13 +31,14 @@ def verify(
     MODEL is a Hub id or a folder. Example: chatplate verify ./my-checkpoint --template alpaca
     """
     require_worker_extra()
+    from chatplate.cli.references import resolve_template
     from chatplate.hub.checkpoint import open_checkpoint
     from chatplate_workers.cli.report_view import finish
     from chatplate_workers.verify import pipeline
     from chatplate_workers.verify.clues import Options
 
     with common.progress_bar() as progress:
-        given = None if template is None else common.resolve_template(template)
+        given = None if template is None else resolve_template(template)
         trial_tools = common.read_tools(tools) if tools else None
         options = Options(weights_only, base, common.published_templates(), trial_tools, progress=progress)
         report = pipeline.verify(open_checkpoint(model, revision), given, options)

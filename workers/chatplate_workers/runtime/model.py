@@ -73,6 +73,10 @@ class LanguageModel:
                 results.update(zip(batch, predictions, strict=True))
         return [results[index] for index in range(len(queries))]
 
+    def read(self, sequences: Sequence[Sequence[int]]) -> None:
+        """A forward pass with no output layer, for the sake of hooks."""
+        self.network.base_model(**self._pad(sequences, "right"), use_cache=False)
+
     def _batches(self, queries: Sequence[Query], indices: list[int]) -> Iterator[list[int]]:
         """Queries of like length go together, so that little is padding."""
         batch: list[int] = []

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from chatplate.chat import sandbox
+from chatplate.chat.rendering import render
 from chatplate.chat.template import Message
 
 
@@ -39,12 +39,8 @@ class Vocabulary:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
-        return sandbox.render(
-            source,
-            messages,
-            special_tokens=self.special_tokens,
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
+        return render(
+            source, messages, tools=tools, add_generation_prompt=add_generation_prompt, variables=self.special_tokens
         )
 
     def encode(self, text: str) -> list[int]:

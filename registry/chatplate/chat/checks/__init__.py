@@ -1,0 +1,1 @@
+"""Finds the faults that break real templates, by how they render."""

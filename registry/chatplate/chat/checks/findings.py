@@ -1,0 +1,57 @@
+"""What a check reports."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+
+class Severity(StrEnum):
+    ERROR = "error"  # a wrong prompt, or a crash, for ordinary input to a feature that the template has
+    WARNING = "warning"  # harm on some servers or engines, in caching or training, or for rarer input
+    INFO = "info"
+
+
+class Example(BaseModel):
+    """The smallest conversation that shows a finding. Saved as a file, it is input for `chatplate render`."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = False
+    continue_final_message: bool | str = False
+    normalize: bool = True  # false when it shows only with the messages as OpenAI-style servers pass them
+    now: str | None = None
+    prompt: str | None = None  # what it renders to; None when rendering fails
+
+
+class Finding(BaseModel):
+    code: str
+    severity: Severity
+    message: str
+    remedy: str
+    line: int | None = None
+    example: Example | None = None
+    rows: list[int] | None = None  # the lines of a training set that it concerns
+
+
+Support = Literal["yes", "no", "refused"]  # refused: it raises an error of its own, which says so
+
+
+class Capabilities(BaseModel):
+    system_role: Support = "no"
+    tools: Support = "no"
+    parallel_calls: Support = "no"
+    content_parts: Support = "no"
+    reasoning: Support = "no"
+    prefill: Support = "no"
+    stable_prefix: Support = "no"
+    loss_mask: Support = "no"
+
+
+class CheckResult(BaseModel):
+    findings: list[Finding]
+    capabilities: Capabilities = Capabilities()
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == Severity.ERROR]

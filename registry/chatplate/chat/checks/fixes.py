@@ -1,0 +1,151 @@
+"""Mends mechanical faults. An edit is kept only when rendering shows that it changed what it should, and no more."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from chatplate.chat.checks import probes
+from chatplate.chat.checks.findings import CheckResult, Severity
+from chatplate.chat.checks.portability import with_plain_line_ends
+from chatplate.chat.checks.prober import LimitPassedError, Prober
+from chatplate.chat.checks.suite import check_template
+from chatplate.chat.checks.turns import missing_generation_prompt
+from chatplate.chat.checks.vocabulary import doubled_bos
+from chatplate.chat.rendering import Chat
+from chatplate.chat.tokens import TokenTable
+from chatplate.errors import TemplateError
+
+MAX_EDITS = 16  # tried for one fault
+_PATH = r"""\b[A-Za-z_]\w*(?:\.\w+(?:\([^()]*\))?|\[[^\[\]]+\])*"""
+_CONTENT = re.compile(
+    r"""\b[A-Za-z_]\w*(?:\.content\b|\[["']content["']\]|\.get\(["']content["']\))(?!\s*is\s+(?:not\s+)?defined)"""
+)
+_FILLS_CONTENT = """\
+{%- set filled = namespace(messages=[]) -%}
+{%- for message in messages -%}
+    {%- set filled.messages = filled.messages + [dict(message, content=message.content or '')] -%}
+{%- endfor -%}
+{%- set messages = filled.messages %}
+"""
+
+
+@dataclass(frozen=True)
+class Repair:
+    source: str
+    result: CheckResult  # of the mended source
+    mended: list[str]  # codes
+    unchanged: int  # how many probe conversations render exactly as before
+    changed: int  # and how many differ, each in just the way that a mend calls for
+
+
+@dataclass(frozen=True)
+class _Mend:
+    edits: Callable[[Prober], Iterator[str]]
+    is_right: Callable[[Prober, Prober, Chat], bool]  # whether a chat's new prompt is as it should be
+
+
+def repair(source: str, tokenizer: TokenTable | None) -> Repair:
+    original, result, mended = source, check_template(source, tokenizer), []
+    if any(finding.code in ("syntax_error", "template_limit", "sandbox_escape") for finding in result.findings):
+        return Repair(source, result, [], 0, 0)
+    for code, mend in _MENDS.items():
+        if any(finding.code == code for finding in result.findings):
+            before = Prober(source, tokenizer)
+            for edited in islice((edit for edit in mend.edits(before) if edit != source), MAX_EDITS):
+                if _is_proved(mend, before, edited) and _is_better(
+                    result, after := check_template(edited, tokenizer), code
+                ):
+                    source, result = edited, after
+                    mended.append(code)
+                    break
+    first, last = Prober(original, tokenizer), Prober(source, tokenizer)
+    unchanged = sum(first.text(chat) == last.text(chat) for chat in probes.PROBES)
+    return Repair(source, result, mended, unchanged, len(probes.PROBES) - unchanged)
+
+
+def _is_proved(mend: _Mend, before: Prober, edited: str) -> bool:
+    try:
+        after = Prober(edited, before.tokenizer)
+    except (TemplateError, LimitPassedError):
+        return False
+    return all(mend.is_right(before, after, chat) for chat in probes.PROBES)
+
+
+def _is_better(before: CheckResult, after: CheckResult, code: str) -> bool:
+    allowed = {finding.code for finding in before.findings} - {code}
+    return all(one.code in allowed or (one.severity == Severity.INFO and one.code != code) for one in after.findings)
+
+
+def _each_then_all(pattern: str | re.Pattern[str], replacement: str, source: str) -> Iterator[str]:
+    for match in islice(re.finditer(pattern, source), MAX_EDITS - 2):
+        yield source[: match.start()] + match.expand(replacement) + source[match.end() :]
+    yield re.sub(pattern, replacement, source)
+
+
+def _drop_a_bos(prober: Prober) -> Iterator[str]:
+    yield from _each_then_all(r"\{\{-\s*bos_token\s*-\}\}\n?|\bbos_token\s*[+~]\s*", "", prober.source)
+    yield from _each_then_all(r"\bbos_token\b", "''", prober.source)
+    if bos := next(filter(None, (doubled_bos(prober, chat) for chat in probes.PROBES)), None):
+        yield from _each_then_all(re.escape(bos), "", prober.source)
+
+
+def _has_one_bos_less(before: Prober, after: Prober, chat: Chat) -> bool:
+    return after.text(chat) == before.text(chat).replace(doubled_bos(before, chat) or "", "", 1)
+
+
+def _add_generation_prompt(prober: Prober) -> Iterator[str]:
+    if header := missing_generation_prompt(prober):
+        block = f"if add_generation_prompt -%}}\n    {{{{- {json.dumps(header, ensure_ascii=False)} -}}}}\n{{%- endif -%}}\n"
+        yield prober.source.rstrip("\n") + "\n{%- " + block
+        yield prober.source.removesuffix("\n") + "{% " + block
+
+
+def _has_generation_prompt(before: Prober, after: Prober, chat: Chat) -> bool:
+    is_prompt = chat.add_generation_prompt and before.text(chat)
+    return after.text(chat) == before.text(chat) + ((missing_generation_prompt(before) or "") if is_prompt else "")
+
+
+def _keep_non_ascii(prober: Prober) -> Iterator[str]:
+    alone = re.sub(r"tojson\(\s*(?:ensure_ascii\s*=\s*)?(?:[Tt]rue|1)\s*\)", "tojson", prober.source)
+    yield re.sub(r"(ensure_ascii\s*=\s*|tojson\(\s*)(?:[Tt]rue|1)\b", r"\1false", alone)
+
+
+def _is_unescaped(before: Prober, after: Prober, chat: Chat) -> bool:
+    return after.text(chat) == re.sub(r"\\u([0-9a-f]{4})", lambda code: chr(int(code[1], 16)), before.text(chat))
+
+
+def _pass_string_arguments(prober: Prober) -> Iterator[str]:
+    encoded = rf"(?<![\w.\])])({_PATH})\s*\|\s*tojson\b(?:\([^()]*\))?"
+    yield from _each_then_all(encoded, r"(\1 if \1 is string else \g<0>)", prober.source)
+
+
+def _matches_for_string_arguments(before: Prober, after: Prober, chat: Chat) -> bool:
+    if chat is probes.STRING_ARGUMENTS:
+        return after.text(chat).split() == before.text(probes.CALL).split()
+    return after.text(chat) == before.text(chat)
+
+
+def _fill_null_content(prober: Prober) -> Iterator[str]:
+    yield from _each_then_all(_CONTENT, r"(\g<0> or '')", prober.source)
+    yield _FILLS_CONTENT + prober.source
+
+
+def _matches_for_null_content(before: Prober, after: Prober, chat: Chat) -> bool:
+    messages: list[Any] = [message | {"content": message["content"] or ""} for message in chat.messages]
+    return after.text(chat) == before.text(chat if messages == chat.messages else replace(chat, messages=messages))
+
+
+_MENDS = {
+    "crlf_line_endings": _Mend(
+        lambda prober: iter([with_plain_line_ends(prober.source).replace("\\r\\n", "\\n")]),
+        lambda before, after, chat: after.text(chat) == before.text(chat).replace("\r\n", "\n"),
+    ),
+    "double_bos": _Mend(_drop_a_bos, _has_one_bos_less),
+    "generation_prompt_ignored": _Mend(_add_generation_prompt, _has_generation_prompt),
+    "non_ascii_escaped": _Mend(_keep_non_ascii, _is_unescaped),
+    "tool_args_double_encoded": _Mend(_pass_string_arguments, _matches_for_string_arguments),
+    "content_none": _Mend(_fill_null_content, _matches_for_null_content),
+}

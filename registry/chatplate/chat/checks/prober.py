@@ -1,0 +1,168 @@
+"""Renders the probes through one template, each once, and turns what they show into findings."""
+
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from chatplate.chat import sandbox
+from chatplate.chat.checks import probes
+from chatplate.chat.checks.findings import Example, Finding, Severity, Support
+from chatplate.chat.rendering import Chat, render_all
+from chatplate.chat.sandbox import Output
+from chatplate.chat.template import Message
+from chatplate.chat.tokens import TokenTable
+from chatplate.errors import TemplateLimitError
+
+NOW = datetime(2026, 2, 3, 4, 5, 6)  # noqa: DTZ001
+MAX_EXAMPLE_CHARS = 4000
+MARKER = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]")
+_STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+
+
+class LimitPassedError(Exception):
+    """Probing ends here: each further probe could cost as much."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+class Prober:
+    """Some templates work only with tools, content parts or arguments as strings. The probes are bent to suit."""
+
+    def __init__(self, source: str, tokenizer: TokenTable | None) -> None:
+        self.source = source
+        self.tokenizer = tokenizer
+        self.special_tokens = tokenizer.special_tokens if tokenizer else _STAND_IN_TOKENS
+        self.outline = sandbox.outline_of(source)
+        self.escapes: list[tuple[Chat, str]] = []
+        self.needs_tools = self.needs_parts = self.needs_string_arguments = False
+        self._outputs: dict[Chat, Output] = {}
+        for need, chat, text in (
+            ("needs_tools", probes.PROMPT, probes.QUESTION),
+            ("needs_parts", probes.PROMPT, probes.QUESTION),
+            ("needs_string_arguments", probes.CALL, probes.PORT),
+        ):
+            if text not in self.text(chat):
+                setattr(self, need, True)
+                setattr(self, need, text in self.render([chat])[0].text)
+                self._outputs.clear()
+        self._outputs = dict(zip(probes.PROBES, self.render(probes.PROBES), strict=True))
+
+    def render(self, chats: Sequence[Chat], mode: sandbox.Mode = "watched", **watch: Any) -> list[Output]:
+        outputs = []
+        for chat, output in zip(chats, render_all(self.source, map(self.adapt, chats), mode, **watch), strict=True):
+            # A macro that recurses without end over some schema is a crash like any other.
+            if isinstance(output.error, TemplateLimitError) and not (chat.tools and output.error.limit == "depth"):
+                self._outputs[chat] = output
+                remedy = "Bound its loops and the text that it builds."
+                raise LimitPassedError(self.finding("template_limit", Severity.ERROR, str(output.error), remedy, chat))
+            self.escapes += [(chat, name) for _, name in output.escapes]
+            outputs.append(output)
+        return outputs
+
+    def adapt(self, chat: Chat) -> Chat:
+        bends = self.needs_parts or self.needs_string_arguments
+        return Chat(
+            [self._adapt_message(message) for message in chat.messages] if bends else chat.messages,
+            chat.tools or (probes.TOOLS.tools if self.needs_tools else None),
+            chat.documents,
+            chat.add_generation_prompt,
+            chat.continue_final_message,
+            {**self.special_tokens, **chat.variables},
+            chat.now or NOW,
+            chat.normalize,
+        )
+
+    def _adapt_message(self, message: Message) -> Message:
+        if self.needs_parts and isinstance(message["content"], str):
+            message = message | {"content": probes.as_parts(message["content"])}
+        if self.needs_string_arguments and message.get("tool_calls"):
+            message = message | {"tool_calls": list(map(_with_string_arguments, message["tool_calls"]))}
+        return message
+
+    def output(self, chat: Chat) -> Output:
+        if chat not in self._outputs:
+            [self._outputs[chat]] = self.render([chat])
+        return self._outputs[chat]
+
+    def text(self, chat: Chat) -> str:
+        """Empty when rendering fails."""
+        return self.output(chat).text
+
+    def crash(self, chat: Chat) -> str | None:
+        """The cause of a failure that the template did not raise on purpose."""
+        error = self.output(chat).error
+        return error.cause.rstrip(".") if error and not error.is_refusal else None
+
+    def refusal(self, chat: Chat) -> str | None:
+        error = self.output(chat).error
+        return error.cause if error and error.is_refusal else None
+
+    def loses(self, chat: Chat, text: str) -> bool:
+        """Silently."""
+        return not self.output(chat).error and text not in self.text(chat)
+
+    def support(self, chat: Chat, *texts: str) -> Support:
+        if self.output(chat).error:
+            return "no" if self.crash(chat) else "refused"
+        return "yes" if all(text in self.text(chat) for text in texts) else "no"
+
+    def between(self, chat: Chat, earlier: str, later: str = "") -> str | None:
+        """What it writes from one text to another, or to the end."""
+        _, found, rest = self.text(chat).rpartition(earlier)
+        return (rest.partition(later)[0] if later else rest) if found and later in rest else None
+
+    @cached_property
+    def opening(self) -> str:
+        return self.text(probes.PROMPT).rpartition(probes.QUESTION)[0]
+
+    @cached_property
+    def renders_tools(self) -> bool:
+        return any(probes.PURPOSE in self.text(chat) for chat in (probes.TOOLS, probes.SYSTEM_TOOLS))
+
+    @cached_property
+    def renders_calls(self) -> bool:
+        return probes.PORT in self.text(probes.CALL)
+
+    def line_that_writes(self, chat: Chat, text: str) -> int | None:
+        """The line that holds the text as a literal, or else the one that writes it last."""
+        if line := next((line for line, literal in self.outline.literals if text.strip() and text in literal), None):
+            return line
+        [traced] = self.render([chat], trace=True)
+        piece = bisect_right(traced.lines, traced.text.rfind(text), key=lambda start_and_line: start_and_line[0])
+        return traced.lines[piece - 1][1] if piece else None
+
+    def line_that_mentions(self, patterns: Iterable[str]) -> int | None:
+        match = next(filter(None, (re.search(pattern, self.source) for pattern in patterns)), None)
+        return self.source.count("\n", 0, match.start()) + 1 if match else None
+
+    def finding(
+        self, code: str, severity: Severity, message: str, remedy: str, chat: Chat, line: int | None = None
+    ) -> Finding:
+        output, shown = self.output(chat), self.adapt(chat)
+        example = Example(
+            messages=list(shown.messages),
+            tools=[dict(tool) for tool in shown.tools] if shown.tools else None,
+            add_generation_prompt=shown.add_generation_prompt,
+            continue_final_message=shown.continue_final_message,
+            normalize=shown.normalize,
+            now=chat.now.isoformat() if chat.now else None,
+            prompt=None if output.error else output.text[-MAX_EXAMPLE_CHARS:],
+        )
+        line = line or (output.error.line if output.error else None)
+        return Finding(code=code, severity=severity, message=message, remedy=remedy, line=line, example=example)
+
+
+def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"]["arguments"]
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": text}}
+
+
+def at(chat: Chat, now: datetime, **variables: Any) -> Chat:
+    return replace(chat, now=now, variables=variables)

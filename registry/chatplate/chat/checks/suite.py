@@ -1,0 +1,70 @@
+"""Runs every check on one template."""
+
+from chatplate.chat.checks import (
+    characters,
+    content_forms,
+    hidden,
+    portability,
+    probes,
+    tool_use,
+    training,
+    turns,
+    vocabulary,
+)
+from chatplate.chat.checks.findings import Capabilities, CheckResult, Finding, Severity, Support
+from chatplate.chat.checks.prober import LimitPassedError, Prober
+from chatplate.chat.tokens import TokenTable
+from chatplate.errors import TemplateError, TemplateLimitError
+
+CHECKS_VERSION = 1  # stored results of an older version are made again
+
+_CHECKS = (
+    *(turns.check_texts, turns.check_system, turns.check_generation_prompt, turns.check_end_of_turn),
+    *(turns.check_whitespace, vocabulary.check_bos, vocabulary.check_control_tokens, vocabulary.check_stop),
+    *(content_forms.check_parts, content_forms.check_null_content, content_forms.check_empty_calls),
+    *(content_forms.check_escaping, tool_use.check_definitions, tool_use.check_calls, tool_use.check_results),
+    *(tool_use.check_arguments, training.check_loss_mask, training.check_prefix, training.check_prefill),
+    *(training.check_date, characters.check_characters, hidden.check_hidden_text, hidden.check_escapes),
+    *(portability.check_line_ends, portability.check_engines),
+)
+
+
+def check_template(source: str, tokenizer: TokenTable | None = None) -> CheckResult:
+    """One finding for each code, the gravest first."""
+    findings: list[Finding] = []
+    capabilities = Capabilities()
+    try:
+        prober = Prober(source, tokenizer)
+        capabilities = _capabilities(prober)
+        for check in _CHECKS:
+            findings += check(prober)
+    except LimitPassedError as passed:
+        findings.append(passed.finding)
+    except TemplateError as error:
+        code = "template_limit" if isinstance(error, TemplateLimitError) else "syntax_error"
+        remedy = "Mend it: nothing else can be checked until it compiles."
+        findings.append(Finding(code=code, severity=Severity.ERROR, message=str(error), remedy=remedy, line=error.line))
+    by_code: dict[str, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: list(Severity).index(finding.severity)):
+        by_code.setdefault(finding.code, finding)
+    return CheckResult(findings=list(by_code.values()), capabilities=capabilities)
+
+
+def _capabilities(prober: Prober) -> Capabilities:
+    def unless(is_lacking: object, support: Support = "yes") -> Support:
+        return "no" if is_lacking else support
+
+    parts = (probes.PARTS, probes.QUESTION, probes.FOLLOW_UP)
+    tools = prober.support(probes.CALL_RESULT, probes.PURPOSE, probes.PORT, probes.RESULT)
+    pairs = [(probes.EXCHANGE, probes.SECOND_PROMPT), (probes.NO_PROMPT, probes.EXCHANGE), *probes.THOUGHTS]
+    is_stable = prober.text(probes.SECOND_PROMPT) and all(training.is_prefix(prober, *pair) for pair in pairs)
+    return Capabilities(
+        system_role=prober.support(probes.SYSTEM, probes.RULE),
+        tools=tools,
+        parallel_calls=prober.support(probes.PARALLEL, probes.PORT, probes.OTHER_PORT),
+        content_parts=unless(content_forms.parts_fault(prober, *parts), prober.support(*parts)),
+        reasoning=prober.support(probes.THOUGHTS[1][0], probes.THOUGHT),
+        prefill=prober.support(probes.PREFILL, probes.ANSWER),
+        stable_prefix=unless(not is_stable),
+        loss_mask=unless(not prober.output(probes.EXCHANGE).spans),
+    )

@@ -1,0 +1,135 @@
+"""Checks of tool definitions, calls and results. A template that knows no tools has none of these faults."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from chatplate.chat.checks import probes
+from chatplate.chat.checks.findings import Finding, Severity
+from chatplate.chat.checks.prober import Prober
+from chatplate.chat.checks.probes import OTHER_PORT, PORT, QUESTION, RESULT
+
+DOUBLE_ENCODED = f'\\"port\\": \\"{PORT}'
+_READS_CALLS = r"\btool_calls\b(?![>|])"
+
+
+def check_definitions(prober: Prober) -> Iterator[Finding]:
+    if (cause := prober.crash(probes.TOOLS)) and not prober.crash(probes.PROMPT):
+        message = f"It fails on a simple tool: {cause}."
+        remedy = "Read tools as {'type': 'function', 'function': {...}}."
+        yield prober.finding("template_crashes_on_schema", Severity.ERROR, message, remedy, probes.TOOLS)
+        return
+    for chat, when in ((probes.TOOLS, ""), (probes.SYSTEM_TOOLS, " if there is a system message")):
+        if (prober.renders_calls or prober.renders_tools) and prober.loses(chat, probes.TOOL):
+            when = when or (" unless there is a system message" if prober.renders_tools else "")
+            message = f"It writes tool calls or tools, but the tools' definitions never reach the prompt{when}."
+            remedy = "Write each entry of `tools` near the start."
+            line = prober.line_that_mentions([r"\btools\b", _READS_CALLS])
+            yield prober.finding("tools_ignored", Severity.ERROR, message, remedy, chat, line)
+            break
+    if prober.text(probes.TOOLS) and (
+        crashes := [name for name in probes.SCHEMAS if prober.crash(probes.SCHEMAS[name])]
+    ):
+        chat = probes.SCHEMAS[crashes[0]]
+        message = f"It fails on valid schemas that have {'; '.join(crashes)}. The first cause: {prober.crash(chat)}."
+        remedy = "Assume no key of a schema, and write values with tojson."
+        severity = Severity.ERROR if crashes[0] in probes.COMMON_SCHEMAS else Severity.WARNING
+        yield prober.finding("template_crashes_on_schema", severity, message, remedy, chat)
+
+
+def check_calls(prober: Prober) -> Iterator[Finding]:
+    line = prober.line_that_mentions([_READS_CALLS])
+    if not prober.renders_calls:
+        if line and (cause := prober.crash(probes.CALL)) and prober.text(probes.TOOLS):
+            message = f"It fails on a tool call: {cause}."
+            yield prober.finding("template_crashes", Severity.ERROR, message, "Mend the expression there.", probes.CALL)
+        elif prober.renders_tools and prober.loses(probes.CALL, PORT):
+            message = "It offers tools, but a reply's tool_calls vanish. Calls must be written into its content."
+            remedy = "Write each entry of tool_calls, or refuse it with raise_exception."
+            yield prober.finding("tool_calls_dropped", Severity.WARNING, message, remedy, probes.CALL, line)
+        return
+    remedy = "Loop over all of tool_calls, or refuse more than one with raise_exception."
+    if prober.loses(probes.PARALLEL, PORT) or prober.loses(probes.PARALLEL, OTHER_PORT):
+        message = "Of two tool calls in one turn, one vanishes with no error."
+        yield prober.finding("parallel_tool_calls", Severity.ERROR, message, remedy, probes.PARALLEL, line)
+    elif cause := prober.crash(probes.PARALLEL):
+        message = f"It fails on two tool calls in one turn: {cause}."
+        yield prober.finding("parallel_tool_calls", Severity.ERROR, message, remedy, probes.PARALLEL)
+    if prober.loses(probes.CALL_WITH_TEXT, PORT):
+        message = "A call vanishes with no error when its turn has text as well."
+        remedy = "Write both the content and tool_calls."
+        yield prober.finding("tool_calls_dropped", Severity.ERROR, message, remedy, probes.CALL_WITH_TEXT, line)
+
+
+def check_results(prober: Prober) -> Iterator[Finding]:
+    if not (prober.renders_calls or prober.renders_tools):
+        return
+    line = prober.line_that_mentions([r"""["']tool["']"""])
+    for chat, text in ((probes.CALL_RESULT, RESULT), (probes.PARALLEL_RESULTS, RESULT)) + (
+        ((probes.PARALLEL_RESULTS, probes.LAST_ANSWER),) if OTHER_PORT in prober.text(probes.PARALLEL) else ()
+    ):
+        if prober.loses(chat, text):
+            message = "A tool's result vanishes with no error, so the model never sees it."
+            remedy = "Write the content of each message whose role is 'tool'."
+            yield prober.finding("tool_result_dropped", Severity.ERROR, message, remedy, chat, line)
+            break
+    if not prober.renders_calls:
+        return
+    accepts_results = RESULT in prober.text(probes.BARE_RESULT) + prober.text(probes.CALL_RESULT)
+    for chat in (probes.CALL_RESULT, probes.ROUND_TRIP, probes.PARALLEL_RESULTS)[
+        : 2 + bool(prober.text(probes.PARALLEL))
+    ]:
+        if cause := prober.refusal(chat):
+            message = f"It refuses the usual order of question, call and result: {cause}"
+            remedy = "Let results follow a call, and a reply follow them."
+            severity = Severity.ERROR if accepts_results or line else Severity.WARNING
+            yield prober.finding("role_order_rejected", severity, message, remedy, chat)
+            return
+        if cause := prober.crash(chat):
+            message = f"It fails on a tool's result: {cause}."
+            yield prober.finding("template_crashes", Severity.ERROR, message, "Mend the expression there.", chat)
+            return
+
+
+def check_arguments(prober: Prober) -> Iterator[Finding]:
+    if not prober.renders_calls:
+        return
+    remedy = "Write the arguments as they are if they are a string, and with tojson if they are not."
+    if prober.needs_string_arguments:
+        message = "It takes a call's arguments only as a JSON string, though transformers documents a mapping."
+        finding = prober.finding("tool_args_mapping_fails", Severity.WARNING, message, remedy, probes.CALL)
+        assert finding.example
+        finding.example.messages, finding.example.prompt = list(probes.CALL.messages), None
+        yield finding
+    elif fault := _not_json(prober):
+        line = prober.line_that_writes(probes.AWKWARD_CALL, "Quay")
+        yield prober.finding("tool_args_not_json", Severity.ERROR, fault, remedy, probes.AWKWARD_CALL, line)
+    elif "{'cook'" in prober.text(probes.NESTED_CALL) and "port=" not in prober.text(probes.NESTED_CALL):
+        message = "An argument that is an object is written as a Python literal, which is not JSON."
+        line = prober.line_that_writes(probes.NESTED_CALL, "{'cook'")
+        yield prober.finding("tool_args_not_json", Severity.WARNING, message, "Use tojson.", probes.NESTED_CALL, line)
+    chat = probes.STRING_ARGUMENTS
+    if DOUBLE_ENCODED in prober.text(chat):
+        message = "Arguments that arrive as a JSON string, as the OpenAI API sends them, are encoded a second time."
+        line = prober.line_that_writes(chat, DOUBLE_ENCODED)
+        yield prober.finding("tool_args_double_encoded", Severity.WARNING, message, remedy, chat, line)
+    elif prober.crash(chat) or prober.loses(chat, PORT):
+        fault = f"fail: {prober.crash(chat)}" if prober.crash(chat) else "vanish"
+        message = f"Arguments that arrive as a JSON string, as the OpenAI API sends them, {fault}."
+        remedy = "Have the server parse them first."
+        yield prober.finding("tool_args_string_fails", Severity.INFO, message, remedy, chat)
+
+
+def _not_json(prober: Prober) -> str | None:
+    """Only what sets out to be JSON is held to it: tags and call syntax have rules of their own."""
+    written = prober.between(probes.AWKWARD_CALL, QUESTION) or ""
+    if re.search(r"'(port|cars|deck)'[:,]", written):
+        return "A call's arguments are written as a Python literal, with single quotes, True and None."
+    if start := re.search(r'\{\s*"(port|cars|deck)"\s*:', written):
+        try:
+            parsed = json.JSONDecoder().raw_decode(written, start.start())[0]
+        except ValueError:
+            return "A call's arguments look like JSON but do not parse: quotes, booleans or null are not encoded."
+        if any(parsed[key] != value for key, value in probes.AWKWARD_ARGUMENTS.items() if key in parsed):
+            return "A call's arguments change their values or types when they are written."
+    return None

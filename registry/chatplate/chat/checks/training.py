@@ -1,0 +1,107 @@
+"""Checks of what training, caching and prefill rely on."""
+
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+
+from chatplate.chat.checks import probes
+from chatplate.chat.checks.findings import Finding, Severity
+from chatplate.chat.checks.prober import MARKER, NOW, Prober, at
+from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, THOUGHT
+from chatplate.chat.rendering import Chat
+
+_LATER = NOW + timedelta(days=433, hours=5, minutes=7, seconds=11)
+_GENERATION_TAG = r"\{%[-+]?\s*generation\b"
+
+
+def has_loss_mask(prober: Prober) -> bool:
+    return bool(prober.line_that_mentions([_GENERATION_TAG]))
+
+
+def check_loss_mask(prober: Prober) -> Iterator[Finding]:
+    if not has_loss_mask(prober):
+        return
+    for chat in (probes.EXCHANGE, probes.TWO_EXCHANGES, probes.SYSTEM_EXCHANGE, probes.ROUND_TRIP):
+        if fault := _mask_fault(prober, chat):
+            remedy = "Put each reply and its end-of-turn marker, and nothing else, in a generation block of the body."
+            line = prober.line_that_mentions([_GENERATION_TAG])
+            yield prober.finding("assistant_mask_wrong", Severity.ERROR, fault, remedy, chat, line)
+            return
+
+
+def _mask_fault(prober: Prober, chat: Chat) -> str | None:
+    output = prober.output(chat)
+    masked = {position for start, end in output.spans for position in range(start, end)}
+    for found in re.finditer("|".join(map(re.escape, (ANSWER, LAST_ANSWER, probes.PORT))), output.text):
+        if not masked.issuperset(range(*found.span())):
+            return f"The assistant's {found[0]!r} lies outside the loss mask, so it is never trained."
+        after = output.text[found.end() :].lstrip()
+        closing = prober.between(probes.EXCHANGE, ANSWER) or ""
+        marker = MARKER.match(after) if found[0] != probes.PORT and closing.strip() else None
+        if marker and len(output.text) - len(after) not in masked:
+            return f"{marker[0]} lies outside the loss mask, so the model is never taught to stop."
+    for text in (QUESTION, FOLLOW_UP, probes.RULE, probes.RESULT):
+        if (start := output.text.find(text)) >= 0 and not masked.isdisjoint(range(start, start + len(text))):
+            return f"{text!r} lies inside the loss mask, though the assistant did not write it."
+    return None
+
+
+def is_prefix(prober: Prober, shorter: Chat, longer: Chat) -> bool:
+    return not prober.text(longer) or prober.text(longer).startswith(prober.text(shorter))
+
+
+def check_prefix(prober: Prober) -> Iterator[Finding]:
+    for last, earlier in probes.THOUGHTS:
+        if THOUGHT in prober.text(last) and prober.loses(earlier, THOUGHT):
+            message = "Reasoning is cut from earlier turns, so one render is not a prefix of the next."
+            remedy = "Vendors often mean this. For training or a prefix cache, keep the reasoning in every turn."
+            line = prober.line_that_mentions(["</think>", "reasoning_content|thinking"])
+            yield prober.finding("think_prefix_break", Severity.WARNING, message, remedy, earlier, line)
+            return
+    if not is_prefix(prober, probes.EXCHANGE, probes.SECOND_PROMPT):
+        is_reasoning = prober.text(probes.EXCHANGE).count("<think>") > prober.text(probes.NO_PROMPT).count("<think>")
+        code = "think_prefix_break" if is_reasoning else "unstable_prefix"
+        message = "A reply is written otherwise once another turn follows, so one render is not a prefix of the next."
+        remedy = "For training turn by turn, or a prefix cache, write the last turn like the others."
+        yield prober.finding(
+            code, Severity.WARNING if is_reasoning else Severity.INFO, message, remedy, probes.EXCHANGE
+        )
+
+
+def check_prefill(prober: Prober) -> Iterator[Finding]:
+    for chat, what in (
+        (probes.PREFILL, "a reply"),
+        (probes.PREFILL_AFTER_THOUGHT, "a reply that holds reasoning"),
+        (probes.PREFILL_IN_THOUGHT, "unfinished reasoning"),
+    ):
+        if prober.text(probes.EXCHANGE) and (cause := prober.crash(chat)):
+            message = f"continue_final_message fails for {what}. {cause}"
+            remedy = "Write the final message's text unchanged."
+            line = prober.line_that_mentions(["</?think>"]) if chat is not probes.PREFILL else None
+            yield prober.finding("continue_final_message_fails", Severity.WARNING, message, remedy, chat, line)
+            return
+
+
+def check_date(prober: Prober) -> Iterator[Finding]:
+    if "strftime_now" not in prober.outline.names:
+        return
+    for chat in (probes.PROMPT, probes.SYSTEM, probes.TOOLS):
+        if prober.text(at(chat, _LATER)) != prober.text(chat) and not _can_pin_date(prober, chat):
+            message = "The prompt holds the clock's date or time, and no variable pins it, so it differs day by day."
+            remedy = "Use a variable such as date_string when it is defined, and the clock only when it is not."
+            line = prober.line_that_mentions(["strftime_now"])
+            yield prober.finding("date_in_prompt", Severity.WARNING, message, remedy, chat, line)
+            return
+
+
+def _can_pin_date(prober: Prober, chat: Chat) -> bool:
+    given = {"strftime_now", "messages", "tools", "add_generation_prompt", "raise_exception", "namespace"}
+    date = "31 Dec 1999"
+    pairs = [(at(chat, NOW, **{name: date}), at(chat, _LATER, **{name: date})) for name in _names(prober, given)]
+    texts = [output.text for output in prober.render([one for pair in pairs for one in pair])]
+    return any(date in first and first == second for first, second in zip(texts[::2], texts[1::2], strict=True))
+
+
+def _names(prober: Prober, given: set[str]) -> list[str]:
+    names = sorted(set(prober.outline.names) - given)
+    return sorted(names, key=lambda name: not re.search("date|day|now|time", name))[:12]

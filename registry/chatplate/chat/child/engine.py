@@ -1,0 +1,127 @@
+"""Jinja2, set up as transformers sets it up."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+from chatplate.chat.child import helpers
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class Progress:
+    """Of the render that is running."""
+
+    length = 0
+    spans: list[tuple[int, int]]
+
+
+_progress = Progress()
+
+
+class GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the loss mask. Inside a macro its place comes out too early, as in transformers."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_mark"), [], [], body).set_lineno(line)
+
+    def _mark(self, caller: Callable[[], str]) -> str:
+        text = caller()
+        _progress.spans.append((_progress.length, _progress.length + len(text)))
+        return text
+
+
+class PublicNamespace(Namespace):
+    """Python looks some underscore names up on the instance, so a template may set none."""
+
+    def __init__(self, /, *arguments: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*arguments, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
+        super().__setitem__(name, value)
+
+
+class DictMaker(SimpleNamespace):
+    """`dict`, without the class behind it."""
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*arguments, **named)
+
+    def fromkeys(self, *arguments: Any) -> dict[Any, Any]:
+        return dict.fromkeys(*arguments)
+
+
+class Environment(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        extensions = [GenerationTag, jinja2.ext.loopcontrols]
+        # The optimizer doubles the time to compile, and gains nothing on these templates.
+        super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=extensions)
+        self.filters["tojson"] = helpers.to_json
+        self.globals.update(
+            raise_exception=helpers.refuse,
+            strftime_now=lambda format: helpers.CLOCK.strftime(format),
+            dict=DictMaker(),
+            namespace=PublicNamespace,
+        )
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is the commonest expression, and Jinja reaches it only after catching an exception.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (str, jinja2.runtime.LoopContext, PublicNamespace):  # neither containers nor internals
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+    def make_globals(self, d: Any) -> dict[str, Any]:
+        return dict(self.globals)  # Jinja's ChainMap is slow to copy, which every render does
+
+
+ENVIRONMENT = Environment()
+
+
+@lru_cache(maxsize=128)
+def compile_source(source: str) -> jinja2.Template:
+    return ENVIRONMENT.from_string(source)
+
+
+def render(template: jinja2.Template, variables: dict[str, Any], max_chars: int, *, trace: bool) -> dict[str, Any]:
+    """With `trace`, also the line that wrote each piece. A macro's output counts for the line that called it."""
+    pieces, lines = [], []
+    _progress.length, _progress.spans = 0, []
+    writer: Any = template.root_render_func(template.new_context(variables))
+    for piece in writer:
+        if trace:
+            lines.append((_progress.length, template.get_corresponding_lineno(writer.gi_frame.f_lineno)))
+        _progress.length += len(piece)
+        if _progress.length > max_chars:
+            raise helpers.OutputLimitError
+        pieces.append(piece)
+    return {"text": "".join(pieces), "spans": _progress.spans, "lines": lines}
+
+
+def failing_line(error: BaseException) -> int | None:
+    line, step = getattr(error, "lineno", None), error.__traceback__
+    while step:
+        if template := step.tb_frame.f_globals.get("__jinja_template__"):
+            line = template.get_corresponding_lineno(step.tb_lineno)
+        step = step.tb_next
+    return line

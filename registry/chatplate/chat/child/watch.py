@@ -1,0 +1,176 @@
+"""A template compiled for the checks: it renders the same, and reports what it looks at on the way."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+
+from chatplate.chat.child import engine
+
+MAX_VALUES = 200
+_SEARCHES = {"startswith", "endswith", "find", "rfind", "index", "count", "split", "rsplit", "partition", "replace"}
+_COMPARISONS = {"in", "eq", "equalto", "ne", "replace", "select", "reject", "selectattr", "rejectattr"}
+_INTERNAL = re.compile(r"__\w+|_[A-Z]\w*__\w+|mro|(gi|cr|ag|tb|f)_(frame|code|globals|locals|builtins|back)")
+_INTERNAL_IN_TEXT = re.compile(r"__(class|globals|builtins|import|subclasses|mro|bases?|init|getattribute|dict)__")
+_LOADING = (nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)
+_NEEDLESS_GLOBALS = {"lipsum", "cycler", "joiner", "self"}
+
+
+@dataclass
+class _Notes:
+    """Of the render that is running."""
+
+    spying: bool = False
+    without_layout: bool = False
+    operands: dict[int, list[Any]] = field(default_factory=dict)
+    layout: dict[int, str] = field(default_factory=dict)
+    escapes: list[tuple[int, str]] = field(default_factory=list)
+
+
+_notes = _Notes()
+
+
+class _Environment(engine.Environment):
+    def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
+        if _INTERNAL.fullmatch(attribute):
+            _notes.escapes.append((0, attribute))
+        return super().unsafe_undefined(obj, attribute)
+
+
+@jinja2.pass_context  # so that Jinja does not run it while compiling
+def _operand(_context: object, value: Any, site: int) -> Any:
+    if _notes.spying:
+        _notes.operands.setdefault(site, []).append(value)
+    return value
+
+
+@jinja2.pass_context
+def _layout(_context: object, blank: str, line: int) -> str:
+    _notes.layout[line] = blank
+    return "" if _notes.without_layout else blank
+
+
+_ENVIRONMENT = _Environment()
+_ENVIRONMENT.filters.update(watch_operand=_operand, watch_layout=_layout)
+
+
+class Watched:
+    def __init__(self, source: str) -> None:
+        self._sites: list[tuple[int, list[Any]]] = []  # each comparison's line and constants
+        self.outline: dict[str, list[Any]] = {"literals": [], "names": [], "escapes": [], "numbers": []}
+        tree = _ENVIRONMENT.parse(source)
+        self._visit(tree)
+        self._template = _ENVIRONMENT.from_string(tree)
+
+    def render(self, job: dict[str, Any], max_chars: int) -> dict[str, Any]:
+        _notes.spying, _notes.without_layout = bool(job.get("marks")), bool(job.get("without_layout"))
+        _notes.operands, _notes.layout = {}, {}
+        answer = engine.render(self._template, job["variables"], max_chars, trace=bool(job.get("trace")))
+        return answer | {"layout": list(_notes.layout.items()), "sought": self._sought(job.get("marks") or [])}
+
+    def _sought(self, marks: list[str]) -> list[tuple[int, str]]:
+        """What the template compared with text that holds one of the marks."""
+        found: dict[str, int] = {}
+        for site, operands in _notes.operands.items():
+            line, constants = self._sites[site]
+            values = [
+                item
+                for value in (*operands, *constants)
+                for item in (value if isinstance(value, list | tuple | dict) else [value])
+                if isinstance(item, str) and item.strip()
+            ]
+            unmarked = [value for value in values if not any(mark in value.lower() for mark in marks)]
+            if len(unmarked) < len(values):
+                found |= {value[:200]: line for value in unmarked}
+        return [(line, value) for value, line in found.items()][:MAX_VALUES]
+
+    def _visit(self, node: Any) -> None:
+        for child in node.iter_child_nodes():
+            self._visit(child)
+        kind = type(node)
+        if kind is nodes.Name:
+            self.outline["names"].append(node.name)
+        elif kind is nodes.TemplateData:
+            self._note_text(node.lineno, node.data)
+        elif kind is nodes.Const and isinstance(node.value, str):
+            self._note_text(node.lineno, node.value)
+        elif kind is nodes.Output:
+            node.nodes = [_watching_layout(child) for child in node.nodes]
+        else:
+            self._note_escape(node)
+            self._watch_comparison(node)
+
+    def _note_text(self, line: int, text: str) -> None:
+        self.outline["literals"].append((line, text))
+        if internal := _INTERNAL_IN_TEXT.search(text):
+            self.outline["escapes"].append((line, internal[0]))
+
+    def _note_escape(self, node: Any) -> None:
+        name: object = None
+        if isinstance(node, nodes.Getattr | nodes.Getitem):
+            name = node.attr if isinstance(node, nodes.Getattr) else _constant(node.arg)
+            if isinstance(node.node, nodes.Name) and node.node.name in _NEEDLESS_GLOBALS:
+                self.outline["escapes"].append((node.lineno, f"the insides of {node.node.name}"))
+        elif isinstance(node, nodes.Filter) and node.name == "attr" and node.args:
+            name = _constant(node.args[0])
+        elif isinstance(node, _LOADING):
+            self.outline["escapes"].append((node.lineno, "another file"))
+        if isinstance(name, str) and _INTERNAL.fullmatch(name):
+            self.outline["escapes"].append((node.lineno, name))
+
+    def _watch_comparison(self, node: Any) -> None:
+        if isinstance(node, nodes.Compare):
+            if not any(map(_is_role, (node.expr, node.ops[0].expr))):
+                node.expr, *others = self._watch(node.lineno, [node.expr, *(operand.expr for operand in node.ops)])
+                for operand, other in zip(node.ops, others, strict=True):
+                    operand.expr = other
+        elif isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr) and node.node.attr in _SEARCHES:
+            node.node.node, *node.args[:1] = self._watch(node.lineno, [node.node.node, *node.args[:1]])
+        elif isinstance(node, nodes.Test | nodes.Filter) and node.name in _COMPARISONS and node.node:
+            node.node, *node.args = self._watch(node.lineno, [node.node, *node.args])
+
+    def _watch(self, line: int, operands: list[Any]) -> list[Any]:
+        constants = [operand.value for operand in operands if isinstance(operand, nodes.Const)]
+        self.outline["numbers"] += [(line, value) for value in constants if type(value) is int]
+        self._sites.append((line, constants))
+        site = len(self._sites) - 1
+        return [one if isinstance(one, nodes.Const) else _filtered(one, "watch_operand", site) for one in operands]
+
+
+def _constant(node: Any) -> object:
+    with suppress(nodes.Impossible):
+        return node.as_const()
+    return None
+
+
+def _is_role(node: Any) -> bool:
+    key = node.attr if isinstance(node, nodes.Getattr) else getattr(getattr(node, "arg", None), "value", None)
+    return key in ("role", "type")
+
+
+def _watching_layout(node: Any) -> Any:
+    """Blank space that stands between tags, as opposed to blank space in a string."""
+    if isinstance(node, nodes.TemplateData) and node.data.isspace():
+        blank = nodes.Const(node.data, lineno=node.lineno, environment=_ENVIRONMENT)
+        return _filtered(blank, "watch_layout", node.lineno)
+    return node
+
+
+def _filtered(node: Any, name: str, argument: int) -> nodes.Filter:
+    arguments = [nodes.Const(argument, environment=_ENVIRONMENT)]
+    return nodes.Filter(node, name, arguments, [], None, None, lineno=node.lineno, environment=_ENVIRONMENT)
+
+
+@lru_cache(maxsize=8)
+def watched(source: str) -> Watched:
+    return Watched(source)
+
+
+def take_escapes() -> list[tuple[int, str]]:
+    """The internals that the last render reached for."""
+    escapes, _notes.escapes = _notes.escapes[:MAX_VALUES], []
+    return escapes

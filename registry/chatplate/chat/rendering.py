@@ -1,0 +1,133 @@
+"""Conversations to prompts, byte for byte as transformers' `apply_chat_template` renders them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import islice
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from chatplate.chat import sandbox
+from chatplate.chat.sandbox import Output
+from chatplate.chat.template import Message
+from chatplate.errors import InvalidInputError, TemplateError
+
+BATCH_CHATS = 128
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+# transformers' own tag. Templates that trim or measure a message must see the same text here.
+_CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
+
+
+@dataclass(frozen=True, eq=False)
+class Chat:
+    """A conversation, and how it is to be rendered."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool = False
+    continue_final_message: bool | str = False  # true stands for "content"
+    variables: Mapping[str, Any] = field(default_factory=dict)  # special tokens, and whatever else the template reads
+    now: datetime | None = None
+    normalize: bool = True  # false hands the messages over untouched, as OpenAI-style servers do
+
+
+def choose_template(templates: Mapping[str, str], name: str | None, *, has_tools: bool) -> str:
+    chosen = name or ("tool_use" if has_tools and "tool_use" in templates else "default")
+    if chosen not in templates:
+        raise InvalidInputError(f"No template is named {chosen!r}. Name one of: {', '.join(sorted(templates))}.")
+    return templates[chosen]
+
+
+def render(source: str, messages: Sequence[Message], **options: Any) -> str:
+    """The options are those of `Chat`."""
+    return render_chat(source, Chat(messages, **options)).text
+
+
+def render_chat(source: str, chat: Chat) -> Output:
+    [output] = render_all(source, [chat])
+    if output.error:
+        raise output.error
+    return output
+
+
+def render_all(source: str, chats: Iterable[Chat], mode: sandbox.Mode = "jinja2", **watch: Any) -> Iterator[Output]:
+    """Streams in batches. A chat that fails gives an output with its error, and the rest go on."""
+    remaining = iter(chats)
+    while batch := list(islice(remaining, BATCH_CHATS)):
+        prepared = [_prepare(source, chat) for chat in batch]
+        outputs = sandbox.run(source, [one[0] | watch for one in prepared if isinstance(one, tuple)], mode)
+        for one in prepared:
+            if not isinstance(one, tuple):
+                yield Output(error=one)
+            else:
+                yield next(outputs) if one[1] is None else _cut_at_tag(next(outputs), one[1])
+
+
+def _prepare(source: str, chat: Chat) -> tuple[dict[str, Any], str | None] | TemplateError:
+    """The sandbox's job, and the text that is to be continued."""
+    try:
+        if not chat.messages:
+            raise _unusable("The conversation is empty. Give at least one message.")
+        messages = [_normalize(message) for message in chat.messages] if chat.normalize else list(chat.messages)
+        continued = None
+        if chat.continue_final_message:
+            messages[-1], continued = _tag_final_message(source, messages[-1], chat)
+    except TemplateError as error:
+        return error
+    variables = {
+        **chat.variables,
+        "messages": messages,
+        "tools": chat.tools,
+        "documents": chat.documents,
+        "add_generation_prompt": chat.add_generation_prompt,
+    }
+    return {"variables": variables, "now": chat.now}, continued
+
+
+def _normalize(message: Any) -> Message:
+    if type(message) is not dict:  # such as a pydantic model from an API's client
+        message = dict(message) if isinstance(message, Mapping) else to_jsonable_python(message, serialize_unknown=True)
+        if not isinstance(message, dict):
+            raise _unusable("Each message must be an object with a role and content.")
+    plain: Message = {key: value for key, value in message.items() if value is not None}
+    for name in REASONING_FIELDS:
+        if name in plain:
+            return {"thinking": plain[name], **plain, "reasoning_content": plain[name]}
+    return plain
+
+
+def _tag_final_message(source: str, message: Message, chat: Chat) -> tuple[Message, str]:
+    if chat.add_generation_prompt:
+        raise _unusable("A prompt cannot both continue the final message and add a generation prompt. Drop one.")
+    name = chat.continue_final_message if isinstance(chat.continue_final_message, str) else "content"
+    if (value := message.get(name)) is None:
+        raise _unusable(f"The final message has no {name!r} to continue. Add it, or name another field.")
+    copies = [other for other in REASONING_FIELDS if message.get(other) == value] if name in REASONING_FIELDS else []
+    if not any(one in source for one in copies or [name]):
+        raise _unusable(f"The template never reads {name!r}, so it cannot be continued. Name another field.")
+    if isinstance(value, str):
+        return message | dict.fromkeys(copies or [name], value + _CONTINUE_TAG), value
+    parts = list(value) if isinstance(value, list | tuple) else []
+    for index, part in reversed(list(enumerate(parts))):
+        if isinstance(part, Mapping) and isinstance(text := part.get("text"), str):
+            parts[index] = {**part, "text": text + _CONTINUE_TAG}
+            return message | {name: parts}, text
+    raise _unusable(f"The final message's {name!r} holds no text to continue. Add a text part.")
+
+
+def _cut_at_tag(output: Output, continued: str) -> Output:
+    if output.error:
+        return output
+    before, tag, after = output.text.rpartition(_CONTINUE_TAG.strip())
+    if not tag or continued.strip() not in output.text:
+        return Output(error=_unusable("The template drops or changes the final message, so it cannot be continued."))
+    # A template that trimmed the tag's own space trims the message's as well.
+    return Output(before if after.startswith(" ") else before.rstrip())
+
+
+def _unusable(message: str) -> TemplateError:
+    error = TemplateError(message, code="invalid_chat")
+    error.cause = message
+    return error

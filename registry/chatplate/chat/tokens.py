@@ -1,0 +1,66 @@
+"""What rendering and the checks need of a tokenizer, with neither torch nor transformers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from chatplate.chat.sandbox import Output
+from chatplate.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding, Tokenizer
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str
+    control: bool
+    in_loss: bool  # inside a `generation` block
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    name: str
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+    control_tokens: Mapping[str, int] = field(default_factory=dict)  # added to the vocabulary as markers
+    stop_tokens: Sequence[str] = ()  # where generation ends
+    knows_all_stops: bool = False  # they come from a generation config, not from the tokenizer alone
+    adds_bos: bool = False
+    load_encoder: "Callable[[], Tokenizer] | None" = None  # slow, and only needed for token ids
+
+    def encode(self, prompts: Sequence[Output]) -> list[dict[str, list[int]]]:
+        """Under the names that transformers gives them."""
+        return [
+            {"input_ids": encoding.ids, "assistant_masks": _mask(encoding, prompt)}
+            for encoding, prompt in zip(self._encode(prompts), prompts, strict=True)
+        ]
+
+    def tokens(self, prompt: Output) -> list[Token]:
+        [encoding], controls = self._encode([prompt]), set(self.control_tokens.values())
+        return [
+            Token(token, prompt.text[start:end], token in controls, bool(in_loss))
+            for token, (start, end), in_loss in zip(
+                encoding.ids, encoding.offsets, _mask(encoding, prompt), strict=True
+            )
+        ]
+
+    def _encode(self, prompts: Sequence[Output]) -> "list[Encoding]":
+        """A template writes its own special tokens, so the tokenizer adds none."""
+        if self.load_encoder is None:
+            raise InvalidInputError(f"Token ids need a tokenizer.json, and {self.name} has none. Use --tokenizer.")
+        texts = [prompt.text for prompt in prompts]
+        encodings: list[Encoding] = self.load_encoder().encode_batch(texts, add_special_tokens=False)
+        return encodings
+
+
+def _mask(encoding: "Encoding", prompt: Output) -> list[int]:
+    """A token is in the loss if it overlaps a `generation` block."""
+    if not prompt.spans:
+        return [0] * len(encoding)
+    mask, span = [], 0
+    for start, end in encoding.offsets:
+        while span < len(prompt.spans) and start >= prompt.spans[span][1]:
+            span += 1
+        mask.append(int(span < len(prompt.spans) and end > prompt.spans[span][0]))
+    return mask

@@ -1,0 +1,74 @@
+"""What TEMPLATE and --tokenizer stand for on a command line."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from chatplate.chat.template import Template
+from chatplate.errors import InvalidInputError, NotFoundError
+from chatplate.files import BOM
+from chatplate.hub.checkpoint import open_checkpoint, open_folder
+from chatplate.hub.template_files import Copy, TemplateFiles, in_checkpoint, in_file
+
+if TYPE_CHECKING:
+    from chatplate.chat.tokens import TokenTable
+
+_FILE_SUFFIXES = (".jinja", ".j2", ".json", ".gguf")
+
+
+def find_template_files(reference: str) -> TemplateFiles:
+    """A file, NAME[@VERSION] in the registry or the catalogue, or a model that ships a template."""
+    if named := _named_template(reference):
+        return TemplateFiles(reference, [Copy(named.name, "default", named.source)])
+    if (files := _open(reference)).copies:
+        return files
+    raise NotFoundError(f"{reference} ships no template. Give a file or a template's name, or find one with `infer`.")
+
+
+def resolve_template(reference: str) -> Template:
+    if named := _named_template(reference):
+        return named
+    templates = find_template_files(reference).templates
+    source = templates.get("default") or next(iter(templates.values()))
+    path = Path(os.path.expanduser(reference))
+    name = path.stem if os.path.isfile(path) else path.resolve().name
+    return Template(name=name, source=source.removeprefix(BOM).replace("\r\n", "\n"))
+
+
+def resolve_tokenizer(reference: str) -> "TokenTable":
+    path = Path(os.path.expanduser(reference))
+    is_in_folder = path.name == "tokenizer.json" and os.path.isfile(path)
+    files = in_checkpoint(open_folder(path.parent)) if is_in_folder else _open(reference, is_model=True)
+    if tokenizer := files.load_tokenizer():
+        return tokenizer
+    raise InvalidInputError(f"{reference} has no tokenizer files. Give a checkpoint that has them.")
+
+
+def _open(reference: str, *, is_model: bool = False) -> TemplateFiles:
+    path = Path(os.path.expanduser(reference))
+    if os.path.exists(path) and not os.path.isdir(path):
+        return in_file(path)
+    if os.path.isdir(path) or is_model or ("/" in reference and path.suffix.lower() not in _FILE_SUFFIXES):
+        return in_checkpoint(open_checkpoint(reference))
+    raise NotFoundError(
+        f"{reference!r} is neither a file nor a template's name. `chatplate templates list` has the names."
+    )
+
+
+def _named_template(reference: str) -> Template | None:
+    path = os.path.expanduser(reference)
+    if "/" in reference or (os.path.exists(path) and not os.path.isdir(path)):
+        return None
+    from chatplate.chat.catalogue import find_template
+    from chatplate.settings import load_settings
+
+    if load_settings().has_store():
+        from chatplate.services.registry import Registry
+        from chatplate.services.versions import TEMPLATES
+
+        with Registry().store.read() as session, suppress(NotFoundError):
+            return TEMPLATES.get(session, reference).template()
+    name, _, version = reference.lower().partition("@")
+    template = find_template(name)
+    return template if template and version in ("", str(template.version)) else None

@@ -1,0 +1,119 @@
+"""Reads a tokenizer's files, or a GGUF file's metadata, into a TokenTable."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from chatplate.chat.tokens import TokenTable
+from chatplate.errors import InvalidInputError, summarize
+from chatplate.hub.checkpoint import GENERATION_CONFIG, TOKENIZER_CONFIG, Checkpoint
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_FAST_TOKENIZER = "tokenizer.json"
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_GGUF_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "seperator": "sep"}  # sic
+_GGUF_CONTROL_TYPES = (3, 4)  # control, and user-defined
+
+
+def from_checkpoint(checkpoint: Checkpoint) -> TokenTable:
+    with _blaming(checkpoint.name):
+        return _read(checkpoint, checkpoint.settings(TOKENIZER_CONFIG))
+
+
+def from_config(name: str, config: dict[str, Any]) -> TokenTable:
+    """From a tokenizer_config.json that has no other file beside it."""
+    with _blaming(name):
+        return _read(Checkpoint(name, frozenset()), config)
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InvalidInputError(
+            f"The tokenizer's files in {name} are not as transformers writes them ({error!r}). Save it again."
+        ) from error
+
+
+def _read(checkpoint: Checkpoint, config: dict[str, Any]) -> TokenTable:
+    fast = checkpoint.settings(_FAST_TOKENIZER)
+    if "added_tokens_decoder" not in config:  # only then does transformers read the older file
+        config = config | checkpoint.settings("special_tokens_map.json")
+    extra = config.get("extra_special_tokens")
+    entries = config | (extra if isinstance(extra, dict) else {})
+    special = {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in entries.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
+    added = {int(number): token for number, token in (config.get("added_tokens_decoder") or {}).items()}
+    added |= {token["id"]: token for token in fast.get("added_tokens") or []}
+    controls = checkpoint.settings("added_tokens.json") | {token["content"]: number for number, token in added.items()}
+    generation = checkpoint.settings(GENERATION_CONFIG) or checkpoint.settings("config.json")
+    texts = {number: text for text, number in controls.items()}
+    stops = [texts[number] for number in _listed(generation.get("eos_token_id")) if number in texts]
+    bos = {"SpecialToken": {"id": special.get("bos_token"), "type_id": 0}}
+
+    @cache
+    def load_encoder() -> "Tokenizer":
+        return _load_encoder(checkpoint, [added[number] for number in sorted(added)], list(special.values()))
+
+    return TokenTable(
+        checkpoint.name,
+        special,
+        {text: number for text, number in controls.items() if text.strip()},
+        [*(stops or _listed(special.get("eos_token"))), *_listed(generation.get("stop_strings"))],
+        knows_all_stops=bool(stops),
+        adds_bos=bos in _first_pieces(fast.get("post_processor")) if fast else bool(config.get("add_bos_token")),
+        load_encoder=load_encoder if fast else None,
+    )
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _first_pieces(processor: dict[str, Any] | None) -> Iterator[Any]:
+    if processor:
+        yield from processor.get("single", [])[:1]
+        for inner in processor.get("processors", []):
+            yield from _first_pieces(inner)
+
+
+def _load_encoder(checkpoint: Checkpoint, added: list[dict[str, Any]], special: list[str]) -> "Tokenizer":
+    from tokenizers import AddedToken, Tokenizer
+
+    path = checkpoint.path(_FAST_TOKENIZER)
+    try:
+        encoder: Tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise InvalidInputError(f"Cannot load the tokenizer of {checkpoint.name}: {summarize(error)}.") from error
+    encoder.no_truncation()
+    encoder.no_padding()
+    known = {token["content"] for token in added}
+    encoder.add_tokens([AddedToken(one["content"], **{key: one[key] for key in _FLAGS if key in one}) for one in added])
+    encoder.add_special_tokens([text for text in special if text not in known])
+    return encoder
+
+
+def from_gguf(name: str, metadata: dict[str, Any]) -> TokenTable | None:
+    tokens, kinds = metadata.get("tokenizer.ggml.tokens"), metadata.get("tokenizer.ggml.token_type")
+    if not isinstance(tokens, list) or not isinstance(kinds, tuple):
+        return None
+
+    def text(role: str) -> str:
+        number = metadata.get(f"tokenizer.ggml.{role}_token_id")
+        return str(tokens[number]) if isinstance(number, int) and 0 <= number < len(tokens) else ""
+
+    typed = enumerate(zip(map(str, tokens), kinds, strict=False))
+    return TokenTable(
+        name,
+        {f"{ours}_token": text(theirs) for theirs, ours in _GGUF_NAMES.items() if text(theirs)},
+        {token: number for number, (token, kind) in typed if kind in _GGUF_CONTROL_TYPES and token.strip()},
+        list(filter(None, map(text, ("eos", "eot", "eom")))),
+        adds_bos=bool(metadata.get("tokenizer.ggml.add_bos_token")),
+    )
