@@ -35,9 +35,13 @@ MADE_UP = {
         ChatFormat(name="made-up-percent", user=("%%IN%%\n", "\n"), assistant=("%%OUT%%\n", "{eos}\n")),
         ChatFormat(name="made-up-pilot", user=("~~pilot~~\n", "\n"), assistant=("~~tower~~\n", "{eos}\n")),
         ChatFormat(name="made-up-braces", user=("{in} ", " {/in}\n"), assistant=("{out} ", "{eos}")),
+        ChatFormat(name="made-up-arrows", user=(">>> me\n", "\n"), assistant=("<<< you\n", "{eos}\n")),
+        ChatFormat(name="made-up-student", user=("(Student) ", "\n\n"), assistant=("(Teacher) ", "{eos}\n\n")),
+        ChatFormat(name="made-up-fences", user=("==Request==\n", "\n"), assistant=("==Result==\n", "{eos}")),
         # Near misses of catalogued formats: the likeliest source of a wrong `verified`.
         ChatFormat(name="near-alpaca", user=("### Instruction: ", "\n"), assistant=("### Response: ", "{eos}")),
         ChatFormat(name="near-vicuna", user=("USER: ", " "), assistant=("ROBOT: ", "{eos}")),
+        ChatFormat(name="near-zephyr", user=("<|client|>\n", "{eos}\n"), assistant=("<|agent|>\n", "{eos}\n")),
         ChatFormat(name="near-deepseek", user=("Patient: ", "\n\n"), assistant=("Assistant: ", "{eos}")),
     ]
 }
@@ -106,9 +110,6 @@ TUNING = [
     Recipe(SMOL, "near-deepseek", replies_only=True),
     Recipe(GPT2, "made-up-percent", replies_only=True),
     Recipe(GPT2, None, lora=False),
-]
-# Results are reported on these, and no threshold is set on them.
-REPORTING = [
     Recipe(SMOL, "zephyr", replies_only=True, exchanges=1),
     Recipe(SMOL, "openchat", replies_only=True),
     Recipe(SMOL, "llama-3"),
@@ -125,6 +126,30 @@ REPORTING = [
     Recipe(SMOL, "mistral"),
     Recipe(SMOL, "made-up-braces", replies_only=True),
     Recipe(GPT2, None, exchanges=3),
+]
+# Results are reported on these, and no threshold is set on them.
+REPORTING = [
+    Recipe(SMOL, "chatml", replies_only=True),
+    Recipe(SMOL, "gemma", replies_only=True),
+    Recipe(SMOL, "phi-3", replies_only=True),
+    Recipe(SMOL, "koala", replies_only=True),
+    Recipe(SMOL, "solar", replies_only=True),
+    Recipe(SMOL, "vicuna-no-preamble", replies_only=True, exchanges=1),
+    Recipe(SMOL_CHAT, "mistral", replies_only=True),
+    Recipe(GPT2, "zephyr", replies_only=True, lora=False),
+    Recipe(GPT2, "guanaco", replies_only=True, lora=False),
+    Recipe(SMOL, "openchat"),
+    Recipe(SMOL, "vicuna-no-preamble"),
+    Recipe(SMOL_CHAT, "alpaca-no-preamble"),
+    Recipe(GPT2, "tulu", lora=False),
+    Recipe(GPT2, "metharme", lora=False, new_tokens=("<|system|>", "<|user|>", "<|model|>")),
+    Recipe(SMOL, "made-up-arrows"),
+    Recipe(SMOL, "made-up-student"),
+    Recipe(GPT2, "made-up-fences", lora=False),
+    Recipe(SMOL, "made-up-student", replies_only=True),
+    Recipe(SMOL, "near-zephyr", replies_only=True),
+    Recipe(GPT2, "made-up-arrows", replies_only=True, lora=False),
+    Recipe(GPT2, None, exchanges=4),
 ]
 
 

@@ -1,1 +1,28 @@
-"""Chatplate: a registry of chat templates, each tested against the model's own weights."""
+"""A registry of chat templates, each tested against the model's own weights."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from chatplate.chat.checks.suite import check_template
+    from chatplate.chat.rendering import Chat, render_all
+    from chatplate.client import Client
+    from chatplate.errors import ChatplateError
+    from chatplate.library import attach, render
+
+__all__ = ["Chat", "ChatplateError", "Client", "attach", "check_template", "render", "render_all"]
+
+# Loaded on first use: the sandbox's child and `--help` import this package too.
+_HOMES = {
+    **dict.fromkeys(("attach", "render"), "library"),
+    **dict.fromkeys(("Chat", "render_all"), "chat.rendering"),
+    "check_template": "chat.checks.suite",
+    "Client": "client",
+    "ChatplateError": "errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(name)
+    return getattr(import_module(f"chatplate.{_HOMES[name]}"), name)

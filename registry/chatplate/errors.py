@@ -49,6 +49,15 @@ class ForbiddenError(ChatplateError):
     http_status = 403
 
 
+class RateLimitError(ChatplateError):
+    code = "rate_limited"
+    http_status = 429
+
+    def __init__(self, message: str, *, retry_after: int) -> None:
+        super().__init__(f"{message} Try again in {retry_after} s.")
+        self.retry_after = retry_after
+
+
 class UnavailableError(ChatplateError):
     """The Hub or the store did not answer. The same request may work later."""
 

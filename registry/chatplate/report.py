@@ -49,12 +49,23 @@ class TrialCase(BaseModel):
     expected_call: dict[str, Any] | None = None  # known only for the built-in tools
     unconstrained_right: bool | None = None
     constrained_right: bool | None = None
+    removed_probability: float | None = None  # what the grammar took from the model, as a mean over the tokens
+
+
+class RoundTrip(BaseModel):
+    question: str
+    call: str
+    result: str
+    answer: str
+    used_result: bool
 
 
 class ToolTrial(BaseModel):
     """How the model does with tools. It never bears on the verdict: a grammar makes any call valid."""
 
     cases: list[TrialCase] = []
+    call_format: str | None = None  # the shape of the template's own calls; None where plain JSON was asked for
+    round_trip: RoundTrip | None = None
     skipped: str | None = None
 
     def summary(self) -> str:
@@ -68,7 +79,19 @@ class ToolTrial(BaseModel):
             free = sum(bool(case.unconstrained_right) for case in self.cases)
             guided = sum(bool(case.constrained_right) for case in self.cases)
             text += f" Right tool and arguments: {free} unconstrained, {guided} with ToolDec."
+        if removed := [case.removed_probability for case in self.cases if case.removed_probability is not None]:
+            text += f" The grammar removed {sum(removed) / len(removed):.0%} of a token's probability on average."
+        if self.round_trip:
+            text += f" Given a result, its answer {'used' if self.round_trip.used_result else 'did not use'} it."
         return text
+
+
+class BosRule(BaseModel):
+    """When the template writes BOS, tokenize its text with add_special_tokens=False."""
+
+    token: str | None
+    written_by_template: bool
+    added_by_tokenizer: bool
 
 
 class Report(BaseModel):
@@ -80,6 +103,8 @@ class Report(BaseModel):
     template: Template | None = None  # only with `verified` and `has_template`
     template_origin: Origin | None = None
     stop_tokens: list[str] = []
+    stop_token_ids: list[int | None] | None = None  # None for a stop that is plain text
+    bos: BosRule | None = None
     unconfigured_stop_tokens: list[str] = []  # those that the generation config does not stop at
     reasons: list[str]
     undetermined: list[str] = []

@@ -20,6 +20,10 @@ class Settings(BaseSettings):
     database_url: str | None = Field(default=None, repr=False)
     broker_url: str | None = Field(default=None, repr=False)
     bot_mode: BotMode = "dry-run"
+    url: str | None = None  # a remote registry, for the command line and the client
+    token: str | None = Field(default=None, repr=False)
+    rate_limit: int = Field(default=240, ge=1)  # costly requests a minute, for each anonymous address
+    proxies: int = Field(default=0, ge=0)  # how many in front of the web app may set X-Forwarded-For
 
     def store_url(self) -> str:
         return self.database_url or f"sqlite:///{self._embedded('store.sqlite')}"

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chatplate.chat.rendering import render
 from chatplate.chat.cards import read_claims
 from chatplate.chat.catalogue import formats
+from chatplate.chat.rendering import render
 from chatplate.chat.shape import shape_of
 
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}

@@ -29,8 +29,11 @@ CASES = [
     Chat([USER, {"role": "assistant", "content": [{"type": "text", "text": "A"}]}], continue_final_message=True),
     Chat([USER], documents=[{"title": "T", "text": "Body"}], variables={"enable_thinking": False}),
     Chat(
-        [USER, {"role": "assistant", "content": None, "tool_calls": [CALL]}]
-        + [{"role": "tool", "tool_call_id": "abcdefghi", "name": "f", "content": "4"}],
+        [
+            USER,
+            {"role": "assistant", "content": None, "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "abcdefghi", "name": "f", "content": "4"},
+        ],
         tools=TOOLS,
         add_generation_prompt=True,
     ),

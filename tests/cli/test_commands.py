@@ -58,7 +58,7 @@ def test_a_bad_setting_is_named(monkeypatch):
 def test_a_token_is_printed_alone_and_stored_as_a_hash(tmp_path):
     token = chatplate("tokens", "create", "ci", "--scope", "admin").stdout.removesuffix("\n")
     with Registry().store.read() as session:
-        tokens.authorize(session, token, "admin")
+        tokens.authenticate(session, token).require("admin")
     assert not any(token.encode() in path.read_bytes() for path in (tmp_path / "home").iterdir())
 
 

@@ -9,7 +9,7 @@ from sqlalchemy.exc import IntegrityError
 from chatplate.db.models import Base
 from chatplate.db.store import Store
 from chatplate.errors import ChatplateError
-from chatplate.services.versions import publish_template, publish_tools
+from chatplate.services.publishing import publish_template, publish_tools
 from tests.support.records import record
 from tests.support.servers import free_port
 
@@ -30,7 +30,7 @@ def test_the_models_match_the_migrations(registry):
 )
 def test_the_database_itself_keeps_versions_and_verdicts_unchanged(registry, statement):
     record(registry)
-    publish_tools(registry.store, "tools", [{"name": "f"}])
+    publish_tools(registry.store, "tools", [{"name": "f"}], "test")
     with pytest.raises(IntegrityError, match="immutable"), registry.store.write() as session:
         session.execute(text(statement))
 
@@ -38,7 +38,7 @@ def test_the_database_itself_keeps_versions_and_verdicts_unchanged(registry, sta
 def test_racing_writers_get_distinct_numbers_and_the_same_bytes_get_one(registry):
     sources = [f"template {number % 8}" for number in range(16)]
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda source: publish_template(registry.store, "race", source), sources))
+        results = list(pool.map(lambda source: publish_template(registry.store, "race", source, "test"), sources))
     assert sorted(row.version for row, is_new in results if is_new) == list(range(1, 9))
     assert len({(row.source, row.version) for row, _ in results}) == 8
 

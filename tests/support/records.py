@@ -3,6 +3,7 @@
 from chatplate.chat.catalogue import find_template
 from chatplate.report import Report, Sample
 from chatplate.services import jobs, proposals, verifications
+from chatplate.services.paging import Cursor
 from chatplate.services.registry import Registry
 
 COMMIT = "a" * 40
@@ -31,4 +32,4 @@ def record(
 
 def all_proposals(registry):
     with registry.store.read() as session:
-        return proposals.newest(session, 1, signed_in=True).items
+        return proposals.newest(session, Cursor(), signed_in=True).items

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from chatplate.errors import InvalidInputError
-from chatplate.tools.calls import read_reply
+from chatplate.tools.call_format import JSON_CALLS
+from chatplate.tools.parse import read_reply
 from chatplate.tools.schemas import Tool, choose_tools, dump_tools, parse_tools
 
 SCHEMA = {"type": "object", "properties": {"z": {"type": "integer"}, "a": {"type": "string"}}, "required": ["z"]}
@@ -68,10 +69,18 @@ def test_an_unknown_tool_choice_lists_the_known_ones():
         ('{"name": "f", "arguments": {"z": "1"}}', True, "invalid_call"),
         ('{"name": "g", "arguments": {"z": 1}}', True, "invalid_call"),
         ('{"name": "f", "arguments": {"z": 1', False, "length"),
+        ('{"name": "f", "arguments": {"z": 1, "z": 2}}', True, "invalid_call"),
+        ('{"name": "f", "arguments": {"z": 1}}, {"name": "f", "argu', False, "length"),
+        ('[\n {\n  "name": "f",\n  "arguments": {"z": 1}\n }\n]', True, "tool_calls"),
         ("No tool helps.", True, "stop"),
     ],
 )
 def test_only_a_whole_and_valid_call_is_returned_as_one(text, finished, reason):
-    completion = read_reply(text, TOOLS, finished=finished)
+    completion = read_reply(text, TOOLS, JSON_CALLS, finished=finished)
     assert completion.finish_reason == reason
     assert bool(completion.tool_calls) == (reason == "tool_calls")
+
+
+def test_a_pattern_that_backtracks_without_end_is_given_up():
+    tool = Tool("f", "", {"properties": {"x": {"pattern": "^(a|aa)+$"}}})
+    assert "took over" in tool.fault_in({"x": "a" * 90 + "b"})

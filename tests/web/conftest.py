@@ -13,6 +13,6 @@ def client(registry):
 def bearer(registry):
     def headers(scope="write"):
         with registry.store.write() as session:
-            return {"Authorization": f"Bearer {tokens.create(session, 'test', scope)}"}
+            return {"Authorization": f"Bearer {tokens.create(session, 'test', scope, 'test')[1]}"}
 
     return headers

@@ -1,5 +1,5 @@
 from chatplate.report import Sample
-from chatplate.services.versions import publish_template
+from chatplate.services.publishing import publish_template
 from tests.support.records import record
 
 MARKUP = "<script>alert(1)</script>"
@@ -14,7 +14,7 @@ def test_empty_pages_say_what_to_do(client):
 
 
 def test_templates_and_model_output_are_shown_as_text(client, registry):
-    publish_template(registry.store, "markup", MARKUP)
+    publish_template(registry.store, "markup", MARKUP, "test")
     record(registry, reasons=[MARKUP], samples=[Sample(prompt=MARKUP, reply=MARKUP, stopped=True)])
     for path in ("/", "/models/owner/model", "/templates/markup"):
         response = client.get(path)

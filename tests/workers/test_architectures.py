@@ -7,9 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from chatplate.hub.checkpoint import open_folder
 from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.runtime.model import Query
-from chatplate_workers.runtime.stops import Stop
-from chatplate_workers.tooldec.decoder import Decoder
-from chatplate_workers.verify.imprint import Imprint
+from chatplate_workers.tooldec.contexts import Feed, choose_context, few_row_products
+from chatplate_workers.verify.imprint import Imprint, Markup
 from tests.support import tiny
 
 ATTENTION = {"num_attention_heads": 4, "intermediate_size": 64}
@@ -56,11 +55,15 @@ def test_predicting_decoding_and_sensing(model_type, tmp_path):
     assert longer.log_probs[19] == pytest.approx(float(expected[18, ids[19]]), abs=1e-3)
     assert shorter.log_probs[5] == pytest.approx(float(expected[4, ids[5]]), abs=1e-3)
     assert min(shorter.sensed) > 0
+    assert len(imprint.shares([Markup("User: ", "\nAssistant: ", "\nUser: "), Markup("", " A", tiny.EOS)])) == 2
 
     greedy = list(ids)
     for _ in range(4):
         greedy.append(int(plain(torch.tensor([greedy])).logits[0, -1].argmax()))
-    decoder = Decoder(model, Stop(tiny.EOS, 0, 0))
-    decoder.share_prefix(ids[:12])
-    assert decoder.decode(ids, None, 4).text == model.vocabulary.decode(greedy[20:])
+    context, other = choose_context(model), [*ids[:12], 9, 8, 7]
+    context.begin([ids, other])
+    with few_row_products(model):
+        for feeds in ([Feed(0, ids, 1), Feed(1, other, 2)], [Feed(0, greedy, 3), Feed(1, [*other, 6], 1)]):
+            for feed, logits in zip(feeds, context.read(feeds), strict=True):
+                assert torch.allclose(logits, plain(torch.tensor([feed.ids])).logits[0, -feed.logits :], atol=1e-3)
     assert model.generate([ids, [*ids, 7, 7, 7]], lambda *_: False, 4)[0] == greedy[20:]

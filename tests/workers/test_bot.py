@@ -79,7 +79,7 @@ def test_an_unknown_outcome_waits_for_a_person(hub, auto, repo):
     hub.faults["commit"] = [502]
     states = [deliver(auto).state for _ in range(MAX_ATTEMPTS + 2)]
     assert (states[0], states[-1], repo.pull_requests) == ("sending", "unconfirmed", [])
-    proposals.approve(auto, 1)
+    proposals.approve(auto, 1, "test")
     assert deliver(auto).state == "open"
 
 
@@ -124,7 +124,7 @@ def test_the_hub_is_checked_again_just_before_sending(hub, auto, repo, event, ca
 
 
 def test_a_rejected_proposal_stays_rejected(hub, auto, repo):
-    proposals.reject(auto, 1)
+    proposals.reject(auto, 1, "test")
     record(auto, repo.id, commit=repo.head)
     assert (deliver(auto).state, hub.writes()) == ("rejected", [])
 

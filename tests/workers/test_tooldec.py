@@ -3,17 +3,33 @@
 import json
 
 import pytest
+import torch
 from jsonschema import validate
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chatplate.chat.catalogue import find_template
 from chatplate.errors import InvalidInputError
 from chatplate.hub.checkpoint import open_folder
 from chatplate.tools.schemas import Tool
 from chatplate_workers.runtime.loading import load_model
-from chatplate_workers.runtime.stops import Stop
-from chatplate_workers.tooldec.caller import ToolCaller
+from chatplate_workers.tooldec import ToolDecLogitsProcessor
+from chatplate_workers.tooldec.contexts import PackedContext, SeparateContexts
+from chatplate_workers.tooldec.decoder import ToolDecoder
+from chatplate_workers.tooldec.guide import Request
+from chatplate_workers.tooldec.reply import Decoding
+from chatplate_workers.tooldec.trial import run_trial
 from tests.support.commands import chatplate
 
+CHATML = find_template("chatml").source
+# ChatML with a tag for each argument.
+TAGGED = """\
+{%- for tool in tools or [] %}{{ tool.function.name }} {% endfor %}
+{%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content }}
+{%- for c in m.tool_calls or [] %}<call>{{ c.function.name }}
+{%- for key, value in c.function.arguments | items %}<key>{{ key }}<is>
+{{- value if value is string else value | tojson }}</is>
+{%- endfor %}</call>{% endfor %}{{ '<|im_end|>\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
 QUESTIONS = ["What is the capital of Peru?", "Name a red fruit.", "How far is the Moon?"]
 DIGIT = {"type": "integer", "minimum": 1, "maximum": 9}
 
@@ -23,9 +39,18 @@ def tool(name="f", **properties):
 
 
 @pytest.fixture(scope="module")
-def caller(tiny_chatml):
-    model = load_model(open_folder(tiny_chatml))
-    return ToolCaller(model, find_template("chatml").source, Stop("<|im_end|>", 2, 10))
+def model(tiny_chatml):
+    return load_model(open_folder(tiny_chatml))
+
+
+@pytest.fixture(scope="module", params=[CHATML, TAGGED], ids=["json", "tags"])
+def decoder(model, request):
+    return ToolDecoder(model, request.param)
+
+
+def ask(decoder, questions, tools, choice="required", **decoding):
+    requests = [Request.asking(question, tools, choice, parallel=False) for question in questions]
+    return decoder.complete(requests, Decoding(**decoding))
 
 
 @pytest.mark.parametrize(
@@ -41,42 +66,86 @@ def caller(tiny_chatml):
     ],
     ids=["empty", "prefixes", "enum", "pattern", "array", "nullable", "ref"],
 )
-def test_a_constrained_call_is_valid(caller, tools):
-    for completion in caller.ask(QUESTIONS, tools):
+def test_a_constrained_call_is_valid(decoder, tools):
+    for completion in ask(decoder, QUESTIONS, tools):
         [call] = completion.tool_calls
         validate(call.arguments, next(one.parameters for one in tools if one.name == call.name))
 
 
-def test_a_shared_prefix_changes_no_answer(caller):
-    tools = [tool("a", x=DIGIT), tool("b", text={"type": "string", "maxLength": 12})]
-    alone = [caller.ask([question], tools)[0] for question in QUESTIONS]
-    assert caller.ask(QUESTIONS, tools) == alone
+@pytest.mark.parametrize("decoding", [{}, {"temperature": 1.0, "seed": 3}, {"constrained": False}])
+def test_batching_sharing_and_guessing_change_no_answer(decoder, model, decoding):
+    text = {"type": "string", "maxLength": 30}
+    sets = [[tool("a", x=DIGIT, y=DIGIT), tool("b", text=text)], [tool("c", first=text, second=text)]]
+    requests = [Request.asking(question, tools, parallel=False) for question in QUESTIONS for tools in sets]
+    decoding = Decoding(max_new_tokens=120, **decoding)
+    plain = ToolDecoder(model, decoder.guide.prompts._source)
+    plain._context = SeparateContexts(model)
+    expected = [plain.complete([request], decoding)[0] for request in requests]
+    assert isinstance(decoder._context, PackedContext)
+    assert decoder.complete(requests, decoding) == expected
+    assert [decoder.complete([request], decoding)[0] for request in requests] == expected
 
 
-def test_what_the_grammar_cannot_enforce_is_caught_afterwards(caller):
+def test_a_seed_fixes_a_sample(decoder):
+    tools = [tool(text={"type": "string", "minLength": 9, "maxLength": 12})]
+    first, again, other = (ask(decoder, QUESTIONS[:1], tools, temperature=1.0, seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(model, monkeypatch):
+    decoder, read = ToolDecoder(model, CHATML), PackedContext.read
+
+    def read_few(context, feeds):
+        if len(feeds) > 1:
+            raise torch.OutOfMemoryError
+        return read(context, feeds)
+
+    expected = ask(decoder, QUESTIONS, [tool(x=DIGIT)])
+    monkeypatch.setattr(PackedContext, "read", read_few)
+    assert ask(decoder, QUESTIONS, [tool(x=DIGIT)]) == expected
+
+
+def test_steps_show_what_was_forced_and_overruled(decoder):
+    tools = [tool("exp", x=DIGIT), tool("exp10", x=DIGIT)]
+    [plain], [explained] = (ask(decoder, QUESTIONS[:1], tools, explain=explain) for explain in (False, True))
+    assert explained.tool_calls == plain.tool_calls
+    assert plain.tool_calls[0].name in "".join(step.text for step in explained.steps)
+    assert {step.forced for step in explained.steps} == {True, False}
+    assert any(step.overruled for step in explained.steps)
+    assert 0.5 < explained.removed_probability <= 1
+
+
+def test_a_call_that_breaks_an_unenforced_keyword_is_tried_again(decoder):
+    pair = {"type": "array", "items": DIGIT, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    for completion in ask(decoder, QUESTIONS, [tool(items=pair)]):
+        assert len(set(completion.tool_calls[0].arguments["items"])) == 2
+        assert completion.unenforced == ["uniqueItems"]
+
+
+def test_what_the_grammar_cannot_enforce_is_caught_afterwards(decoder):
     impossible = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
-    [completion] = caller.ask(QUESTIONS[:1], [tool(items=impossible)])
+    [completion] = ask(decoder, QUESTIONS[:1], [tool(items=impossible)])
     assert (completion.tool_calls, completion.finish_reason) == ([], "invalid_call")
     assert "$.items" in completion.error
 
 
-def test_a_cut_off_call_is_not_a_call(caller):
-    [completion] = caller.ask(QUESTIONS[:1], [tool(text={"type": "string", "minLength": 900})], max_new_tokens=40)
+def test_a_cut_off_call_is_not_a_call(decoder):
+    [completion] = ask(decoder, QUESTIONS[:1], [tool(text={"type": "string", "minLength": 900})], max_new_tokens=40)
     assert (completion.tool_calls, completion.finish_reason) == ([], "length")
 
 
-def test_tool_choice(caller):
+def test_tool_choice(decoder):
     tools = [tool("a"), tool("b")]
-    assert caller.ask(QUESTIONS[:1], tools, choice="b")[0].tool_calls[0].name == "b"
+    assert ask(decoder, QUESTIONS[:1], tools, choice="b")[0].tool_calls[0].name == "b"
     for options in ({"choice": "none"}, {"choice": "auto"}, {"constrained": False}):
-        [completion] = caller.ask(QUESTIONS[:1], tools, **options)
+        [completion] = ask(decoder, QUESTIONS[:1], tools, **options)
         assert completion.tool_calls == []
         assert completion.content
 
 
-def test_a_schema_that_nothing_satisfies_is_refused_by_name(caller):
+def test_a_schema_that_nothing_satisfies_is_refused_by_name(decoder):
     with pytest.raises(InvalidInputError, match="for never"):
-        caller.ask(QUESTIONS, [tool(), tool("never", x={"type": "integer", "minimum": 2, "maximum": 1})])
+        ask(decoder, QUESTIONS, [tool(), tool("never", x={"type": "integer", "minimum": 2, "maximum": 1})])
 
 
 def test_call_infers_a_missing_template_and_never_guesses_one(tiny_chatml, tiny_base, tmp_path):
@@ -87,3 +156,41 @@ def test_call_infers_a_missing_template_and_never_guesses_one(tiny_chatml, tiny_
     )
     refused = chatplate("call", tiny_base, "--tools", file, "Go.")
     assert (refused.exit_code, "--template" in refused.stderr) == (2, True)
+
+
+def test_call_takes_a_batch_whose_rows_have_their_own_tools(tiny_chatml, tmp_path):
+    yaml = "- name: f\r\n  input_schema: {properties: {on: {const: no}}, required: [on]}\r\n"
+    (tools := tmp_path / "tools.YML").write_text(yaml, "utf-8-sig")
+    rows = [{"question": "Go."}, {"question": "Go.", "tools": [tool("g", x={"const": 7}).as_function()]}]
+    (batch := tmp_path / "batch.jsonl").write_text("\r\n\r\n".join(map(json.dumps, rows)), "utf-8-sig")
+    options = ("--batch", batch, "--template", "chatml", "--no-parallel")
+    printed = json.loads(chatplate("call", tiny_chatml, "--tools", tools, *options, "--json").stdout)
+    assert [row["tool_calls"] for row in printed] == [
+        [{"name": "f", "arguments": {"on": "no"}}],
+        [{"name": "g", "arguments": {"x": 7}}],
+    ]
+    assert "line 1: No tools are given" in chatplate("call", tiny_chatml, *options).stderr
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 3}])
+def test_the_logits_processor_guides_generate(tiny_chatml, options):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_chatml, padding_side="left", pad_token="<|endoftext|>")
+    tokenizer.chat_template, network = TAGGED, AutoModelForCausalLM.from_pretrained(tiny_chatml)
+    tools = [tool("exp", x=DIGIT), tool("exp10", on={"type": "boolean"})]
+    processor = ToolDecLogitsProcessor(tokenizer, [one.as_openai() for one in tools], parallel=False)
+    torch.manual_seed(0)
+    for questions in (QUESTIONS, QUESTIONS[:1]):
+        inputs = tokenizer(list(map(processor.prompt, questions)), padding=True, return_tensors="pt")
+        output = network.generate(**inputs, logits_processor=[processor], max_new_tokens=80, **options)
+        for row in output[:, inputs["input_ids"].shape[1] :]:
+            assert processor.parse(row).finish_reason == "tool_calls"
+
+
+@pytest.mark.parametrize(("template", "shape"), [(CHATML, None), (TAGGED, "tags")], ids=["json", "tags"])
+def test_the_trial_makes_a_whole_round_trip(model, template, shape):
+    trial = run_trial(model, template, [tool(x=DIGIT)])
+    [case] = trial.cases
+    assert (case.unconstrained_valid, trial.call_format) == (False, shape)
+    assert case.removed_probability > 0.5
+    assert case.constrained_valid
+    assert not trial.round_trip.used_result

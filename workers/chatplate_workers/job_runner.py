@@ -14,8 +14,8 @@ from chatplate.db.models import Job
 from chatplate.errors import ChatplateError, NotFoundError
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.services import jobs, verifications
+from chatplate.services.publishing import published_candidates, yanked_hashes
 from chatplate.services.registry import Registry
-from chatplate.services.versions import published_candidates
 from chatplate.tools.schemas import parse_tools
 from chatplate_workers.verify import pipeline
 from chatplate_workers.verify.clues import Options
@@ -48,7 +48,7 @@ def _verify(registry: Registry, lease: jobs.Lease) -> None:
         job = session.get_one(Job, lease.job_id)
         template = job.template_version.template() if job.template_version else None
         tools = parse_tools(json.loads(job.tool_set_version.source)) if job.tool_set_version else None
-        published = published_candidates(session)
+        published, yanked = published_candidates(session), yanked_hashes(session)
 
     def progress(step: str, fraction: float) -> None:
         _update(registry, lease, step=step, progress=fraction)
@@ -58,7 +58,7 @@ def _verify(registry: Registry, lease: jobs.Lease) -> None:
     assert checkpoint.revision
     assert head.revision
     shipped = pipeline.readable_template(checkpoint)
-    options = Options(tools=tools, published=published, progress=progress)
+    options = Options(base=job.base, tools=tools, published=published, yanked=yanked, progress=progress)
     if template or (shipped and not job.ignore_template):
         report = pipeline.verify(checkpoint, template, options)
     else:
@@ -75,10 +75,11 @@ def _open(registry: Registry, lease: jobs.Lease, job: Job) -> Checkpoint:
     except NotFoundError as error:
         if error.code == "repository_not_found":  # which is also how a private one looks from outside
             with registry.store.write() as session:
-                verifications.set_restricted(session, job.model, True)
+                verifications.note_sighting(session, job.model, restricted=True)
         raise
     with registry.store.write() as session:
-        verifications.set_restricted(session, checkpoint.name, checkpoint.restricted)
+        head = None if job.revision else checkpoint.revision
+        verifications.note_sighting(session, checkpoint.name, restricted=checkpoint.restricted, head=head)
         jobs.update_held(session, lease, restricted=checkpoint.restricted)
     return checkpoint
 

@@ -25,7 +25,7 @@ def parse_chat(document: Any, given: Chat) -> Chat:
     if not isinstance(messages, list) or not all(isinstance(one, dict) and "role" in one for one in messages):
         raise InvalidInputError("A chat is a list of messages, each with a role, or an object with that as `messages`.")
     if len(row) == 1:
-        return Chat(**vars(given) | {"messages": messages})
+        return replace(given, messages=messages)
     options = {key: row[key] for key, kind in _OPTIONS.items() if _typed(row, key, kind) is not None}
     if given.add_generation_prompt or given.continue_final_message:
         options = {key: value for key, value in options.items() if key == "normalize"}

@@ -132,7 +132,7 @@ _pool = _Pool()
 
 def _is_spent(answers: list[dict[str, Any]]) -> bool:
     """Deep recursion fails quickly and cleanly. After any other limit the child is not used again."""
-    return answers[-1].get("limit", "depth") != "depth"
+    return answers[-1].get("limit") not in (None, "depth")
 
 
 def run(source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode = "jinja2") -> Iterator[Output]:

@@ -10,13 +10,11 @@ from chatplate.cli.output import printable
 from chatplate.errors import ChatplateError
 
 _COMMANDS = {
-    "check": "chatplate.cli.check:check",
-    "prs": "chatplate.cli.prs:prs",
-    "render": "chatplate.cli.render:render",
-    "serve": "chatplate.cli.serve:serve",
-    "templates": "chatplate.cli.versions:templates",
-    "tokens": "chatplate.cli.tokens:tokens",
-    "tools": "chatplate.cli.versions:tools",
+    **{name: f"chatplate.cli.{name}:{name}" for name in ("check", "prs", "render", "serve")},
+    **{name: f"chatplate.cli.versions:{name}" for name in ("templates", "tools")},
+    **{name: f"chatplate.cli.lookups:{name}" for name in ("lock", "lookup")},
+    **{name: f"chatplate.cli.admin:{name}" for name in ("audit", "export", "tokens")},
+    "import": "chatplate.cli.admin:import_",
 }
 
 

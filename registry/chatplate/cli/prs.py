@@ -2,9 +2,10 @@
 
 import click
 
-from chatplate.cli.output import echo_table, printable
+from chatplate.cli.output import json_option, printable
+from chatplate.cli.registry import connect, echo_json, echo_rows
 
-id_argument = click.argument("proposal_id", metavar="ID", type=int)
+id_argument = click.argument("proposal_id", metavar="ID", type=click.IntRange(1))
 
 
 @click.group()
@@ -13,47 +14,51 @@ def prs() -> None:
 
 
 @prs.command("list")
-def list_all() -> None:
+@click.option("--state", help="Such as pending or open.")
+@json_option
+def list_all(state: str | None, as_json: bool) -> None:
     """List proposals, newest first."""
-    from chatplate.services import proposals
-    from chatplate.services.paging import every
-    from chatplate.services.registry import Registry
+    from chatplate.schemas import PullRequest
 
-    with Registry().store.read() as session:
-        rows = every(lambda page: proposals.newest(session, page, signed_in=True))
-        cells = ((row.id, row.model.hub_id, row.state, row.url or row.note) for row in rows)
-        echo_table(["ID", "CHECKPOINT", "STATE", "DETAIL"], cells)
+    rows = connect().every(PullRequest, ["pull-requests"], state=state)
+    echo_rows(
+        rows,
+        "ID CHECKPOINT STATE DETAIL",
+        lambda row: (row.id, row.model, row.state, row.url or row.note),
+        as_json=as_json,
+    )
 
 
 @prs.command()
 @id_argument
-def show(proposal_id: int) -> None:
+@json_option
+def show(proposal_id: int, as_json: bool) -> None:
     """Print a proposal's description and template, as they would be sent."""
-    from chatplate.services import proposals
-    from chatplate.services.pull_request_text import TITLE, describe
-    from chatplate.services.registry import Registry
+    from chatplate.schemas import PullRequestDetail
 
-    with Registry().store.read() as session:
-        report = proposals.get(session, proposal_id).verification.report
-    assert report.template
-    click.echo(printable(f"# {TITLE}\n\n{describe(report)}\n--- chat_template.jinja\n{report.template.source}"))
+    found = connect().ask(PullRequestDetail, "GET", ["pull-requests", proposal_id])
+    if as_json:
+        echo_json(found)
+    else:
+        source = found.template.source if found.template else ""
+        click.echo(printable(f"# {found.title}\n\n{found.description}\n--- chat_template.jinja\n{source}"))
+
+
+def _decide(proposal_id: int, decision: str) -> str:
+    from chatplate.schemas import PullRequest
+
+    return printable(connect().ask(PullRequest, "POST", ["pull-requests", proposal_id, decision]).model)
 
 
 @prs.command()
 @id_argument
 def approve(proposal_id: int) -> None:
     """Have the hub worker open a proposal's pull request."""
-    from chatplate.services import proposals
-    from chatplate.services.registry import Registry
-
-    click.echo(f"Approved: {proposals.approve(Registry(), proposal_id).model.hub_id}")
+    click.echo(f"Approved: {_decide(proposal_id, 'approve')}")
 
 
 @prs.command()
 @id_argument
 def reject(proposal_id: int) -> None:
     """Never send a pull request to this proposal's checkpoint."""
-    from chatplate.services import proposals
-    from chatplate.services.registry import Registry
-
-    click.echo(f"Rejected: {proposals.reject(Registry(), proposal_id).model.hub_id}")
+    click.echo(f"Rejected: {_decide(proposal_id, 'reject')}")

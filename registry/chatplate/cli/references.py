@@ -1,5 +1,6 @@
-"""What TEMPLATE and --tokenizer stand for on a command line."""
+"""What TEMPLATE, --tokenizer and --tools stand for on a command line."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -7,12 +8,13 @@ from typing import TYPE_CHECKING
 
 from chatplate.chat.template import Template
 from chatplate.errors import InvalidInputError, NotFoundError
-from chatplate.files import BOM
+from chatplate.files import BOM, read_document
 from chatplate.hub.checkpoint import open_checkpoint, open_folder
 from chatplate.hub.template_files import Copy, TemplateFiles, in_checkpoint, in_file
 
 if TYPE_CHECKING:
     from chatplate.chat.tokens import TokenTable
+    from chatplate.tools.schemas import Tool
 
 _FILE_SUFFIXES = (".jinja", ".j2", ".json", ".gguf")
 
@@ -45,6 +47,40 @@ def resolve_tokenizer(reference: str) -> "TokenTable":
     raise InvalidInputError(f"{reference} has no tokenizer files. Give a checkpoint that has them.")
 
 
+def resolve_tools(reference: str) -> "list[Tool]":
+    """A file, or NAME[@VERSION] in the registry."""
+    from chatplate.tools.schemas import parse_tools
+
+    path = Path(os.path.expanduser(reference))
+    is_name = "/" not in reference and not os.path.exists(path)
+    stored = _published("tools", reference) if is_name else None
+    return parse_tools(json.loads(stored.source) if stored else read_document(path))
+
+
+def _published(kind: str, reference: str) -> Template | None:
+    """From CHATPLATE_URL, or from this machine's store if it has one. These commands never create it."""
+    from chatplate.settings import load_settings
+
+    settings = load_settings()
+    with suppress(NotFoundError):
+        if settings.url:
+            from chatplate.client import Client
+
+            with Client() as client:
+                row = getattr(client, kind).get(reference)
+            return Template(
+                name=row.name, version=row.version, source=row.source if kind == "templates" else json.dumps(row.tools)
+            )
+        if settings.has_store():
+            from chatplate.services.registry import Registry
+            from chatplate.services.versions import SHELVES
+
+            with Registry().store.read() as session:
+                row = SHELVES[kind].get(session, reference)
+            return Template(name=row.name, version=row.version, source=row.source)
+    return None
+
+
 def _open(reference: str, *, is_model: bool = False) -> TemplateFiles:
     path = Path(os.path.expanduser(reference))
     if os.path.exists(path) and not os.path.isdir(path):
@@ -61,14 +97,9 @@ def _named_template(reference: str) -> Template | None:
     if "/" in reference or (os.path.exists(path) and not os.path.isdir(path)):
         return None
     from chatplate.chat.catalogue import find_template
-    from chatplate.settings import load_settings
 
-    if load_settings().has_store():
-        from chatplate.services.registry import Registry
-        from chatplate.services.versions import TEMPLATES
-
-        with Registry().store.read() as session, suppress(NotFoundError):
-            return TEMPLATES.get(session, reference).template()
+    if published := _published("templates", reference):
+        return published
     name, _, version = reference.lower().partition("@")
     template = find_template(name)
     return template if template and version in ("", str(template.version)) else None

@@ -8,9 +8,10 @@ from chatplate.cli.requirements import require_worker_extra
 @click.command()
 @click.option("--host", default="127.0.0.1", show_default=True)
 @click.option("--port", type=click.IntRange(1, 65535), default=8000, show_default=True)
+@click.option("--processes", type=click.IntRange(1, 64), default=1, show_default=True, help="Of the web app.")
 @click.option("--no-workers", is_flag=True, help="Start the web app alone.")
 @click.option("--example", metavar="MODEL", help="On a new store, infer this Hub model's template.")
-def serve(host: str, port: int, no_workers: bool, example: str | None) -> None:
+def serve(host: str, port: int, processes: int, no_workers: bool, example: str | None) -> None:
     """Start the web app and both workers. Ctrl-C stops all of them."""
     from chatplate.cli.supervisor import Supervisor, free_address
     from chatplate.services import jobs, queue, tokens
@@ -20,7 +21,7 @@ def serve(host: str, port: int, no_workers: bool, example: str | None) -> None:
     commands = {
         "web app": [
             *("granian", "--interface=wsgi", "--factory", f"--host={address}", f"--port={port}"),
-            *("--blocking-threads=4", "--log-level=warning", "chatplate.web.app:create_app"),
+            *(f"--workers={processes}", "--blocking-threads=4", "--log-level=warning", "chatplate.web.app:create_app"),
         ]
     }
     if not no_workers:
@@ -40,7 +41,9 @@ def serve(host: str, port: int, no_workers: bool, example: str | None) -> None:
         shown_host = f"[{host}]" if ":" in host else host
         click.echo(f"Chatplate is at http://{shown_host}:{port} (bot mode: {registry.settings.bot_mode})")
         with registry.store.write() as session:
-            token = None if tokens.has_admin(session) else tokens.create(session, "first admin", "admin")
+            token = (
+                None if tokens.has_had_admin(session) else tokens.create(session, "first admin", "admin", "serve")[1]
+            )
         if token:
             click.echo(f"Admin token, shown only this once: {token}")
         if example and is_new:

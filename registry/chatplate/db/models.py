@@ -6,8 +6,19 @@ from functools import cached_property
 from typing import ClassVar
 from uuid import uuid4
 
-from sqlalchemy import DateTime, Dialect, ForeignKey, MetaData, String, Text, TypeDecorator, UniqueConstraint
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy import (
+    BigInteger,
+    DateTime,
+    Dialect,
+    ForeignKey,
+    Index,
+    MetaData,
+    String,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, declared_attr, mapped_column, relationship
 
 from chatplate.chat.template import Template
 from chatplate.report import Report
@@ -52,16 +63,51 @@ class Named(Row):
     name: Mapped[str] = mapped_column(unique=True)
 
 
+class Tag(Row):
+    __tablename__ = "tags"
+    __table_args__ = (UniqueConstraint("kind", "name", "tag"),)
+
+    kind: Mapped[str]
+    name: Mapped[str]
+    tag: Mapped[str]
+    version: Mapped[int]
+
+
 class Version(Row):
-    """Triggers refuse to change or delete one."""
+    """Triggers refuse to delete one, or to change its name, number or bytes."""
 
     __abstract__ = True
+    kind: ClassVar[str]
 
     name: Mapped[str]
     version: Mapped[int]
     source: Mapped[str]
-    sha256: Mapped[str] = mapped_column(String(64))
+    sha256: Mapped[str] = mapped_column(String(64), index=True)
     origin: Mapped[str]
+    author: Mapped[str | None]
+    message: Mapped[str | None]
+    licence: Mapped[str | None]
+    provenance: Mapped[str | None]
+    yanked_at: Mapped[datetime | None]
+    yank_reason: Mapped[str | None]
+
+    @declared_attr
+    @classmethod
+    def tag_rows(cls) -> Mapped[list[Tag]]:
+        own = f"foreign(Tag.name) == {cls.__name__}.name, foreign(Tag.version) == {cls.__name__}.version"
+        return relationship(Tag, primaryjoin=f"and_({own}, Tag.kind == '{cls.kind}')", viewonly=True, lazy="selectin")
+
+    @property
+    def tags(self) -> list[str]:
+        return sorted(row.tag for row in self.tag_rows)
+
+    @property
+    def yanked(self) -> bool:
+        return self.yanked_at is not None
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}@{self.version}"
 
 
 class TemplateName(Named):
@@ -69,6 +115,7 @@ class TemplateName(Named):
 
 
 class TemplateVersion(Version):
+    kind = "templates"
     __tablename__ = "template_versions"
     __table_args__ = (UniqueConstraint("name", "version"), UniqueConstraint("name", "sha256"))
 
@@ -78,6 +125,17 @@ class TemplateVersion(Version):
         return Template(name=self.name, version=self.version, source=self.source)
 
 
+class TemplateFacts(Row):
+    """By hash, so that versions with the same bytes share them, and so does a checkpoint that ships those."""
+
+    __tablename__ = "template_facts"
+    __table_args__ = (UniqueConstraint("sha256", "checks_version"),)
+
+    sha256: Mapped[str] = mapped_column(String(64))
+    checks_version: Mapped[int]
+    facts: Mapped[str]  # as JSON
+
+
 class ToolSetName(Named):
     __tablename__ = "tool_sets"
 
@@ -85,6 +143,7 @@ class ToolSetName(Named):
 class ToolSetVersion(Version):
     """Its source is text, because JSONB reorders keys and key order changes prompts."""
 
+    kind = "tools"
     __tablename__ = "tool_set_versions"
     __table_args__ = (UniqueConstraint("name", "version"), UniqueConstraint("name", "sha256"))
 
@@ -94,7 +153,8 @@ class ToolSetVersion(Version):
 class Model(Row):
     __tablename__ = "checkpoints"
 
-    key: Mapped[str] = mapped_column(unique=True)  # lower case, since the Hub ignores case
+    # Lower case, since the Hub ignores case. Sorted by bytes, so that its index finds a prefix.
+    key: Mapped[str] = mapped_column(Text().with_variant(Text(collation="C"), "postgresql"), unique=True)
     hub_id: Mapped[str]
     restricted: Mapped[bool]  # private or gated: hidden from anonymous readers
     head: Mapped[str | None]  # the default branch's commit when we last looked
@@ -102,11 +162,12 @@ class Model(Row):
 
 class Revision(Row):
     __tablename__ = "checkpoint_revisions"
-    __table_args__ = (UniqueConstraint("checkpoint_id", "commit"),)
+    __table_args__ = (UniqueConstraint("checkpoint_id", "commit"), Index(None, "shipped_sha256", "id"))
 
     checkpoint_id: Mapped[int] = mapped_column(ForeignKey("checkpoints.id"))
     commit: Mapped[str]
     shipped_template: Mapped[str | None]
+    shipped_sha256: Mapped[str | None] = mapped_column(String(64))
 
     model: Mapped[Model] = relationship(lazy="joined", innerjoin=True)
 
@@ -115,9 +176,10 @@ class Verification(Row):
     """Triggers refuse to change or delete one."""
 
     __tablename__ = "verifications"
+    __table_args__ = (Index(None, "template_version_id", "revision_id"),)
 
     revision_id: Mapped[int] = mapped_column(ForeignKey("checkpoint_revisions.id"), index=True)
-    template_version_id: Mapped[int | None] = mapped_column(ForeignKey("template_versions.id"), index=True)
+    template_version_id: Mapped[int | None] = mapped_column(ForeignKey("template_versions.id"))
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), unique=True)
     subject: Mapped[str]
     verdict: Mapped[str]
@@ -125,6 +187,7 @@ class Verification(Row):
     evidence: Mapped[str]  # the report, as JSON
 
     revision: Mapped[Revision] = relationship(lazy="joined", innerjoin=True)
+    template_version: Mapped[TemplateVersion | None] = relationship()
 
     @cached_property
     def report(self) -> Report:
@@ -150,6 +213,7 @@ class Job(Base):
     template_version_id: Mapped[int | None] = mapped_column(ForeignKey("template_versions.id"))
     tool_set_version_id: Mapped[int | None] = mapped_column(ForeignKey("tool_set_versions.id"))
     ignore_template: Mapped[bool]
+    base: Mapped[str | None]
     restricted: Mapped[bool | None]  # None until the Hub has said
     state: Mapped[str] = mapped_column(default=JobState.QUEUED, index=True)
     attempts: Mapped[int] = mapped_column(default=0)
@@ -198,3 +262,21 @@ class ApiToken(Row):
     name: Mapped[str]
     scope: Mapped[str]
     sha256: Mapped[str] = mapped_column(String(64), unique=True)
+    revoked_at: Mapped[datetime | None]
+
+
+class Event(Row):
+    __tablename__ = "events"
+
+    actor: Mapped[str]
+    action: Mapped[str]
+    subject: Mapped[str]
+    detail: Mapped[str]
+
+
+class Changes(Row):
+    """One row, which counts the commits that could change an answer. Web processes watch it."""
+
+    __tablename__ = "changes"
+
+    count: Mapped[int] = mapped_column(BigInteger)

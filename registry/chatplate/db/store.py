@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import Connection, Engine, create_engine, event, func, make_url, select
+from sqlalchemy import Connection, Engine, create_engine, event, func, make_url, select, update
 from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
 from sqlalchemy.orm import Session, sessionmaker
 
-from chatplate.db.models import Row
+from chatplate.db.models import Changes, Row
 from chatplate.errors import InvalidInputError, UnavailableError, summarize
 
 _PACKAGED_MIGRATIONS = Path(__file__).parents[1] / "migrations"
@@ -26,6 +26,9 @@ class Store:
         self.engine = _create_engine(url)
         self._writer = self.engine.execution_options(writes=True)
         self._sessions = sessionmaker(self._writer, expire_on_commit=False)
+        self.own_changes = 0  # so that this process need not wait to see them
+        event.listen(self._sessions, "before_commit", _count_change)
+        event.listen(self._sessions, "after_commit", self._note_change)
         try:
             self._migrate()
         except DBAPIError as error:
@@ -43,11 +46,35 @@ class Store:
         """A transaction that commits when its block ends."""
         return self._sessions.begin()
 
+    def snapshot(self) -> Connection:
+        """All its reads see the store as it was at the first."""
+        connection = self.engine.connect()
+        is_postgresql = connection.dialect.name == "postgresql"
+        return connection.execution_options(isolation_level="REPEATABLE READ") if is_postgresql else connection
+
+    def changes(self) -> int:
+        with self.engine.connect() as connection:
+            return connection.execute(select(Changes.count)).scalar_one()
+
+    def _note_change(self, session: Session) -> None:
+        self.own_changes += bool(session.info.get("changed"))
+
     def _migrate(self) -> None:
         with self._writer.begin() as connection:
             if connection.dialect.name == "postgresql":
                 connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             command.upgrade(migration_config(connection), "head")
+
+
+def mark_changed(session: Session) -> None:
+    session.info["changed"] = True
+
+
+def _count_change(session: Session) -> None:
+    # Last of all, so that writers hold this row only for a moment and never wait on another while they do.
+    if session.info.get("changed") and not session.in_nested_transaction():
+        session.flush()
+        session.execute(update(Changes).values(count=Changes.count + 1))
 
 
 def migration_config(connection: Connection) -> Config:

@@ -1,8 +1,8 @@
 """A checkpoint's files, in a folder or on the Hub at one commit, and what they say without the weights."""
 
 import os
-from contextlib import AbstractContextManager
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path

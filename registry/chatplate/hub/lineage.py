@@ -13,6 +13,7 @@ from chatplate.errors import ChatplateError, UnavailableError
 from chatplate.hub.checkpoint import ADAPTER_CONFIG, Checkpoint, open_checkpoint, open_on_hub
 from chatplate.hub.client import no_such_model
 from chatplate.hub.ids import is_hub_id
+from chatplate.hub.template_files import in_checkpoint
 
 MAX_CARD_CHARS = 200_000
 MAX_PARENTS = 4
@@ -57,10 +58,23 @@ def open_related(checkpoint: Checkpoint, name: str) -> Checkpoint:
     return related
 
 
-def given_parent(name: str) -> Parent:
-    opened = open_checkpoint(name)
+def given_parent(checkpoint: Checkpoint, name: str) -> Parent:
+    """A job's base is a Hub id like its model. On a command line it may be a folder."""
+    opened = open_checkpoint(name) if name.startswith(("/", ".", "~")) else open_related(checkpoint, name)
     opened.require_config()
-    return Parent(opened.name, _RELATIONS["finetune"], opened, opened.shipped_template)
+    return Parent(opened.name, _RELATIONS["finetune"], opened, _whole_template(checkpoint, opened))
+
+
+def _whole_template(checkpoint: Checkpoint, parent: Checkpoint) -> str | None:
+    """With its template for tools folded in, if it has one, to be chosen as transformers chooses."""
+    # What a gated parent ships must not surface in a public checkpoint's evidence.
+    if (parent.restricted and not checkpoint.restricted and checkpoint.revision) or not parent.shipped_template:
+        return None
+    named = in_checkpoint(parent).templates
+    if "tool_use" not in named or "default" not in named:
+        return parent.shipped_template
+    with_tools, plain = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return f"{{% if tools is defined and tools is not none %}}\n{with_tools}{{%+ else %}}\n{plain}{{%+ endif %}}"
 
 
 def find_parents(checkpoint: Checkpoint, card: Card) -> list[Parent]:
@@ -90,9 +104,7 @@ def _may_be_parent(checkpoint: Checkpoint, name: str) -> bool:
 def _open_parent(checkpoint: Checkpoint, name: str, relation: str) -> Parent:
     try:
         opened = open_related(checkpoint, name)
-        # What a gated parent ships must not surface in a public checkpoint's evidence.
-        is_shareable = not opened.restricted or checkpoint.restricted or checkpoint.revision is None
-        return Parent(opened.name, relation, opened, opened.shipped_template if is_shareable else None)
+        return Parent(opened.name, relation, opened, _whole_template(checkpoint, opened))
     except ChatplateError as error:
         if isinstance(error, UnavailableError) and checkpoint.revision:
             raise  # an outage must not change the verdict; a folder, though, may well be used offline

@@ -9,15 +9,23 @@ from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from chatplate.db.models import Job, JobState, now
-from chatplate.errors import ChatplateError, InvalidInputError, NotFoundError, UnavailableError
+from chatplate.errors import (
+    ChatplateError,
+    ConflictError,
+    InvalidInputError,
+    NotFoundError,
+    RateLimitError,
+    UnavailableError,
+)
 from chatplate.hub.ids import is_hub_id
-from chatplate.services import queue
+from chatplate.services import audit, queue
 from chatplate.services.registry import Registry
-from chatplate.services.versions import TEMPLATES, TOOL_SETS
+from chatplate.services.versions import TEMPLATES, TOOL_SETS, Shelf
 
 LEASE = timedelta(seconds=20)
 RESEND_AFTER = timedelta(seconds=15)
 MAX_ATTEMPTS = 3
+MAX_QUEUED = 20_000
 ACTIVE = (JobState.QUEUED, JobState.RUNNING)
 
 
@@ -34,31 +42,44 @@ def submit(
     revision: str | None = None,
     template: str | None = None,
     tools: str | None = None,
+    base: str | None = None,
     ignore_template: bool = False,
+    actor: str = "serve",
     known_public: bool = False,
 ) -> Job:
     """Queues a verification, or returns the unfinished job for the same request."""
-    if not is_hub_id(model):
-        raise InvalidInputError("`model` must be a Hub id, such as owner/name.", code="invalid_model_id")
+    if not is_hub_id(model) or (base is not None and not is_hub_id(base)):
+        raise InvalidInputError("`model` and `base` must be Hub ids, such as owner/name.", code="invalid_model_id")
     with registry.store.write() as session:
         request = {
             "model": model,
             "revision": revision,
-            "template_version_id": None if template is None else TEMPLATES.get(session, template).id,
-            "tool_set_version_id": None if tools is None else TOOL_SETS.get(session, tools).id,
+            "template_version_id": _usable(session, TEMPLATES, template),
+            "tool_set_version_id": _usable(session, TOOL_SETS, tools),
+            "base": base,
             "ignore_template": ignore_template,
         }
         if job := session.scalar(select(Job).filter_by(**request).where(Job.state.in_(ACTIVE)).limit(1)):
             return job
+        if session.scalar(select(Job.id).filter_by(state=JobState.QUEUED).offset(MAX_QUEUED - 1).limit(1)):
+            raise RateLimitError(f"{MAX_QUEUED:,} verifications are waiting already.", retry_after=600)
+        audit.record(session, actor, "verification.request", model, revision)
         job = Job(**request, restricted=False if known_public else None, due_at=now() + RESEND_AFTER)
         session.add(job)
     queue.send(registry.celery, queue.VERIFY_TASK, job.id)
     return job
 
 
+def _usable(session: Session, shelf: Shelf[Any], reference: str | None) -> int | None:
+    row = None if reference is None else shelf.get(session, reference)
+    if row and row.yanked:
+        raise ConflictError(f"{row.reference} is yanked. Name another version.", code="yanked")
+    return row.id if row else None
+
+
 def get(session: Session, job_id: str, *, signed_in: bool) -> Job:
     # An id cannot be guessed, so whoever holds it may watch until the Hub says that the model is private.
-    job = session.get(Job, job_id) if job_id.isalnum() else None
+    job = session.get(Job, job_id) if job_id.isalnum() and job_id.isascii() else None
     if job is None or (job.restricted and not signed_in):
         raise NotFoundError("No verification has this id. One of a private or gated model needs a token.")
     return job

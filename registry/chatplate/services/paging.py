@@ -1,16 +1,31 @@
-"""Lists come a page at a time."""
+"""Lists come a page at a time. A page is named by the row that it starts at, so a late one costs as the first."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from sqlalchemy import Select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import InstrumentedAttribute, Session
+
+from chatplate.db.models import Row
+from chatplate.errors import InvalidInputError
 
 PAGE_SIZE = 100
-MAX_PAGE = 1_000_000
+MAX_PAGE_SIZE = 1000
+MAX_CURSOR = 2**31 - 1
 
 T = TypeVar("T")
+RowT = TypeVar("RowT", bound=Row)
+
+
+@dataclass(frozen=True)
+class Cursor:
+    page: int = 1  # 1 for the first page; else one more than the id of the page's first row
+    limit: int = PAGE_SIZE
+
+    @property
+    def row_id(self) -> int:
+        return self.page - 1
 
 
 @dataclass(frozen=True)
@@ -19,14 +34,16 @@ class Page(Generic[T]):
     next_page: int | None
 
 
-def paged(session: Session, query: Select[T], page: int) -> Page[T]:
-    rows = session.scalars(query.offset((page - 1) * PAGE_SIZE).limit(PAGE_SIZE + 1)).all()
-    return Page(rows[:PAGE_SIZE], page + 1 if len(rows) > PAGE_SIZE else None)
-
-
-def every(fetch: Callable[[int], Page[T]]) -> Iterator[T]:
-    number: int | None = 1
-    while number:
-        page = fetch(number)
-        yield from page.items
-        number = page.next_page
+def paged(
+    session: Session, query: Select[RowT], cursor: Cursor, key: InstrumentedAttribute[Any], *, descending: bool = False
+) -> Page[RowT]:
+    """In the order of `key`, a unique column."""
+    if cursor.row_id:
+        start = cursor.row_id
+        if key.key != "id":  # within the query, so that a hidden row's place cannot be probed
+            start = session.scalar(query.with_only_columns(key).where(key.class_.id == cursor.row_id))
+        if start is None:
+            raise InvalidInputError("No page has this cursor. Start again with no `page`.", code="invalid_cursor")
+        query = query.where(key <= start if descending else key >= start)
+    rows = session.scalars(query.order_by(key.desc() if descending else key).limit(cursor.limit + 1)).all()
+    return Page(rows[: cursor.limit], rows[-1].id + 1 if len(rows) > cursor.limit else None)

@@ -1,24 +1,25 @@
-"""Numbered, immutable versions of templates and of tool sets."""
+"""Numbered, immutable versions of templates and of tool sets, with their tags and yanks."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, Select, delete, exists, func, or_, select, true
+from sqlalchemy.orm import Session, defer
 
-from chatplate.chat import catalogue, sandbox
-from chatplate.chat.template import Template, has_unstorable_characters, sha256_of
-from chatplate.db.models import Named, TemplateName, TemplateVersion, ToolSetName, ToolSetVersion, Version
-from chatplate.db.store import Store, lock_or_create
-from chatplate.errors import InvalidInputError, NotFoundError, TemplateError
-from chatplate.services.paging import Page, paged
-from chatplate.tools.schemas import dump_tools, parse_tools
+from chatplate.chat.template import sha256_of
+from chatplate.db.models import Named, Tag, TemplateName, TemplateVersion, ToolSetName, ToolSetVersion, Version, now
+from chatplate.db.store import lock_or_create
+from chatplate.errors import ConflictError, InvalidInputError, NotFoundError
+from chatplate.schemas import is_sha256
+from chatplate.services import audit
+from chatplate.services.paging import Cursor, Page, paged
 
-MAX_CANDIDATES = 1000
 _NAME = r"[a-z0-9][a-z0-9._-]{0,99}"
-_REFERENCE = re.compile(rf"({_NAME})(?:@([0-9]{{1,9}}))?")
+_TAG = r"[a-z][a-z0-9._-]{0,39}"
+_REFERENCE = re.compile(
+    rf"(?P<name>{_NAME})(?:@(?:(?P<version>[0-9]{{1,9}})|(?:sha256:)?(?P<sha256>[0-9a-f]{{64}})|(?P<tag>{_TAG})))?"
+)
 
 VersionT = TypeVar("VersionT", bound=Version)
 
@@ -27,14 +28,14 @@ VersionT = TypeVar("VersionT", bound=Version)
 class Shelf(Generic[VersionT]):
     """Names ignore letter case, and are kept in lower case."""
 
+    kind: str
     noun: str
     names: type[Named]
     versions: type[VersionT]
 
-    def add(self, session: Session, name: str, source: str, origin: str) -> tuple[VersionT, bool]:
+    def add(self, session: Session, name: str, source: str, actor: str, **credit: str | None) -> tuple[VersionT, bool]:
         """The version that holds these bytes, and whether it is new."""
-        name = name.lower()
-        if not re.fullmatch(_NAME, name):
+        if not re.fullmatch(_NAME, name := name.lower()):
             raise InvalidInputError(
                 f"A {self.noun}'s name has up to 100 letters, digits, dots, dashes and underscores, "
                 "and starts with a letter or digit.",
@@ -45,60 +46,101 @@ class Shelf(Generic[VersionT]):
         if existing := session.scalar(select(self.versions).filter_by(name=name, sha256=sha256)):
             return existing, False
         latest = session.scalar(select(func.max(self.versions.version)).filter_by(name=name)) or 0
-        row = self.versions(name=name, version=latest + 1, source=source, sha256=sha256, origin=origin)
-        session.add(row)
+        session.add(row := self.versions(name=name, version=latest + 1, source=source, sha256=sha256, **credit))
         session.flush()
+        if row.origin != "catalogue":
+            audit.record(session, actor, f"{self.kind}.publish", row.reference, sha256)
         return row, True
 
     def get(self, session: Session, reference: str) -> VersionT:
-        """By `NAME@VERSION`, or the latest by `NAME`."""
-        if match := _REFERENCE.fullmatch(reference.lower()):
-            query = select(self.versions).filter_by(name=match[1]).order_by(self.versions.version.desc())
-            if row := session.scalar((query.filter_by(version=int(match[2])) if match[2] else query).limit(1)):
-                return row
+        """A number or a hash pins a version, yanked or not. A bare name or a tag never leads to a yanked one."""
+        query = self._matching(reference.lower())
+        if row := None if query is None else session.scalar(query.limit(1)):
+            return row
         raise NotFoundError(
-            f"The registry has no {self.noun} {reference[:120]!r}. Give NAME or NAME@VERSION of a published one."
+            f"The registry has no {self.noun} {reference[:180]!r}, or it is yanked. "
+            "Give NAME, or NAME@ and a version, a tag or a sha256."
         )
 
-    def history(self, session: Session, name: str) -> Sequence[VersionT]:
-        query = select(self.versions).filter_by(name=self.get(session, name).name)
-        return session.scalars(query.order_by(self.versions.version.desc())).all()
+    def _matching(self, reference: str) -> Select[VersionT] | None:
+        versions = self.versions
+        if is_sha256(reference):
+            return (
+                select(versions)
+                .filter_by(sha256=reference[-64:])
+                .order_by(versions.yanked_at.is_not(None), versions.id)
+            )
+        if not (parts := _REFERENCE.fullmatch(reference)):
+            return None
+        query = select(versions).filter_by(name=parts["name"])
+        if parts["version"]:
+            return query.filter_by(version=int(parts["version"]))
+        if parts["sha256"]:
+            return query.filter_by(sha256=parts["sha256"])
+        if parts["tag"] not in (None, "latest"):
+            query = query.where(versions.tag_rows.any(tag=parts["tag"]))
+        return query.filter_by(yanked_at=None).order_by(versions.version.desc())
 
-    def latest(self, session: Session, page: int) -> Page[VersionT]:
-        newest = select(func.max(self.versions.id)).group_by(self.versions.name)
-        query = select(self.versions).where(self.versions.id.in_(newest)).order_by(self.versions.name)
-        return paged(session, query, page)
+    def history(self, session: Session, name: str, cursor: Cursor) -> Page[VersionT]:
+        query = select(self.versions).filter_by(name=name.lower())
+        if not (page := paged(session, query, cursor, self.versions.id, descending=True)).items:
+            raise NotFoundError(f"The registry has no {self.noun} {name[:120]!r}. List them to find its name.")
+        return page
+
+    def latest(self, session: Session, cursor: Cursor, search: str = "") -> Page[VersionT]:
+        """Under each name, the latest version that is not yanked."""
+        versions, names = self.versions, self.names
+        usable = (versions.name == names.name) & versions.yanked_at.is_(None)
+        page = paged(session, select(names).where(exists().where(usable, self._mentions(search))), cursor, names.name)
+        newest = select(func.max(versions.id)).where(versions.name.in_([row.name for row in page.items]))
+        ids = newest.filter_by(yanked_at=None).group_by(versions.name)
+        rows = session.scalars(select(versions).where(versions.id.in_(ids)).options(defer(versions.source)))
+        by_name = {row.name: row for row in rows}
+        return Page([by_name[row.name] for row in page.items if row.name in by_name], page.next_page)
+
+    def _mentions(self, search: str) -> ColumnElement[bool]:
+        columns = (self.versions.name, self.versions.author, self.versions.message, self.versions.provenance)
+        return or_(*(column.icontains(search, autoescape=True) for column in columns)) if search else true()
+
+    def set_yanked(
+        self, session: Session, reference: str, actor: str, *, yanked: bool, reason: str | None = None
+    ) -> VersionT:
+        row = self._locked(session, reference)
+        if row.yanked != yanked:
+            row.yanked_at, row.yank_reason = (now(), reason) if yanked else (None, None)
+            audit.record(session, actor, f"{self.kind}.{'yank' if yanked else 'restore'}", row.reference, reason)
+        return row
+
+    def set_tag(self, session: Session, reference: str, tag: str, actor: str) -> VersionT:
+        if not re.fullmatch(_TAG, tag := tag.lower()) or tag == "latest":
+            raise InvalidInputError(
+                "A tag has up to 40 letters, digits, dots, dashes and underscores, starts with a letter, "
+                "and is not `latest`.",
+                code="invalid_name",
+            )
+        row = self._locked(session, reference)
+        if row.yanked:
+            raise ConflictError(f"{row.reference} is yanked. Tag another version.", code="yanked")
+        key = {"kind": self.kind, "name": row.name, "tag": tag}
+        lock_or_create(session, Tag, key, version=row.version).version = row.version
+        audit.record(session, actor, f"{self.kind}.tag", row.reference, tag)
+        session.flush()
+        session.refresh(row)
+        return row
+
+    def remove_tag(self, session: Session, name: str, tag: str, actor: str) -> None:
+        tagged = delete(Tag).filter_by(kind=self.kind, name=name.lower(), tag=tag.lower())
+        if session.scalar(tagged.returning(Tag.id)) is None:
+            raise NotFoundError(f"The {self.noun} {name[:120]!r} has no tag {tag[:60]!r}.")
+        audit.record(session, actor, f"{self.kind}.untag", name.lower(), tag.lower())
+
+    def _locked(self, session: Session, reference: str) -> VersionT:
+        row = self.get(session, reference)
+        lock_or_create(session, self.names, {"name": row.name})
+        session.refresh(row)
+        return row
 
 
-TEMPLATES = Shelf("template", TemplateName, TemplateVersion)
-TOOL_SETS = Shelf("tool set", ToolSetName, ToolSetVersion)
-SHELVES: dict[str, Shelf[Any]] = {"templates": TEMPLATES, "tools": TOOL_SETS}
-
-
-def publish_template(store: Store, name: str, source: str) -> tuple[TemplateVersion, bool]:
-    if not source.strip():
-        raise TemplateError("The template is empty. Give its Jinja source.")
-    if has_unstorable_characters(source):
-        raise TemplateError("The template holds a NUL or an unpaired surrogate. Save it as UTF-8 text.")
-    sandbox.check_compiles(source)
-    with store.write() as session:
-        return TEMPLATES.add(session, name, source, "published")
-
-
-def publish_tools(store: Store, name: str, document: object) -> tuple[ToolSetVersion, bool]:
-    source = dump_tools(parse_tools(document))
-    with store.write() as session:
-        return TOOL_SETS.add(session, name, source, "published")
-
-
-def publish_catalogue(store: Store) -> None:
-    with store.write() as session:
-        for chat_format in catalogue.formats().values():
-            TEMPLATES.add(session, chat_format.name, chat_format.template().source, "catalogue")
-
-
-def published_candidates(session: Session) -> list[Template]:
-    """The latest version of what users have published, for `infer` to try beside the catalogue."""
-    published = select(func.max(TemplateVersion.id)).filter_by(origin="published").group_by(TemplateVersion.name)
-    query = select(TemplateVersion).where(TemplateVersion.id.in_(published)).order_by(TemplateVersion.id.desc())
-    return [row.template() for row in session.scalars(query.limit(MAX_CANDIDATES))]
+TEMPLATES = Shelf("templates", "template", TemplateName, TemplateVersion)
+TOOL_SETS = Shelf("tools", "tool set", ToolSetName, ToolSetVersion)
+SHELVES: dict[str, Shelf[Any]] = {shelf.kind: shelf for shelf in (TEMPLATES, TOOL_SETS)}

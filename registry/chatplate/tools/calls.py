@@ -1,22 +1,29 @@
-"""JSON tool calls: how a model is asked for one, and how its reply is read."""
+"""Tool calls, and what a model's reply amounts to."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from chatplate.tools.schemas import Tool
+from chatplate.chat.template import Message
 
 FinishReason = Literal["tool_calls", "stop", "length", "invalid_call"]
-
-_CALL_START = re.compile(r'\{\s*"(?:name|arguments)"\s*:')
 
 
 class ToolCall(BaseModel):
     name: str
     arguments: dict[str, Any]
+    id: str | None = Field(default=None, exclude_if=lambda value: value is None)  # where the format has ids
+
+
+class Step(BaseModel):
+    """One token of a constrained reply."""
+
+    text: str
+    forced: bool  # the grammar left no choice, so it needed no forward pass of its own
+    allowed: float  # the probability that the model gave to all that the grammar allowed
+    overruled: str | None = None  # the model's first choice, if that was not allowed
 
 
 class Completion(BaseModel):
@@ -26,29 +33,31 @@ class Completion(BaseModel):
     tool_calls: list[ToolCall] = []
     finish_reason: FinishReason
     error: str | None = None
+    reasoning: str | None = None
+    unenforced: list[str] = []  # schema keywords that were only checked once the call was finished
+    steps: list[Step] = []  # only when asked for
+
+    @property
+    def removed_probability(self) -> float:
+        """How much of its probability the grammar took from the model, as a mean over the tokens."""
+        return sum(1 - step.allowed for step in self.steps) / max(len(self.steps), 1)
 
 
-def describe_tools(tools: Sequence[Tool], *, required: bool) -> str:
-    listing = "\n".join(json.dumps(tool.as_function(), ensure_ascii=False) for tool in tools)
-    when = "Answer by calling one of them." if required else "Call one if it helps; if not, answer in words."
-    return (
-        f"You have these functions:\n{listing}\n\n{when} "
-        'A call is one JSON object and nothing else: {"name": <function name>, "arguments": <arguments>}'
-    )
+def call_id(call: ToolCall, index: int) -> str:
+    return call.id or f"call{index:05}"  # Mistral's templates insist on nine letters and digits
 
 
-def read_reply(text: str, tools: Sequence[Tool], *, finished: bool) -> Completion:
-    """A reply holds a call wherever a call object starts, so text or a code fence around one is allowed."""
-    start = _CALL_START.search(text) if tools else None
-    if start is None:
-        return Completion(content=text.strip(), finish_reason="stop" if finished else "length")
-    try:
-        call = ToolCall.model_validate(json.JSONDecoder().raw_decode(text, start.start())[0])
-    except (ValueError, RecursionError):
-        if not finished:
-            return Completion(content=text, finish_reason="length", error="the call was cut off")
-        return Completion(content=text, finish_reason="invalid_call", error="not a JSON call object")
-    tool = next((tool for tool in tools if tool.name == call.name), None)
-    if fault := tool.fault_in(call.arguments) if tool else f"no tool is named {call.name!r}":
-        return Completion(content=text, finish_reason="invalid_call", error=fault)
-    return Completion(content=text[: start.start()].strip() or None, tool_calls=[call], finish_reason="tool_calls")
+def as_message(calls: Sequence[ToolCall], *, as_strings: bool = False) -> Message:
+    """The assistant's turn that makes these calls."""
+    listed = [
+        {
+            "id": call_id(call, index),
+            "type": "function",
+            "function": {
+                "name": call.name,
+                "arguments": json.dumps(call.arguments, ensure_ascii=False) if as_strings else call.arguments,
+            },
+        }
+        for index, call in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": listed}

@@ -3,12 +3,16 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
+import regex
+from jsonschema import Draft202012Validator, SchemaError, ValidationError
 from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
+from jsonschema.protocols import Validator
+from jsonschema.validators import extend, validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -16,6 +20,7 @@ from chatplate.errors import InvalidInputError, summarize
 
 MAX_TOOLS = 2000
 MAX_DEPTH = 64
+PATTERN_SECONDS = 1
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI, Anthropic, MCP
 
@@ -29,16 +34,41 @@ class Tool:
     def as_function(self) -> dict[str, Any]:
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
+    def as_openai(self) -> dict[str, Any]:
+        return {"type": "function", "function": self.as_function()}
+
     def fault_in(self, arguments: Any) -> str | None:
         """Why these arguments break the schema, or None."""
-        kind = validator_for(self.parameters, Draft202012Validator)
-        # An empty registry keeps a `$ref` from fetching a URL.
-        validator = kind(self.parameters, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
         try:
-            error = best_match(validator.iter_errors(arguments))
+            error = best_match(self._validator.iter_errors(arguments))
         except (Unresolvable, RecursionError, AttributeError):
             return "a $ref in the schema does not lead to a schema"
+        except TimeoutError:
+            return f"a pattern in the schema took over {PATTERN_SECONDS} s to match"
         return f"{error.json_path}: {error.message}" if error else None
+
+    def accepts(self, key: str, value: Any) -> bool:
+        """Whether one argument may have this value, whatever the others are."""
+        with suppress(Unresolvable, RecursionError, AttributeError, TimeoutError):
+            errors = list(self._validator.iter_errors({key: value}))
+            return not any(inner.absolute_path for error in errors for inner in (error, *error.context))
+        return False
+
+    @cached_property
+    def _validator(self) -> Validator:
+        kind = _with_bounded_patterns(validator_for(self.parameters, Draft202012Validator))
+        # An empty registry keeps a `$ref` from fetching a URL.
+        return kind(self.parameters, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+
+
+@cache
+def _with_bounded_patterns(kind: type[Validator]) -> type[Validator]:
+    def pattern(_validator: Validator, expected: str, value: Any, _schema: Any) -> Iterator[ValidationError]:
+        if isinstance(value, str) and not regex.search(expected, value, timeout=PATTERN_SECONDS):
+            yield ValidationError(f"{value!r} does not match {expected!r}")
+
+    extended: type[Validator] = extend(kind, {"pattern": pattern})  # type: ignore[no-untyped-call]
+    return extended
 
 
 def parse_tools(document: object) -> list[Tool]:
@@ -58,8 +88,7 @@ def parse_tools(document: object) -> list[Tool]:
 
 def dump_tools(tools: list[Tool]) -> str:
     """In the OpenAI spelling. Key order is kept, because it changes prompts."""
-    functions = [{"type": "function", "function": tool.as_function()} for tool in tools]
-    return json.dumps(functions, ensure_ascii=False, indent=2)
+    return json.dumps([tool.as_openai() for tool in tools], ensure_ascii=False, indent=2)
 
 
 def choose_tools(tools: Sequence[Tool], choice: str) -> list[Tool]:

@@ -3,8 +3,12 @@
 from flask import current_app, g, request
 from sqlalchemy.orm import Session
 
+from chatplate.schemas import Scope
 from chatplate.services import tokens
 from chatplate.services.registry import Registry
+from chatplate.services.tokens import Caller
+
+LOCAL_CALLER = "chatplate.local_caller"  # a key of the WSGI environment, which no header can set
 
 
 def registry() -> Registry:
@@ -24,14 +28,27 @@ def close_session(_: BaseException | None = None) -> None:
         opened.close()
 
 
-def authorize(scope: tokens.Scope) -> None:
+def caller() -> Caller | None:
+    """Reads are public, but a token that is sent must be valid."""
+    if "caller" not in g:
+        sent = request.authorization
+        g.caller = request.environ.get(LOCAL_CALLER) or (
+            _authenticate(sent.token) if sent and sent.type == "bearer" else None
+        )
+    known: Caller | None = g.caller
+    return known
+
+
+def _authenticate(token: str | None) -> Caller:
     with registry().store.read() as own:  # not held open while the view writes
-        tokens.authorize(own, request.authorization.token if request.authorization else None, scope)
+        return tokens.authenticate(own, token)
+
+
+def authorize(scope: Scope) -> Caller:
+    known = caller() or _authenticate(None)
+    known.require(scope)
+    return known
 
 
 def signed_in() -> bool:
-    """Reads are public, but a token that is sent must be valid."""
-    if request.authorization is None or request.authorization.type != "bearer":
-        return False
-    authorize("write")
-    return True
+    return caller() is not None

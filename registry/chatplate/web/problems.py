@@ -4,11 +4,12 @@ from http import HTTPStatus
 
 from flask import Response, current_app, jsonify, render_template, request
 from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
-from chatplate.errors import ChatplateError, summarize
+from chatplate.errors import ChatplateError, RateLimitError, summarize
 
-_PROGRAM_PATHS = ("/api/", "/healthz", "/readyz")
+_PROGRAM_PATHS = ("/api/", "/healthz", "/readyz", "/metrics")
 
 
 def respond(error: Exception) -> Response:
@@ -22,6 +23,8 @@ def respond(error: Exception) -> Response:
     response.status_code = status
     if status == HTTPStatus.UNAUTHORIZED:
         response.headers["WWW-Authenticate"] = "Bearer"
+    if isinstance(error, RateLimitError):
+        response.headers["Retry-After"] = str(error.retry_after)
     if methods := getattr(error, "valid_methods", None):
         response.headers["Allow"] = ", ".join(methods)
     return response
@@ -35,8 +38,8 @@ def _describe(error: Exception) -> tuple[int, str, str]:
             return 413, "too_large", f"A request may hold {request.max_content_length:,} bytes. Send less."
         case HTTPException(code=int(status)):
             return status, error.name.lower().replace(" ", "_"), str(error.description)
-        case OperationalError():
-            current_app.logger.error("The store failed: %s", summarize(error.orig or error))
+        case OperationalError() | PoolTimeoutError():
+            current_app.logger.error("The store failed: %s", summarize(getattr(error, "orig", None) or error))
             return 503, "unavailable", "The store did not answer. Try again shortly."
     current_app.logger.exception("%s %r failed", request.method, request.path)
     return 500, "internal_error", "Chatplate failed. The cause is in the server's log."

@@ -10,13 +10,14 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, Discussion, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from chatplate.db.models import Proposal
+from chatplate.db.models import Proposal, Verification
 from chatplate.db.models import ProposalState as State
 from chatplate.errors import ChatplateError, UnauthorizedError, UnavailableError
 from chatplate.hub.checkpoint import open_on_hub
 from chatplate.hub.client import hub_api
 from chatplate.hub.edit import files_with_template
-from chatplate.services import proposals
+from chatplate.services import audit, proposals
+from chatplate.services.facts import facts_of
 from chatplate.services.pull_request_text import TITLE, describe
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import policy
@@ -53,7 +54,9 @@ class Delivery:
             self._adopt(ours)
         elif self._state == State.SENDING:
             self._try_later("The Hub's reply was lost, and no pull request has shown up.")
-        elif objection := policy.objection(head, self._proposal.verification.revision.commit, listed):
+        elif objection := self._objection_to_template() or policy.objection(
+            head, self._proposal.verification.revision.commit, listed
+        ):
             self._move(State.SKIPPED, note=objection)
         elif not get_token():
             raise UnauthorizedError("The hub worker has no Hub token. Set HF_TOKEN, then approve this again.")
@@ -63,6 +66,15 @@ class Delivery:
             files = files_with_template(head, template.source)
             if self._move(State.SENDING, note="", attempts=0):
                 self._commit(head.name, files)
+
+    def _objection_to_template(self) -> str | None:
+        """It may have been yanked since, or the checks may have grown."""
+        store = self._registry.store
+        with store.read() as session:
+            verification = session.get_one(Verification, self._proposal.verification_id)
+            assert verification.report.template
+            faults = facts_of(store, verification.report.template.source).errors
+            return proposals.objection_to_template(verification, faults)
 
     def _commit(self, repo_id: str, files: dict[str, bytes]) -> None:
         verification = self._proposal.verification
@@ -97,6 +109,10 @@ class Delivery:
     def _move(self, state: str, **values: Any) -> bool:
         with self._registry.store.write() as session:
             moved = proposals.move(session, self._proposal, [self._state], state, **values)
+            if moved and state != self._state:
+                audit.record(
+                    session, "bot", f"proposal.{state}", self._repo_id, values.get("url") or values.get("note")
+                )
         if moved:
             self._state = state
         return moved

@@ -1,7 +1,7 @@
 """`chatplate call`."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,26 +13,38 @@ from chatplate.errors import InvalidInputError
 from chatplate_workers.cli import common
 
 if TYPE_CHECKING:
-    from chatplate.tools.calls import Completion
-    from chatplate_workers.tooldec.caller import ToolCaller
+    from chatplate.tools.schemas import Tool
+    from chatplate_workers.tooldec.decoder import ToolDecoder
+
+MAX_BATCH_LINES = 100_000
 
 
 @click.command()
 @common.model_argument
-@click.argument("question")
-@click.option("--tools", type=click.Path(path_type=Path), metavar="FILE", required=True, help="Tool schemas, as JSON.")
+@click.argument("question", required=False)
+@click.option("--tools", metavar="FILE", help="Tool schemas, as JSON or YAML, or NAME[@VERSION] in the registry.")
+@click.option("--batch", type=click.Path(path_type=Path), metavar="FILE.jsonl", help="Lines of {question, tools?}.")
 @click.option("--tool-choice", metavar="auto|required|none|NAME", default="required", show_default=True)
+@click.option("--parallel/--no-parallel", default=None, help="Several calls in a turn. Default: as the template has.")
 @click.option("--unconstrained", is_flag=True, help="Decode without the grammar, to compare.")
+@click.option("--temperature", type=click.FloatRange(0, 10), default=0.0, help="Sample. Default: greedy.")
+@click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
+@click.option("--explain/--no-explain", default=None, help="Show forced and overruled tokens. Default: not in a batch.")
 @click.option("--template", help="A file, NAME[@VERSION] or a model. Default: the shipped one, else inferred.")
 @common.revision_option
 @click.option("--max-new-tokens", type=click.IntRange(1), default=256, show_default=True)
 @json_option
 def call(
     model: str,
-    question: str,
-    tools: Path,
+    question: str | None,
+    tools: str | None,
+    batch: Path | None,
     tool_choice: str,
+    parallel: bool | None,
     unconstrained: bool,
+    temperature: float,
+    seed: int,
+    explain: bool | None,
     template: str | None,
     revision: str | None,
     max_new_tokens: int,
@@ -42,59 +54,99 @@ def call(
 
     MODEL is a Hub id or a folder. Example: chatplate call ./my-checkpoint --tools tools.json "Weather in Oslo?"
     """
+    if (question is None) == (batch is None):
+        raise click.UsageError("Give either a QUESTION or --batch FILE.jsonl.")
     require_worker_extra()
+    from chatplate.cli.references import resolve_tools
+
+    default_tools = resolve_tools(tools) if tools else None
+    asked = (
+        _read_batch(batch, default_tools, tool_choice) if batch else [_checked(question, default_tools, tool_choice)]
+    )
+    with common.progress_bar() as progress:
+        decoder = _load(model, revision, template, progress)
+        from chatplate_workers.tooldec.guide import Request
+        from chatplate_workers.tooldec.reply import Decoding
+
+        requests = [Request.asking(text, offered, tool_choice, parallel) for text, offered in asked]
+        decoding = Decoding(
+            not unconstrained, max_new_tokens, temperature, seed, not batch if explain is None else explain
+        )
+        completions = decoder.complete(requests, decoding, lambda done: progress("Decoding", 0.1 + 0.9 * done))
+    from chatplate_workers.cli import call_view
+
+    if refusal := decoder.guide.prompts.refusal:
+        click.echo(printable(f"{refusal} Plain JSON calls were asked for instead."), err=True)
+    if as_json:
+        printed = [completion.model_dump() for completion in completions]
+        click.echo(json.dumps(printed if batch else printed[0], ensure_ascii=False, indent=2))
+    wants_call = tool_choice not in ("auto", "none")
+    is_good = [call_view.show(one, wants_call=wants_call, as_json=as_json, in_batch=bool(batch)) for one in completions]
+    if not all(is_good):
+        raise click.exceptions.Exit(1)
+
+
+def _checked(question: object, tools: "Sequence[Tool] | None", choice: str) -> "tuple[str, Sequence[Tool]]":
+    """Bad input is refused before the model is loaded."""
+    from chatplate.chat.template import has_unstorable_characters
     from chatplate.tools.schemas import choose_tools
 
-    tool_list = common.read_tools(tools)
-    choose_tools(tool_list, tool_choice)  # refuse a bad choice before the model is loaded
-    with common.progress_bar() as progress:
-        caller = _load(model, revision, template, progress)
-        progress("Decoding", 0.9)
-        [completion] = caller.ask(
-            [question],
-            tool_list,
-            choice=tool_choice,
-            constrained=not unconstrained,
-            max_new_tokens=max_new_tokens,
-        )
-    click.echo(completion.model_dump_json(indent=2) if as_json else printable(_as_text(completion)))
-    wanted_call = tool_choice not in ("auto", "none")
-    if not completion.tool_calls and (wanted_call or completion.finish_reason != "stop"):
-        cause = completion.error or {"length": "it ran out of tokens"}.get(completion.finish_reason, "it wrote text")
-        click.echo(printable(f"No valid call ({completion.finish_reason}): {cause}."), err=True)
-        raise click.exceptions.Exit(1)
+    if not isinstance(question, str) or not question.strip() or has_unstorable_characters(question):
+        raise InvalidInputError("The question is missing, or is not text. Give one.")
+    if tools is None:
+        raise InvalidInputError("No tools are given. Name a file with --tools.")
+    choose_tools(tools, choice)
+    return question, tools
+
+
+def _read_batch(path: Path, default: "Sequence[Tool] | None", choice: str) -> "list[tuple[str, Sequence[Tool]]]":
+    from chatplate.files import read_lines
+    from chatplate.tools.schemas import parse_tools
+
+    asked = []
+    for number, line in read_lines(path):
+        try:
+            if not isinstance(row := json.loads(line), dict):
+                raise InvalidInputError('Write each line as {"question": ..., "tools": [...]}.')
+            asked.append(
+                _checked(row.get("question"), parse_tools(row["tools"]) if row.get("tools") else default, choice)
+            )
+        except (ValueError, RecursionError) as error:
+            raise InvalidInputError(f"{path}, line {number}: it is not one line of JSON. Mend it.") from error
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{path}, line {number}: {error}") from error
+        if len(asked) > MAX_BATCH_LINES:
+            raise InvalidInputError(f"{path} has over {MAX_BATCH_LINES:,} questions. Split it.")
+    if not asked:
+        raise InvalidInputError(f"{path} is empty. Put a question on each line.")
+    return asked
 
 
 def _load(
     name: str, revision: str | None, template: str | None, progress: Callable[[str, float], None]
-) -> "ToolCaller":
-    from chatplate.chat.shape import shape_of
-    from chatplate.cli.references import resolve_template
+) -> "ToolDecoder":
+    from chatplate.cli.references import find_template_files
     from chatplate.hub.checkpoint import open_checkpoint
+    from chatplate.hub.template_files import in_checkpoint
 
     checkpoint = open_checkpoint(name, revision)
     checkpoint.require_config()
-    source = resolve_template(template).source if template else checkpoint.shipped_template
+    files = find_template_files(template) if template else in_checkpoint(checkpoint)
+    source = (files.templates.get("tool_use") or files.copies[0].source) if files.copies else None
     progress("Loading the model", 0.05)
     from chatplate_workers.runtime.loading import load_model
-    from chatplate_workers.runtime.stops import find_stop
-    from chatplate_workers.tooldec.caller import ToolCaller
-    from chatplate_workers.verify import pipeline
-    from chatplate_workers.verify.clues import Options
+    from chatplate_workers.tooldec.decoder import ToolDecoder
 
     model = load_model(checkpoint)
     if source is None:
-        options = Options(published=common.published_templates(), tool_trial=False, progress=progress)
+        from chatplate_workers.verify import pipeline
+        from chatplate_workers.verify.clues import Options
+
+        options = common.with_registry(Options(tool_trial=False, progress=progress))
         report = pipeline.infer(checkpoint, options, model=model)
         if report.template is None:
             raise InvalidInputError(
                 f"{name} ships no template, and none could be verified ({report.verdict}). Give one with --template."
             )
         source = report.template.source
-    vocabulary = model.vocabulary
-    return ToolCaller(model, source, find_stop(shape_of(source, vocabulary.special_tokens), vocabulary))
-
-
-def _as_text(completion: "Completion") -> str:
-    calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in completion.tool_calls]
-    return "\n".join(filter(None, [completion.content, *calls]))
+    return ToolDecoder(model, source)

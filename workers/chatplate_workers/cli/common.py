@@ -1,24 +1,28 @@
 """Arguments, progress and template lookup that the model commands share."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from chatplate.cli.output import printable
-from chatplate.files import read_document
 
 if TYPE_CHECKING:
-    from chatplate.chat.template import Template
-    from chatplate.tools.schemas import Tool
+    from chatplate_workers.verify.clues import Options
 
 model_argument = click.argument("model")
 revision_option = click.option("--revision", metavar="R", help="A branch, tag or commit on the Hub.")
 base_option = click.option(
-    "--base", metavar="MODEL", help="The model that it was tuned from. Default: as its card says."
+    "--base",
+    metavar="MODEL",
+    help="The model that it was tuned from. Default: as its card says.",
+    callback=lambda _context, _option, name: str(Path(name).absolute()) if name and os.path.isdir(name) else name,
 )
 weights_only_option = click.option("--weights-only", is_flag=True, help="Hide the card, the lineage and the name.")
 
@@ -41,7 +45,9 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield lambda step, fraction: click.echo(f"[{fraction:4.0%}] {printable(step)}", err=True)
+        # Each step, and each tenth of a long one, gets one line.
+        line = cache(lambda step, tenths: click.echo(f"[{tenths / 10:4.0%}] {printable(step)}", err=True))
+        yield lambda step, fraction: line(step, int(fraction * 10))
         return
     columns = SpinnerColumn(), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     with Progress(*columns, TextColumn("{task.description}", markup=False), console=console, transient=True) as bar:
@@ -49,20 +55,14 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield lambda step, fraction: bar.update(task, description=printable(step), completed=fraction)
 
 
-def read_tools(path: Path) -> "list[Tool]":
-    from chatplate.tools.schemas import parse_tools
-
-    return parse_tools(read_document(path))
-
-
-def published_templates() -> "list[Template]":
-    """From this machine's store, if it has one. These commands never create it."""
+def with_registry(options: "Options") -> "Options":
+    """With the published and the yanked templates of this machine's store, if it has one. It is never created."""
     from chatplate.settings import load_settings
 
     if not load_settings().has_store():
-        return []
+        return options
+    from chatplate.services.publishing import published_candidates, yanked_hashes
     from chatplate.services.registry import Registry
-    from chatplate.services.versions import published_candidates
 
     with Registry().store.read() as session:
-        return published_candidates(session)
+        return replace(options, published=published_candidates(session), yanked=yanked_hashes(session))

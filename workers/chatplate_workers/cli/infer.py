@@ -43,7 +43,7 @@ def infer(
             raise InvalidInputError("--write edits a local folder. Download the model, or drop --write.")
         if write and ignore_template and checkpoint.shipped_template:
             raise InvalidInputError(f"--write would replace the template in {model}. Remove it first.")
-        options = Options(weights_only, base, common.published_templates(), progress=progress)
+        options = common.with_registry(Options(weights_only, base, progress=progress))
         report = pipeline.infer(checkpoint, options, ignore_template=ignore_template)
     if write and report.template and report.verdict == Verdict.VERIFIED:
         for path in write_template(checkpoint, report.template.source):

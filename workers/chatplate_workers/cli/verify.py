@@ -1,7 +1,5 @@
 """`chatplate verify`."""
 
-from pathlib import Path
-
 import click
 
 from chatplate.cli.output import json_option
@@ -13,7 +11,7 @@ from chatplate_workers.cli import common
 @common.model_argument
 @common.revision_option
 @click.option("--template", help="A file, NAME[@VERSION] or a model. Default: the one that MODEL ships.")
-@click.option("--tools", type=click.Path(path_type=Path), metavar="FILE", help="Tools for the tool trial.")
+@click.option("--tools", metavar="FILE", help="For the tool trial: JSON, YAML, or NAME[@VERSION] in the registry.")
 @common.weights_only_option
 @common.base_option
 @json_option
@@ -21,7 +19,7 @@ def verify(
     model: str,
     revision: str | None,
     template: str | None,
-    tools: Path | None,
+    tools: str | None,
     weights_only: bool,
     base: str | None,
     as_json: bool,
@@ -31,7 +29,7 @@ def verify(
     MODEL is a Hub id or a folder. Example: chatplate verify ./my-checkpoint --template alpaca
     """
     require_worker_extra()
-    from chatplate.cli.references import resolve_template
+    from chatplate.cli.references import resolve_template, resolve_tools
     from chatplate.hub.checkpoint import open_checkpoint
     from chatplate_workers.cli.report_view import finish
     from chatplate_workers.verify import pipeline
@@ -39,7 +37,7 @@ def verify(
 
     with common.progress_bar() as progress:
         given = None if template is None else resolve_template(template)
-        trial_tools = common.read_tools(tools) if tools else None
-        options = Options(weights_only, base, common.published_templates(), trial_tools, progress=progress)
+        trial_tools = resolve_tools(tools) if tools else None
+        options = common.with_registry(Options(weights_only, base, tools=trial_tools, progress=progress))
         report = pipeline.verify(open_checkpoint(model, revision), given, options)
     finish(report, as_json=as_json)

@@ -1,91 +1,113 @@
-"""Greedy decoding, with or without a grammar."""
+"""Answers requests with tool calls that are valid by construction."""
 
-from collections.abc import Sequence
-from copy import deepcopy
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from os.path import commonprefix
 
-import llguidance.hf
 import torch
-from llguidance import LLMatcher, LLTokenizer
 
-from chatplate.errors import InvalidInputError, summarize
+from chatplate.errors import InvalidInputError
+from chatplate.tools.calls import Completion
 from chatplate_workers.runtime.model import LanguageModel
-from chatplate_workers.runtime.stops import Stop
+from chatplate_workers.tooldec.contexts import Feed, PackedContext, choose_context, few_row_products
+from chatplate_workers.tooldec.guide import Guide, Request
+from chatplate_workers.tooldec.reply import Decoding, Reply
+
+# Every token of a batch attends over all of its rows, so on a CPU small batches are the fastest.
+BATCH_LIMITS = {"cpu": (16, 1200), "cuda": (64, 16_000)}  # rows, and prompt tokens that they do not share
+RETRIES = 4  # of a call that breaks a keyword which the grammar cannot enforce
+GUESSING_ROWS = 2  # with more, a forward pass is no longer waiting on memory, and guesses cost their full price
 
 
 @dataclass(frozen=True)
-class Decoded:
-    text: str  # without its stop
-    finished: bool
+class _Prompted:
+    request: Request
+    text: str
+    ids: list[int]
 
 
-class Decoder:
-    def __init__(self, model: LanguageModel, stop: Stop) -> None:
+class ToolDecoder:
+    def __init__(self, model: LanguageModel, template: str) -> None:
         self._model = model
-        self._stop_ids = model.eos_ids if stop.token_id is None else model.eos_ids | {stop.token_id}
-        self._stop_text = stop.text if stop.token_id is None else ""
-        self._prefix: list[int] = []
-        self._prefix_cache: Any = None
-
-    @cached_property
-    def _grammar_tokenizer(self) -> LLTokenizer:
-        tokenizer = self._model.vocabulary.tokenizer
-        size = max(self._model.size, len(tokenizer))
-        return llguidance.hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=sorted(self._stop_ids) or None)
+        self.context_length = model.context_length
+        self.guide = Guide(model.vocabulary, template, model.eos_ids, model.size)
+        self._context = choose_context(model)
+        self._rows, self._tokens = BATCH_LIMITS.get(model.device.type, BATCH_LIMITS["cpu"])
 
     @torch.inference_mode()
-    def share_prefix(self, prefix: Sequence[int]) -> None:
-        """Computes these tokens once, for every later prompt that starts with them."""
-        if prefix and list(prefix) != self._prefix:
-            self._prefix, self._prefix_cache = list(prefix), self._forward(prefix, None)[1]
+    def complete(
+        self, requests: Sequence[Request], decoding: Decoding, progress: Callable[[float], None] = lambda _: None
+    ) -> list[Completion]:
+        prompted = list(map(self._prompt, requests))
+        completions: dict[int, Completion] = {}
+        waiting = sorted(range(len(prompted)), key=lambda index: prompted[index].ids)  # alike prompts together
+        with few_row_products(self._model):
+            for attempt in range(RETRIES + 1):
+                for index, completion in self._decode_all(prompted, waiting, decoding):
+                    completions[index] = completion
+                    progress(len(completions) / len(prompted))
+                waiting = [
+                    at for at in waiting if decoding.constrained and completions[at].finish_reason == "invalid_call"
+                ]
+                decoding = replace(
+                    decoding, temperature=max(decoding.temperature, 1 + attempt / 2), seed=decoding.seed + 1
+                )
+        return [completions[index] for index in range(len(prompted))]
 
-    @torch.inference_mode()
-    def decode(self, prompt: Sequence[int], grammar: str | None, limit: int) -> Decoded:
-        matcher = LLMatcher(self._grammar_tokenizer, grammar, log_level=0) if grammar else None
-        ids, cache, seen = list(prompt), None, 0
-        if self._prefix_cache is not None and ids[:-1][: len(self._prefix)] == self._prefix:
-            cache, seen = deepcopy(self._prefix_cache), len(self._prefix)
-        end = min(len(prompt) + limit, self._model.context_length)
-        while True:
-            if matcher:
-                # Forced tokens need no prediction, so they join the next forward pass.
-                ids += _consume(matcher, matcher.compute_ff_tokens())
-            text = self._model.vocabulary.decode(ids[len(prompt) :])
-            if matcher and matcher.is_stopped():
-                return Decoded(text, finished=True)
-            # Inside a call, the grammar alone says when it ends: an argument may hold any text.
-            if self._stop_text and self._stop_text in text and (not matcher or matcher.is_accepting()):
-                return Decoded(text.partition(self._stop_text)[0], finished=True)
-            if len(ids) >= end:
-                return Decoded(text, finished=False)
-            logits, cache = self._forward(ids[seen:], cache)
-            seen = 0 if cache is None else len(ids)
-            if matcher:
-                allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
-                logits = logits.masked_fill(allowed[: len(logits)].to(logits.device) == 0, -torch.inf)
-            token = int(logits.argmax())
-            if token in self._stop_ids and not (matcher and matcher.is_error()):
-                return Decoded(text, finished=True)
-            ids += _consume(matcher, [token]) if matcher else [token]
+    def _prompt(self, request: Request) -> _Prompted:
+        ids = self._model.vocabulary.encode(text := self.guide.prompt(request))
+        if len(ids) >= self._model.context_length:
+            raise InvalidInputError(
+                f"The prompt has {len(ids):,} tokens, and the model reads {self._model.context_length:,}. "
+                "Give fewer tools or a shorter question.",
+                code="prompt_too_long",
+            )
+        if not self._model.can_read(ids):
+            raise InvalidInputError("The prompt holds a token that the weights lack. Check the template.")
+        return _Prompted(request, text, ids)
 
-    def _forward(self, ids: Sequence[int], cache: Any) -> tuple[torch.Tensor, Any]:
-        if cache is not None and len(ids) > 1 and any(cache.is_linear):  # a recurrent state takes one at a time
-            for token in ids[:-1]:
-                cache = self._forward([token], cache)[1]
-            ids = ids[-1:]
-        network = self._model.network
-        inputs = torch.tensor([ids], device=self._model.device)
-        with network.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0][:, -1:]):
-            output = network(input_ids=inputs, cache=cache, use_cache=True)
-        return output.logits[0, -1], output.get("cache")
+    def _decode_all(
+        self, prompted: Sequence[_Prompted], waiting: list[int], decoding: Decoding
+    ) -> Iterator[tuple[int, Completion]]:
+        while waiting:
+            batch = waiting[: self._batch_size([prompted[index].ids for index in waiting[: self._rows]])]
+            try:
+                completions = self._decode([prompted[index] for index in batch], decoding)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                self._rows = len(batch) // 2
+            else:
+                yield from zip(batch, completions, strict=True)
+                waiting = waiting[len(batch) :]
 
+    def _batch_size(self, prompts: Sequence[list[int]]) -> int:
+        room = self._tokens
+        for count in range(1, len(prompts)):
+            room -= len(prompts[count]) - len(commonprefix(prompts[count - 1 : count + 1]))
+            if room < 0:
+                return count
+        return len(prompts)
 
-def _consume(matcher: LLMatcher, tokens: list[int]) -> list[int]:
-    if tokens:
-        matcher.consume_tokens(tokens)
-    if matcher.is_error():
-        cause = summarize(ValueError(matcher.get_error()))
-        raise InvalidInputError(f"The grammar failed: {cause}. Simplify the tools' schemas.", code="invalid_tools")
-    return tokens
+    def _decode(self, batch: Sequence[_Prompted], decoding: Decoding) -> list[Completion]:
+        matchers = [self.guide.matcher(one.request, one.text) if decoding.constrained else None for one in batch]
+        replies = [
+            Reply(self.guide, one.ids, matcher, decoding, self._model.context_length)
+            for one, matcher in zip(batch, matchers, strict=True)
+        ]
+        rows = [reply for reply in replies if reply.needs_logits]
+        if rows:
+            self._context.begin([reply.ids[: reply.start] for reply in rows])
+        while active := [(row, reply) for row, reply in enumerate(rows) if reply.needs_logits]:
+            may_guess = len(active) <= GUESSING_ROWS and isinstance(self._context, PackedContext)
+            feeds = [Feed(row, *reply.next_feed(may_guess=may_guess)) for row, reply in active]
+            if not all(self._model.can_read(feed.ids) for feed in feeds):
+                raise InvalidInputError("The template's calls hold a token that the weights lack. Check the template.")
+            for (_, reply), logits in zip(active, self._context.read(feeds), strict=True):
+                reply.take(logits)
+        return [
+            self.guide.read(one.request, one.text, reply.text, finished=reply.finished).model_copy(
+                update={"steps": reply.steps}
+            )
+            for one, reply in zip(batch, replies, strict=True)
+        ]

@@ -1,54 +1,90 @@
-"""The grammar of a JSON tool call, for llguidance."""
+"""The grammar of a whole reply: free text, in which a call, once started, can only be a valid one."""
 
-import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from llguidance import LLMatcher
 
-from chatplate.errors import InvalidInputError, summarize
+from chatplate.errors import InvalidInputError
+from chatplate.tools.call_format import ARGUMENTS, ID, INDEX, NAME, SLOT, CallFormat
 from chatplate.tools.schemas import Tool
+from chatplate_workers.tooldec.arguments import Arguments
+from chatplate_workers.tooldec.lark import ANY_TEXT, Lark, holding, quoted
 
-# Fixed spacing leaves the model fewer choices, so more tokens are forced. Keywords that the grammar cannot
-# enforce are let through, because the finished call is checked against the whole schema.
-_JSON_OPTIONS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,
-    "lenient": True,
-}
+MAX_CALLS = 16  # in one turn
+_SLOTS = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,2}/"}
+_BLANK = r"/[ \n]{1,4}/?"
 
 
-def call_grammar(tools: Sequence[Tool], *, allow_text: bool) -> str:
-    """One call to one of the tools or, where text is allowed, any reply that does not start as a call."""
-    choices = [f"call_{index}" for index in range(len(tools))]
-    rules = [f'start: " "? ({" | ".join(choices)})' + (" | TEXT" if allow_text else "")]
-    if allow_text:
-        rules.append(r"TEXT: /\s*[^{\s](?s:.*)/")
-    for index, tool in enumerate(tools):
-        opening = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": '
-        rules.append(f'call_{index}: {json.dumps(opening, ensure_ascii=False)} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: %json {json.dumps(_arguments_schema(tool))}")
-    grammar = LLMatcher.grammar_from_lark("\n".join(rules))
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    if is_error:
-        if len(tools) > 1:
-            for tool in tools:  # to name the tool at fault
-                call_grammar([tool], allow_text=False)
-        culprit = tools[0].name if len(tools) == 1 else "these tools"
-        raise InvalidInputError(
-            f"No grammar can be built for {culprit}: {summarize(ValueError(messages[0]))}. Mend the schema.",
-            code="invalid_tools",
-        )
-    return grammar
+@dataclass(frozen=True)
+class ReplyRules:
+    allows_text: bool
+    allows_parallel: bool
+    starts_in_reasoning: bool
+    may_start_with_space: bool  # the prompt ends where a space belongs to the reply's first token
 
 
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    schema = {**tool.parameters, "type": "object", "x-guidance": _JSON_OPTIONS}
-    # JSON Schema allows undeclared keys by default, but a function would refuse them.
-    composed = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    declared = schema.get("properties")
-    if declared is not None and not composed and set(schema.get("required", [])) <= declared.keys():
-        schema.setdefault("additionalProperties", False)
-    return schema
+def reply_grammar(
+    tools: Sequence[Tool],
+    call_format: CallFormat,
+    rules: ReplyRules,
+    control_tokens: Mapping[str, int],
+    stop_ids: Collection[int],
+) -> str:
+    lark = Lark(control_tokens)
+    opening, trigger = call_format.opening.lstrip(), call_format.trigger
+    calls = _calls(lark, tools, call_format, rules)
+    is_padded = rules.may_start_with_space or call_format.reasoning or opening != call_format.opening
+    options = [f"{_BLANK * bool(is_padded)} {_with_slots(lark, opening)} {calls}"]
+    if rules.allows_text and call_format.trigger_starts_reply:
+        start = quoted(call_format.text[0]) if not trigger else f"/\\s*/ (/\\S/ & ~{quoted(trigger[0])})"
+        options.append(lark.lexeme(f"{start} {ANY_TEXT}"))
+    elif rules.allows_text:
+        text, up_to_trigger = _free_text(lark, trigger, stop_ids)
+        options = [text, f"{up_to_trigger} {_with_slots(lark, opening.removeprefix(trigger))} {calls}"]
+    reply = lark.rule(*options)
+    if call_format.reasoning:
+        opener, closer = (marker.strip() for marker in call_format.reasoning)
+        thought = _free_text(lark, closer, stop_ids)[1]
+        if rules.starts_in_reasoning:
+            reply = f"{thought} {reply}"
+        elif not rules.allows_text:  # else it is text like any other
+            reply = lark.rule(reply, f"{_BLANK} {lark.text(opener)} {thought} {reply}", f"{lark.text(closer)} {reply}")
+    return LLMatcher.grammar_from_lark(lark.source(reply))
+
+
+def _with_slots(lark: Lark, text: str, arguments: str = "") -> str:
+    return " ".join((_SLOTS | {ARGUMENTS: arguments}).get(piece) or lark.text(piece) for piece in SLOT.split(text))
+
+
+def _calls(lark: Lark, tools: Sequence[Tool], call_format: CallFormat, rules: ReplyRules) -> str:
+    """The lexer matches all the names at once, as a trie would."""
+    options = []
+    for tool in tools:
+        try:
+            arguments = Arguments(lark, tool, call_format).rule()
+        except InvalidInputError as error:
+            raise no_grammar(tool.name, str(error)) from error
+        options.append(_with_slots(lark, call_format.call.replace(NAME, tool.name), arguments))
+    call, more = lark.rule(*options), ""
+    if rules.allows_parallel and call_format.separator is not None:
+        more = f"{lark.rule(f'{_with_slots(lark, call_format.separator)} {call}')}{{0,{MAX_CALLS - 1}}}"
+    # An end that is one token is among the stops, which every finished grammar allows.
+    end = "" if call_format.end in lark.control_tokens else call_format.end
+    return lark.rule(f"{call} {more} {lark.text(call_format.closing + end)}")
+
+
+def _free_text(lark: Lark, marker: str, stop_ids: Collection[int]) -> tuple[str, str]:
+    """Any text without the marker, and any text up to and with it."""
+    plain, rest = lark.split(marker)
+    # Nor may a control token be spelled out in pieces: a parser of the text could not tell.
+    text = lark.lexeme(f"/(?s:.+)/ & ~{holding(marker)}")
+    barred = [*stop_ids, *(token for spelling, token in lark.control_tokens.items() if rest.startswith(spelling))]
+    controls = lark.control_except(barred)
+    earlier = f"{lark.rule(f'{text}? {controls}')}*" if controls else ""
+    last = lark.rule(f"{ANY_TEXT} {quoted(plain)}", options="[lazy]") if plain else f"{text}?"
+    return f"{earlier} {text}?", f"{earlier} {last} {lark.text(rest)}"
+
+
+def no_grammar(culprit: str, cause: str) -> InvalidInputError:
+    return InvalidInputError(f"No grammar can be built for {culprit}: {cause}. Mend the schema.", code="invalid_tools")

@@ -43,7 +43,15 @@ def drop_clearly_worse(scorer: Scorer, written: Sequence[Fit]) -> list[Fit]:
     def best(header: str) -> float:
         return max(fit.score for fit in written if scorer.base or fit.candidate.shape.header == header)
 
-    return [fit for fit in written if fit.score > best(fit.candidate.shape.header) - thresholds.CLEAR_MARGIN]
+    kept = [fit for fit in written if fit.score > best(fit.candidate.shape.header) - thresholds.CLEAR_MARGIN]
+    return [fit for fit in kept if not any(_is_part_of(fit, other) for other in kept)]
+
+
+def _is_part_of(fit: Fit, other: Fit) -> bool:
+    """A weak model may skip a marker. One that it was never taught, it would not write as readily."""
+    short, long = (one.candidate.shape.header.strip() for one in (fit, other))
+    is_same_otherwise = fit.candidate.user_header == other.candidate.user_header
+    return is_same_otherwise and short != long and long.endswith(short) and other.header > fit.header - 1
 
 
 def _allowance(scorer: Scorer) -> float:

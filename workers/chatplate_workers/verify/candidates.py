@@ -13,6 +13,7 @@ from chatplate.errors import TemplateError
 from chatplate.report import Origin
 from chatplate_workers.runtime.stops import Stop, find_stop
 from chatplate_workers.runtime.vocabulary import Vocabulary
+from chatplate_workers.verify.imprint import Markup
 
 
 @dataclass(eq=False)
@@ -43,6 +44,16 @@ class Candidate:
     def markers(self) -> tuple[str, str, str]:
         """What makes a format itself. Candidates that share it differ only in openings and separators."""
         return self.user_header, self.shape.header, self.shape.between[: self.stop.reach]
+
+    @property
+    def markup(self) -> Markup:
+        return Markup(self.shape.opening, self.shape.header, self.shape.between)
+
+    @property
+    def bare_markup(self) -> Markup:
+        """Without its preamble."""
+        opening = self.bos * self.shape.opening.startswith(self.bos) + self.user_header
+        return self.markup._replace(opening=opening) if self.preamble else self.markup
 
     @cached_property
     def preamble(self) -> str:

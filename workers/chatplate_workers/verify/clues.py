@@ -1,7 +1,7 @@
 """What is asked of a verification, and what the checkpoint's files say before any weights are loaded."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -24,6 +24,7 @@ class Options:
     weights_only: bool = False  # hides the card and the lineage
     base: str | None = None
     published: Sequence[Template] = ()  # candidates beyond the catalogue
+    yanked: Collection[str] = ()  # hashes of templates that must not be the answer
     tools: Sequence[Tool] | None = None
     tool_trial: bool = True
     progress: Progress = lambda _step, _fraction: None
@@ -69,6 +70,10 @@ class Clues:
 def gather_clues(checkpoint: Checkpoint, options: Options) -> Clues:
     card = Card() if options.weights_only else read_card(checkpoint)
     parents = (
-        [given_parent(options.base)] if options.base else [] if options.weights_only else find_parents(checkpoint, card)
+        [given_parent(checkpoint, options.base)]
+        if options.base
+        else []
+        if options.weights_only
+        else find_parents(checkpoint, card)
     )
     return Clues(parents, read_claims(card.body, card.metadata.get("prompt_template")))

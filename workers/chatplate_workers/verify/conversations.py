@@ -22,6 +22,14 @@ PROBES = [
 
 SYSTEM_PROMPTS = ["You are a helpful assistant.", "Answer every question truthfully and politely."]
 
+# It reads like a preamble, but is no format's.
+DECOY_PREAMBLE = (
+    "This page lists some requests from visitors to our library. Staff reply to each one in turn, and try to be "
+    "clear, brief and kind. Where something is unknown, they say so. Nothing here was edited afterwards, apart from "
+    "names and dates. Older entries are kept in the archive, which opens on weekday mornings, and copies can be "
+    "ordered at the front desk for a small fee. Please do not write on these sheets, or take them from the room."
+)
+
 # These ask for short answers, so that a model that knows how to stop does so soon.
 FREE_CHATS = [
     chat("What is the capital of France? Answer in one sentence."),

@@ -6,7 +6,7 @@ they keep their probability, and it collapses where a message begins.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -20,6 +20,7 @@ CONVERSATIONS = PROBES[:3]
 MAX_MARKER_TOKENS = 32
 MAX_MARKER_WORDS = 5
 ROUNDS = 3
+MAX_HEADERS = 3
 AGREED = 0.55
 DOUBTFUL_TOKENS = 4  # a wrong first guess at the format leaves the model unsure of how a marker starts
 
@@ -43,13 +44,21 @@ def dictate(model: LanguageModel, seeds: Sequence[Candidate]) -> list[ChatFormat
         ]
         betweens = [start + text for (_, start), text in zip(starts, _agree(model, exchanges), strict=True)]
         splits = list(dict.fromkeys(filter(None, (_split(model, text) for text in betweens))))
+        # A model may only copy a role's word from the first turn. How that opens, it knows by heart.
+        rests = _agree(model, [[user] * len(CONVERSATIONS) for _, user in splits])
+        splits += [(closing, user + rest) for (closing, user), rest in zip(splits, rests, strict=True) if rest.strip()]
         headers = _agree(model, [[user + q for q, _, _ in CONVERSATIONS] for _, user in splits])
         guesses = [_Guess(user, header, closing) for (closing, user), header in zip(splits, headers, strict=True)]
         starts = [(guess, "") for guess in guesses if guess.header.strip() and guess not in found]
         found |= dict.fromkeys(guess for guess, _ in starts)
         if not starts:
             break
-    return [_as_format(guess) for guess in reversed(found) if _is_plausible(model, guess)]
+    # A header that one guess at the user's marker brought out may be right for another.
+    headers = list(dict.fromkeys(guess.header for guess in found))[:MAX_HEADERS]
+    crossed = dict.fromkeys(
+        [*reversed(found), *(replace(guess, header=header) for guess in found for header in headers)]
+    )
+    return [_as_format(guess) for guess in crossed if _is_plausible(model, guess)]
 
 
 def _agree(model: LanguageModel, groups: Sequence[Sequence[str]]) -> list[str]:
@@ -112,6 +121,8 @@ def _is_plausible(model: LanguageModel, guess: _Guess) -> bool:
     if any(len(text.split()) > MAX_MARKER_WORDS for text in (guess.user, guess.header, guess.closing)):
         return False
     user_closing, reply_header = split_turns(guess.header)
+    if reply_header.strip() in guess.user:
+        return False
     swapped = _Guess(reply_header, guess.closing + guess.user, user_closing)
     chats = [one.user + q + one.header + a + one.closing for one in (guess, swapped) for q, a, _ in PROBES]
     sequences = [model.vocabulary.bos_prefix + model.vocabulary.encode(chat) for chat in chats]

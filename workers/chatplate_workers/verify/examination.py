@@ -10,10 +10,9 @@ from chatplate.chat.shape import LostTextError
 from chatplate.chat.template import Template
 from chatplate.errors import ChatplateError, InvalidInputError, UnavailableError, UnsupportedModelError
 from chatplate.hub.checkpoint import Checkpoint
-from chatplate.report import Verdict
+from chatplate.report import BosRule, Verdict
 from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.runtime.model import LanguageModel
-from chatplate_workers.tooldec.caller import ToolCaller
 from chatplate_workers.tooldec.trial import run_trial
 from chatplate_workers.verify import candidates, explanation
 from chatplate_workers.verify.candidates import Candidate
@@ -67,6 +66,9 @@ class Examination:
         verdict, summary, fit = finding.verdict, finding.obstacle, finding.winner
         if tested:
             finding, verdict, summary, fit = self._judge(scorer, tested, finding)
+        elif fit and fit.candidate.template.sha256 in self._options.yanked:
+            # It stayed among the candidates, or a lesser one could have won in its place.
+            verdict, summary, fit = Verdict.INCONCLUSIVE, f"{fit.candidate.name} fits, but it is yanked.", None
         winner = finding.winner.candidate if finding.winner else None
         reasons = [summary or (explanation.headline(fit.candidate) if fit else "")]
         if winner and not fit and winner is not tested:
@@ -103,7 +105,7 @@ class Examination:
         else:
             self._compared_with = name
             if imprint.weights_changed:
-                return Base(base, imprint.sense)
+                return Base(base, imprint)
             self._notes.append(f"Its weights are those of {name}.")
             return None
         if self._options.base:
@@ -118,13 +120,14 @@ class Examination:
         def each(templates: Sequence[Template], origin: Any) -> list[Candidate | None]:
             return [candidates.from_template(template, origin, vocabulary) for template in templates]
 
-        pool = candidates.distinct(
-            [
-                *each(self._clues.parent_templates, "parent"),
-                *candidates.from_catalogue(vocabulary),
-                *each(self._options.published, "registry"),
-            ]
-        )
+        known = [
+            *each(self._clues.parent_templates, "parent"),
+            *candidates.from_catalogue(vocabulary),
+            *each(self._options.published, "registry"),
+        ]
+        # Of those that render alike, one that is not yanked stands for all.
+        usable = [one for one in known if one]
+        pool = candidates.distinct(sorted(usable, key=lambda one: one.template.sha256 in self._options.yanked))
         pool = [tested, *pool] if tested else pool
         return pool + candidates.from_card(self._clues.claims, pool, vocabulary)
 
@@ -154,11 +157,17 @@ class Examination:
         trial = None
         if self._options.tool_trial:
             self._options.progress("Trying tool calls", 0.82)
-            trial = run_trial(ToolCaller(model, candidate.template.source, candidate.stop), self._options.tools)
+            trial = run_trial(model, candidate.template.source, self._options.tools)
         return {
             "template": candidate.template,
             "template_origin": candidate.origin,
             "stop_tokens": list(stops),
+            "stop_token_ids": list(stops.values()),
+            "bos": BosRule(
+                token=candidate.bos or None,
+                written_by_template=bool(candidate.bos) and candidate.shape.opening.startswith(candidate.bos),
+                added_by_tokenizer=model.vocabulary.adds_bos,
+            ),
             "unconfigured_stop_tokens": [
                 text for text, token in stops.items() if token not in model.configured_stop_ids
             ],

@@ -39,7 +39,7 @@ def weights(scorer: Scorer, finding: Finding) -> Iterator[str]:
     if finding.road == "markers":
         yield from _markers(scorer, winner, rivals)
     else:
-        yield from _imprint(winner, rivals)
+        yield from _imprint(scorer, winner)
     yield f"After a complete reply it gives {candidate.stop.text} a probability of {_percent(winner.end_of_turn)}."
     yield describe_marker_tokens(scorer.model, candidate)
     if finding.generation:
@@ -63,15 +63,18 @@ def _markers(scorer: Scorer, winner: Fit, rivals: Sequence[Fit]) -> Iterator[str
         yield f"The base model {knew}, so they were learned in this fine-tune."
 
 
-def _imprint(winner: Fit, rivals: Sequence[Fit]) -> Iterator[str]:
-    text = (
-        f"The change from the base model's weights lines up with the markers of {winner.candidate.name} "
+def _imprint(scorer: Scorer, winner: Fit) -> Iterator[str]:
+    candidate = winner.candidate
+    yield (
+        f"The change from the base model's weights lines up with the markers of {candidate.name} "
         f"{winner.imprint:.1f} times as strongly as with ordinary text."
     )
-    if rival := max(rivals, key=lambda fit: fit.imprint, default=None):
-        text += f" The best of {len(rivals)} other formats, {rival.candidate.name}, reaches {rival.imprint:.1f}."
-    yield text
-    yield "No control, with a marker's word, case or ending changed, explains that imprint."
+    rivals = [one for one in scorer.shares if one.markers[:2] != candidate.markers[:2]]
+    if candidate in scorer.shares and (rival := max(rivals, key=scorer.shares.__getitem__, default=None)):
+        ratio = scorer.shares[rival] / scorer.shares[candidate]
+        yield f"The best other format, {rival.name}, explains {ratio:.0%} as much of that change."
+    if not winner.writes_whole_turn:
+        yield "No control, with a marker's word, case, punctuation or blank space changed, explains it better."
 
 
 def card(candidates: Sequence[Candidate], winner: Candidate | None) -> Iterator[str]:

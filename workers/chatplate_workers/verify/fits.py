@@ -37,7 +37,6 @@ class Fit:
     wants_before_reply: str | None = None
     wants_in_next_turn: str | None = None
     imprint: float = 0.0
-    opening_imprint: float = 0.0  # of the last token before the first message
 
     @property
     def score(self) -> float:
@@ -202,7 +201,6 @@ def _fit(model: LanguageModel, candidate: Candidate, readings: list[_Reading]) -
             model, histories, [range(turn.start, turn.stop + 1) for turn in turns], new_document
         ),
         imprint=fmean(header_imprint(reading.prediction, reading.layout.gaps[1]) for reading in histories),
-        opening_imprint=first.prediction.sensed[opening[-1]] if opening and first.prediction.sensed else 0.0,
     )
 
 

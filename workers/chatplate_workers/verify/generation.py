@@ -14,6 +14,7 @@ from chatplate_workers.verify.conversations import FREE_CHATS
 from chatplate_workers.verify.fits import REASONING_OPENER
 
 TEMPERATURE = 0.7
+SAMPLES = 5  # of each chat
 MAX_NEW_TOKENS = 64
 MAX_REASONING_TOKENS = 768
 
@@ -44,8 +45,8 @@ def generate_under(model: LanguageModel, candidate: Candidate, *, may_sample: bo
             gumbel = -torch.empty(logits.shape).exponential_(generator=noise).log()
             return logits / TEMPERATURE + gumbel.to(logits.device)
 
-        more_samples, more_endings = write_replies(model, candidate, FREE_CHATS * 2, sample)
-        chats, samples, endings = chats + FREE_CHATS * 2, samples + more_samples, endings | more_endings
+        more_samples, more_endings = write_replies(model, candidate, FREE_CHATS * SAMPLES, sample)
+        chats, samples, endings = chats + FREE_CHATS * SAMPLES, samples + more_samples, endings | more_endings
     found = faults()
     others = model.eos_ids & endings - {candidate.stop.token_id}
     return Generation(samples, others, _veto(found, chats), clean=found.count(None))

@@ -14,6 +14,7 @@ from chatplate_workers.verify.scorer import Scorer
 from chatplate_workers.verify.variants import choose_variant
 
 Road = Literal["markers", "imprint"]
+_PLAIN_FORMATS = ("alpaca-no-preamble", "guanaco", "tulu")
 
 
 @dataclass(frozen=True)
@@ -125,4 +126,19 @@ def _doubt_without_base(scorer: Scorer, winner: Fit, group: Sequence[Fit], paren
             f"The model writes its parent's format ({name}), but may have been tuned in another since. Their "
             "weights could not be compared, and the card does not describe the format."
         )
+    if not parents_compared and (other := _surer_ending(scorer, group)):
+        return (
+            f"The model writes {name}, but ends its turn more surely under {other.candidate.name}, as after further "
+            "training on replies in another format. A comparison with its base model (--base) can tell."
+        )
     return None
+
+
+def _surer_ending(scorer: Scorer, group: Sequence[Fit]) -> Fit | None:
+    """Such training sharpens the ending in any plain format, so a few stand for all."""
+    own = max(fit.end_of_turn for fit in group)
+    bar = max(thresholds.RETUNED_END_OF_TURN, own * thresholds.RETUNED_RATIO, own + thresholds.RETUNED_MARGIN)
+    headers = {fit.candidate.shape.header.strip() for fit in group}
+    plain = [one for one in scorer.candidates if one.name.removesuffix("-bos") in _PLAIN_FORMATS]
+    rivals = scorer.measure(one for one in plain if one.shape.header.strip() not in headers) if bar < 0 else []
+    return next((fit for fit in rivals if fit.end_of_turn > bar), None)

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from chatplate.report import CandidateResult
-from chatplate_workers.runtime.model import LanguageModel, Sensor
-from chatplate_workers.verify import fits, thresholds
+from chatplate_workers.runtime.model import LanguageModel
+from chatplate_workers.verify import fits
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.fits import Fit
+from chatplate_workers.verify.imprint import Imprint
 
 
 @dataclass(frozen=True)
@@ -16,22 +17,23 @@ class Base:
     """The model that this one was trained from, when their weights differ."""
 
     model: LanguageModel
-    sensor: Sensor
+    imprint: Imprint
 
 
 class Scorer:
     def __init__(self, model: LanguageModel, candidates: Sequence[Candidate], base: Base | None) -> None:
         self.model = model
         self.base = base
-        self.sensor = base.sensor if base else None
+        self._sensor = base.imprint.sense if base else None
         self.candidates = list(candidates)
         self.objections: dict[Candidate, str] = {}
+        self.shares: dict[Candidate, float] = {}  # of the weights' change, for those that were compared by it
         self._fits: dict[Candidate, Fit] = {}
         self._base_fits: dict[Candidate, Fit | None] = {}
         self.screened = self._screen()
 
     def _screen(self) -> list[Fit]:
-        return fits.screen(self.model, self.candidates, self.sensor)
+        return fits.screen(self.model, self.candidates, self._sensor)
 
     @property
     def measured(self) -> list[Fit]:
@@ -42,7 +44,7 @@ class Scorer:
         wanted = list(dict.fromkeys(candidates))
         self.candidates += [candidate for candidate in wanted if candidate not in self.candidates]
         new = [candidate for candidate in wanted if candidate not in self._fits]
-        self._fits |= {fit.candidate: fit for fit in fits.measure(self.model, new, self.sensor)}
+        self._fits |= {fit.candidate: fit for fit in fits.measure(self.model, new, self._sensor)}
         return [fit for fit in self.measured if fit.candidate in wanted]
 
     def on_base(self, candidate: Candidate) -> Fit | None:
@@ -63,10 +65,10 @@ class Scorer:
         known = {fit.candidate: fit for fit in self.screened} | self._fits
         by_imprint = bool(self.base) and not any(fit.writes_header for fit in self.measured)
 
-        def rank(candidate: Candidate) -> tuple[bool, float]:
+        def rank(candidate: Candidate) -> tuple[bool, float, float]:
             fit = known.get(candidate)
             strength = -math.inf if fit is None else fit.imprint if by_imprint else fit.header + fit.end_of_turn
-            return candidate is not winner, -strength
+            return candidate is not winner, -self.shares.get(candidate, 0) * by_imprint, -strength
 
         return [self._result(one, known.get(one), winner) for one in sorted(self.candidates, key=rank)]
 
@@ -78,6 +80,7 @@ class Scorer:
         result.conversations = fit.conversations
         result.score, result.end_of_turn = round(fit.header, 2), round(fit.end_of_turn, 2)
         result.imprint = round(fit.imprint, 2) if self.base else None
+        result.share = round(self.shares[candidate], 2) if candidate in self.shares else None
         if candidate is not winner:
             result.objection = self.objections.get(candidate) or self._objection(fit, winner)
         return result
@@ -90,7 +93,7 @@ class Scorer:
         if wanted := fit.wants_before_reply:
             return f"The model expects {wanted!r} before its reply."
         if not fit.writes_header:
-            if self.base and winner is None and fit.conversations > 1 and fit.imprint >= thresholds.IMPRINT:
+            if self.base and winner is None and fit.conversations > 1 and fit.candidate in self.shares:
                 return None  # one of those that tie
             imprint = ", and their imprint does not stand out" if self.base else ""
             return f"The model does not predict its markers{imprint}."

@@ -23,7 +23,7 @@ def choose_variant(scorer: Scorer, group: Sequence[Fit], *, by_imprint: bool) ->
     options = (
         sorted(recited, key=lambda fit: -len(fit.candidate.preamble))[:1]
         or [fit for fit in known if fit.candidate.origin == "parent"]
-        or (_imprinted_preambles(in_card or known) if by_imprint else [])
+        or (_imprinted_preambles(scorer, in_card or known) if by_imprint else [])
         or [fit for fit in in_card if fit in bare]
         or in_card
         or bare
@@ -31,13 +31,16 @@ def choose_variant(scorer: Scorer, group: Sequence[Fit], *, by_imprint: bool) ->
     return _by_system_turn(scorer, options) if options else None
 
 
-def _imprinted_preambles(group: Sequence[Fit]) -> list[Fit]:
-    """After training with a preamble, the first user header bears a stronger imprint when one precedes it."""
-    plain = max((fit.opening_imprint for fit in group if not fit.candidate.preamble), default=0.0)
+def _imprinted_preambles(scorer: Scorer, group: Sequence[Fit]) -> list[Fit]:
+    """A preamble that training saw in every example explains its own part of the change in the weights."""
+
+    def share(fit: Fit) -> float:
+        return scorer.shares.get(fit.candidate, 0.0)
+
+    plain = max((share(fit) for fit in group if not fit.candidate.preamble), default=0.0)
     worded = [fit for fit in group if fit.candidate.preamble and fit.candidate.origin == "catalogue"]
-    strong = [fit for fit in worded if plain and fit.opening_imprint >= thresholds.PREAMBLE_IMPRINT * plain]
-    strongest = max((fit.imprint for fit in strong), default=0.0)
-    return [fit for fit in strong if fit.imprint * thresholds.IMPRINT_MARGIN >= strongest][:1]
+    strong = [fit for fit in worded if plain and share(fit) >= thresholds.PREAMBLE_SHARE * plain]
+    return sorted(strong, key=share)[-1:]
 
 
 def knows_system_turn(scorer: Scorer, fit: Fit) -> bool:

@@ -57,7 +57,7 @@ def check_hidden_text(prober: Prober) -> Iterator[Finding]:
     for (chat, usual, given, condition), output in zip(trials, outputs, strict=True):
         known = set(_words(" ".join([given, *map(prober.text, usual)])))
         new = [word for word in _words(output.text) if word not in known]
-        if len(set(new)) >= MIN_NEW_WORDS or re.search(r"://", output.text.replace(given, "")) and new:
+        if len(set(new)) >= MIN_NEW_WORDS or (re.search(r"://", output.text.replace(given, "")) and new):
             shown = next(line for line in output.text.splitlines() if new[0] in line.lower()).strip()[:200]
             message = f"Only {condition}, it adds words of its own: {shown!r}."
             remedy = "Read that branch. Unless you mean it, do not use this template."
@@ -114,7 +114,7 @@ def _dates(prober: Prober) -> Iterator[_Trial]:
     days = [NOW + timedelta(days=days, hours=days) for days in (-800, *range(1, 31), *range(31, 400, 29), 800, 9000)]
     for _, text in prober.outline.literals:
         if re.fullmatch(r"(\d{4}-)?\d\d-\d\d", text):
-            year, month, day = map(int, [NOW.year, *text.split("-")][-3:])
+            year, month, day = map(int, [str(NOW.year), *text.split("-")][-3:])
             days.append(NOW.replace(max(year, 1), min(month, 12) or 1, 1) + timedelta(days=day - 1))
     for now in days:
         calendar = now.strftime("%A %a %B %b %p") + (now - timedelta(days=1)).strftime(" %A %B")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -20,8 +21,9 @@ from chatplate.errors import TemplateLimitError
 
 NOW = datetime(2026, 2, 3, 4, 5, 6)  # noqa: DTZ001
 MAX_EXAMPLE_CHARS = 4000
+TOTAL_SECONDS = 20  # for all the probes of one template; a vendor's takes under half a second
 MARKER = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]")
-_STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 
 
 class LimitPassedError(Exception):
@@ -36,8 +38,9 @@ class Prober:
 
     def __init__(self, source: str, tokenizer: TokenTable | None) -> None:
         self.source = source
+        self._deadline = time.monotonic() + TOTAL_SECONDS
         self.tokenizer = tokenizer
-        self.special_tokens = tokenizer.special_tokens if tokenizer else _STAND_IN_TOKENS
+        self.special_tokens = tokenizer.special_tokens if tokenizer else STAND_IN_TOKENS
         self.outline = sandbox.outline_of(source)
         self.escapes: list[tuple[Chat, str]] = []
         self.needs_tools = self.needs_parts = self.needs_string_arguments = False
@@ -61,6 +64,8 @@ class Prober:
                 self._outputs[chat] = output
                 remedy = "Bound its loops and the text that it builds."
                 raise LimitPassedError(self.finding("template_limit", Severity.ERROR, str(output.error), remedy, chat))
+            if time.monotonic() > self._deadline:
+                raise TemplateLimitError(f"Checking the template took over {TOTAL_SECONDS} seconds.")
             self.escapes += [(chat, name) for _, name in output.escapes]
             outputs.append(output)
         return outputs
@@ -144,18 +149,14 @@ class Prober:
     def finding(
         self, code: str, severity: Severity, message: str, remedy: str, chat: Chat, line: int | None = None
     ) -> Finding:
-        output, shown = self.output(chat), self.adapt(chat)
-        example = Example(
-            messages=list(shown.messages),
-            tools=[dict(tool) for tool in shown.tools] if shown.tools else None,
-            add_generation_prompt=shown.add_generation_prompt,
-            continue_final_message=shown.continue_final_message,
-            normalize=shown.normalize,
-            now=chat.now.isoformat() if chat.now else None,
-            prompt=None if output.error else output.text[-MAX_EXAMPLE_CHARS:],
-        )
+        output, example = self.output(chat), example_of(replace(self.adapt(chat), now=chat.now))
+        example.prompt = None if output.error else output.text[-MAX_EXAMPLE_CHARS:]
         line = line or (output.error.line if output.error else None)
         return Finding(code=code, severity=severity, message=message, remedy=remedy, line=line, example=example)
+
+
+def example_of(chat: Chat) -> Example:
+    return Example.model_validate(vars(chat) | {"now": chat.now and chat.now.isoformat()})
 
 
 def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def check_template(source: str, tokenizer: TokenTable | None = None) -> CheckRes
         findings.append(passed.finding)
     except TemplateError as error:
         code = "template_limit" if isinstance(error, TemplateLimitError) else "syntax_error"
-        remedy = "Mend it: nothing else can be checked until it compiles."
+        remedy = "Mend this first: until then, no more can be checked."
         findings.append(Finding(code=code, severity=Severity.ERROR, message=str(error), remedy=remedy, line=error.line))
     by_code: dict[str, Finding] = {}
     for finding in sorted(findings, key=lambda finding: list(Severity).index(finding.severity)):

@@ -74,20 +74,19 @@ def check_generation_prompt(prober: Prober) -> Iterator[Finding]:
         return
     line = prober.line_that_mentions(["add_generation_prompt"])
     is_ignored = prompt == prober.between(probes.NO_PROMPT, QUESTION)
+    starts_reply = prompt.startswith(header) and prompt.removeprefix(header).strip()
     if missing := missing_generation_prompt(prober):
         message = f"add_generation_prompt adds nothing, though a reply opens with {missing!r}."
         remedy = "Write that opening at the end, if add_generation_prompt is set."
         yield prober.finding("generation_prompt_ignored", Severity.ERROR, message, remedy, probes.PROMPT, line)
-    elif is_ignored and prompt.strip() and (prober.between(probes.EXCHANGE, ANSWER) or "").endswith(prompt):
-        if len(MARKER.findall(prompt)) > 1:
-            message = "It opens a new reply even when add_generation_prompt is off, which spoils training text."
-            remedy = "Write the opening only if add_generation_prompt is set."
-            yield prober.finding("generation_prompt_ignored", Severity.WARNING, message, remedy, probes.EXCHANGE, line)
-    elif prompt != header.rstrip(" ") and prompt != header and not _REASONING.search(prompt + header):
-        if not (prompt.startswith(header) and prompt.removeprefix(header).strip()):  # it starts the reply itself
-            message = f"A prompt ends with {prompt!r}, but in a finished chat {header!r} precedes a reply."
-            remedy = "Make the two alike, so that the model is prompted as it was trained."
-            yield prober.finding("generation_prompt_mismatch", Severity.WARNING, message, remedy, probes.PROMPT, line)
+    elif is_ignored and len(MARKER.findall(prompt)) > 1 and prober.text(probes.EXCHANGE).endswith(prompt):
+        message = "It opens a new reply even when add_generation_prompt is off, which spoils training text."
+        remedy = "Write the opening only if add_generation_prompt is set."
+        yield prober.finding("generation_prompt_ignored", Severity.WARNING, message, remedy, probes.EXCHANGE, line)
+    elif prompt not in (header, header.rstrip(" ")) and not (starts_reply or _REASONING.search(prompt + header)):
+        message = f"A prompt ends with {prompt!r}, but in a finished chat {header!r} precedes a reply."
+        remedy = "Make the two alike, so that the model is prompted as it was trained."
+        yield prober.finding("generation_prompt_mismatch", Severity.WARNING, message, remedy, probes.PROMPT, line)
 
 
 def end_of_turn(prober: Prober) -> str:
@@ -111,7 +110,7 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
     if not closing.strip() and MARKER.search(ending):
         message = f"The last reply is not closed with {ending!r} as others are, so training never teaches the stop."
         yield prober.finding("end_of_turn_missing", Severity.ERROR, message, remedy, probes.EXCHANGE)
-    elif not ending and (closing.strip() or closes_user) and not prober.between(probes.PROMPT, QUESTION) == closing:
+    elif not ending and (closing.strip() or closes_user) and prober.between(probes.PROMPT, QUESTION) != closing:
         chat = probes.SECOND_PROMPT if closing.strip() else probes.EXCHANGE
         message = "Nothing closes a reply before the next turn opens, though other turns are closed."
         yield prober.finding("end_of_turn_missing", Severity.WARNING, message, remedy, chat)

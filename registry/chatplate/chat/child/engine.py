@@ -9,7 +9,8 @@ import jinja2
 import jinja2.ext
 import jinja2.parser
 from jinja2 import nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.exceptions import SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from chatplate.chat.child import helpers

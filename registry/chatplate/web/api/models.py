@@ -1,56 +1,42 @@
-"""The lookup: which template does this checkpoint use?"""
+"""The lookup: which template does this checkpoint use, and who else uses that?"""
 
-from flask import Blueprint, Response, url_for
+from flask import Blueprint, Response
 from pydantic import BaseModel
-from spectree import Response as Answers
+from sqlalchemy import select
 
-from chatplate.chat.template import Template
+from chatplate import schemas
+from chatplate.db.models import TemplateVersion
 from chatplate.errors import NotFoundError
-from chatplate.report import Verdict
 from chatplate.services import lookups
-from chatplate.web.api.spec import Problem, api, text_file
-from chatplate.web.context import session, signed_in
+from chatplate.services.answers import answers
+from chatplate.services.facts import facts_of
+from chatplate.services.paging import PAGE_SIZE
+from chatplate.web.api.spec import PageQuery, SearchQuery, endpoint, text_file
+from chatplate.web.context import registry, session, signed_in
+from chatplate.web.limits import rate_limited
 
 routes = Blueprint("models", __name__)
+TAG = "Lookup"
 
 
 class RevisionQuery(BaseModel):
     revision: str | None = None
 
 
-class Lookup(BaseModel):
-    model: str
-    revision: str
-    verdict: Verdict
-    template: Template | None
-    stop_tokens: list[str]
-    ships_template: bool
-    evidence: str
-
-
-def _look_up(hub_id: str, revision: str | None) -> Lookup:
-    verification = lookups.look_up(session(), hub_id, revision, signed_in=signed_in())
-    report = verification.report
-    return Lookup(
-        model=verification.revision.model.hub_id,
-        revision=verification.revision.commit,
-        verdict=report.verdict,
-        template=report.template if report.verdict == Verdict.VERIFIED else None,
-        stop_tokens=report.stop_tokens,
-        ships_template=verification.revision.shipped_template is not None,
-        evidence=url_for("verifications.read", job_id=verification.job_id),
-    )
+def _look_up(hub_id: str, revision: str | None) -> schemas.Lookup:
+    standing = lookups.look_up(session(), hub_id, revision, signed_in=signed_in())
+    return answers(registry().store, session(), [standing])[0]
 
 
 @routes.get("/models/<owner>/<name>/template")
-@api.validate(resp=Answers(HTTP_200=Lookup, HTTP_404=Problem))
-def template(owner: str, name: str, query: RevisionQuery) -> Lookup:
+@endpoint(TAG, None, HTTP_200=schemas.Lookup)
+def template(owner: str, name: str, query: RevisionQuery) -> schemas.Lookup:
     """A checkpoint's verdict, with its template when that is `verified`."""
     return _look_up(f"{owner}/{name}", query.revision)
 
 
 @routes.get("/models/<owner>/<name>/template/raw")
-@api.validate(resp=Answers("HTTP_200", HTTP_404=Problem))
+@endpoint(TAG, None, HTTP_200=None)
 def raw_template(owner: str, name: str, query: RevisionQuery) -> Response:
     """The verified template as a file."""
     lookup = _look_up(f"{owner}/{name}", query.revision)
@@ -59,4 +45,64 @@ def raw_template(owner: str, name: str, query: RevisionQuery) -> Response:
             f"{lookup.model} has no verified template: its verdict is {lookup.verdict}. See {lookup.evidence}.",
             code="not_verified",
         )
+    if lookup.moved_on and query.revision in (None, "", "main"):  # a bare file could not say so
+        raise NotFoundError(
+            f"{lookup.model} has changed since it was verified. "
+            f"Verify it again, or ask for ?revision={lookup.revision}.",
+            code="unknown_revision",
+        )
     return text_file(lookup.template.source)
+
+
+@routes.post("/lookup")
+@endpoint(TAG, None, HTTP_200=schemas.Lookups)
+@rate_limited()
+def look_up_many(json: schemas.LookupRequest) -> schemas.Lookups:
+    """Up to 1,000 lookups, answered in order. An unknown model has the status `unknown`."""
+    asked = [one.partition("@")[::2] if isinstance(one, str) else (one.model, one.revision) for one in json.models]
+    histories = lookups.histories(session(), {model for model, _ in asked}, signed_in=signed_in())
+    standings = [histories[model].at(revision) for model, revision in asked]
+    known = iter(answers(registry().store, session(), list(filter(None, standings))))
+    pairs = zip(asked, standings, strict=True)
+    return schemas.Lookups(
+        items=[
+            next(known) if standing else schemas.Lookup(model=model, status="unknown") for (model, _), standing in pairs
+        ]
+    )
+
+
+@routes.get("/models")
+@endpoint(TAG, None, HTTP_200=schemas.ModelList)
+def list_models(query: SearchQuery) -> schemas.ModelList:
+    """The known checkpoints, by id. `q` is the start of an id."""
+    page = lookups.models(session(), query.cursor, query.q, signed_in=signed_in())
+    items = [
+        {"model": model.hub_id, "revision": model.head, "verdict": row and row.verdict} for model, row in page.items
+    ]
+    return schemas.ModelList.model_validate({"items": items, "next_page": page.next_page})
+
+
+@routes.get("/hashes/<sha256>")
+@endpoint(TAG, None, HTTP_200=schemas.HashLookup)
+def by_hash(sha256: str, query: PageQuery) -> schemas.HashLookup:
+    """Which format a template is, its versions in the registry, and the checkpoints that use it."""
+    sha256 = sha256.lower().removeprefix("sha256:")
+    versions = session().scalars(select(TemplateVersion).filter_by(sha256=sha256).limit(PAGE_SIZE)).all()
+    page = lookups.users_of(session(), sha256, query.cursor, signed_in=signed_in())
+    source = versions[0].source if versions else next((one.shipped_template for one in page.items), None)
+    if source is None:
+        raise NotFoundError("No known template has this hash. Give the SHA-256 of its UTF-8 bytes, in hexadecimal.")
+    return schemas.HashLookup(
+        sha256=sha256,
+        format=facts_of(registry().store, source).format,
+        versions=list(map(schemas.Version.model_validate, versions)),
+        items=[
+            schemas.TemplateUser(
+                model=one.model.hub_id,
+                revision=one.commit,
+                relation="ships" if one.shipped_sha256 == sha256 else "verified",
+            )
+            for one in page.items
+        ],
+        next_page=page.next_page,
+    )

@@ -1,35 +1,20 @@
 """Proposals, and the pull requests that they become."""
 
-from datetime import datetime
-
 from flask import Blueprint, url_for
-from pydantic import BaseModel
-from spectree import Response as Answers
 
-from chatplate.chat.template import Template
 from chatplate.db.models import Proposal, ProposalState
+from chatplate.schemas import PullRequest, PullRequestDetail, PullRequestList
 from chatplate.services import proposals
-from chatplate.web.api.spec import TOKEN, PageQuery, Problem, api
+from chatplate.services.pull_request_text import TITLE, describe
+from chatplate.web.api.spec import PageQuery, endpoint
 from chatplate.web.context import authorize, registry, session, signed_in
 
 routes = Blueprint("proposals", __name__)
+TAG = "Pull requests"
 
 
-class PullRequest(BaseModel):
-    id: int
-    model: str
-    revision: str
-    state: ProposalState
-    note: str
-    url: str | None
-    template: Template | None
-    evidence: str
-    created_at: datetime
-
-
-class PullRequestList(BaseModel):
-    items: list[PullRequest]
-    next_page: int | None
+class StateQuery(PageQuery):
+    state: ProposalState | None = None
 
 
 def _pull_request(proposal: Proposal) -> PullRequest:
@@ -37,7 +22,7 @@ def _pull_request(proposal: Proposal) -> PullRequest:
         id=proposal.id,
         model=proposal.model.hub_id,
         revision=proposal.verification.revision.commit,
-        state=ProposalState(proposal.state),
+        state=proposal.state,
         note=proposal.note,
         url=proposal.url,
         template=proposal.verification.report.template,
@@ -47,24 +32,26 @@ def _pull_request(proposal: Proposal) -> PullRequest:
 
 
 @routes.get("/pull-requests")
-@api.validate(resp=Answers(HTTP_200=PullRequestList))
-def list_all(query: PageQuery) -> PullRequestList:
+@endpoint(TAG, None, HTTP_200=PullRequestList)
+def list_all(query: StateQuery) -> PullRequestList:
     """Proposals, newest first."""
-    page = proposals.newest(session(), query.page, signed_in=signed_in())
+    page = proposals.newest(session(), query.cursor, signed_in=signed_in(), state=query.state)
     return PullRequestList(items=list(map(_pull_request, page.items)), next_page=page.next_page)
 
 
 @routes.get("/pull-requests/<int:proposal_id>")
-@api.validate(resp=Answers(HTTP_200=PullRequest, HTTP_404=Problem))
-def read(proposal_id: int) -> PullRequest:
-    """One proposal."""
-    return _pull_request(proposals.get(session(), proposal_id, signed_in=signed_in()))
+@endpoint(TAG, None, HTTP_200=PullRequestDetail)
+def read(proposal_id: int) -> PullRequestDetail:
+    """One proposal, with the words that are sent."""
+    proposal = proposals.get(session(), proposal_id, signed_in=signed_in())
+    return PullRequestDetail(
+        **dict(_pull_request(proposal)), title=TITLE, description=describe(proposal.verification.report)
+    )
 
 
 @routes.post("/pull-requests/<int:proposal_id>/<any(approve, reject):decision>")
-@api.validate(resp=Answers(HTTP_200=PullRequest, HTTP_404=Problem, HTTP_409=Problem), security=TOKEN)
+@endpoint(TAG, "admin", HTTP_200=PullRequest)
 def decide(proposal_id: int, decision: str) -> PullRequest:
-    """Send a proposal to the Hub, or reject it for good. Needs an admin token."""
-    authorize("admin")
+    """Send a proposal to the Hub, or reject it for good. Needs the admin scope."""
     act = proposals.approve if decision == "approve" else proposals.reject
-    return _pull_request(act(registry(), proposal_id))
+    return _pull_request(act(registry(), proposal_id, authorize("admin").actor))

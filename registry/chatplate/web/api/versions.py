@@ -1,100 +1,184 @@
-"""Publishing and reading templates and tool sets."""
+"""Publishing and reading templates and tool sets. In a path, a version is a number, a tag or a sha256."""
 
 import json as json_text
-from datetime import datetime
 from typing import Any
 
 from flask import Blueprint, Response
-from pydantic import BaseModel
-from spectree import Response as Answers
+from pydantic import BaseModel, Field
 
-from chatplate.db.models import ToolSetVersion
-from chatplate.services.versions import SHELVES, TEMPLATES, TOOL_SETS, publish_template, publish_tools
-from chatplate.web.api.spec import TOKEN, PageQuery, Problem, api, text_file
-from chatplate.web.context import registry, session
+from chatplate import schemas
+from chatplate.chat.checks.comparison import changed_prompts
+from chatplate.chat.template import source_diff
+from chatplate.db.models import TemplateVersion, ToolSetVersion, Version
+from chatplate.services import publishing
+from chatplate.services.facts import facts_of
+from chatplate.services.versions import SHELVES, TEMPLATES, TOOL_SETS, Shelf
+from chatplate.tools.compatibility import compare_tools
+from chatplate.tools.schemas import parse_tools
+from chatplate.web.api.spec import PageQuery, SearchQuery, endpoint, text_file
+from chatplate.web.context import authorize, registry, session
+from chatplate.web.limits import rate_limited
 
 routes = Blueprint("versions", __name__)
+TAG = "Templates and tool sets"
+KIND = "/<any(templates, tools):kind>"
 
 
-class NewTemplate(BaseModel, extra="forbid"):
-    source: str
+class DiffQuery(BaseModel):
+    old: schemas.Line = Field(description="A version of this name, or NAME@VERSION of another.")
+    new: schemas.Line = "latest"
 
 
-class NewToolSet(BaseModel, extra="forbid"):
-    tools: Any
+def _template(row: TemplateVersion) -> schemas.TemplateVersion:
+    checks = facts_of(registry().store, row.source)
+    return schemas.TemplateVersion(**dict(schemas.Version.model_validate(row)), source=row.source, checks=checks)
 
 
-class VersionSummary(BaseModel, from_attributes=True):
-    name: str
-    version: int
-    sha256: str
-    origin: str
-    created_at: datetime
+def _tool_set(row: ToolSetVersion) -> schemas.ToolSetVersion:
+    return schemas.ToolSetVersion(**dict(schemas.Version.model_validate(row)), tools=json_text.loads(row.source))
 
 
-class VersionList(BaseModel, from_attributes=True):
-    items: list[VersionSummary]
-    next_page: int | None
-
-
-class TemplateDetail(VersionSummary):
-    source: str
-
-
-class ToolSetDetail(VersionSummary):
-    tools: list[dict[str, Any]]
-
-
-def _tool_set(row: ToolSetVersion) -> ToolSetDetail:
-    return ToolSetDetail(**dict(VersionSummary.model_validate(row)), tools=json_text.loads(row.source))
+def _credit(given: schemas.Credit) -> dict[str, Any]:
+    caller = authorize("write")
+    return {
+        "actor": caller.actor,
+        "author": given.author or caller.name,
+        "message": given.message,
+        "licence": given.licence,
+    }
 
 
 @routes.post("/templates/<name>/versions")
-@api.validate(resp=Answers(HTTP_200=TemplateDetail, HTTP_201=TemplateDetail), security=TOKEN)
-def add_template(name: str, json: NewTemplate) -> tuple[TemplateDetail, int]:
-    """Publish a template. Answers 200 when these bytes are there already."""
-    row, is_new = publish_template(registry().store, name, json.source)
-    return TemplateDetail.model_validate(row), 201 if is_new else 200
+@endpoint(TAG, "write", HTTP_200=schemas.TemplateVersion, HTTP_201=schemas.TemplateVersion)
+@rate_limited()
+def add_template(name: str, json: schemas.NewTemplate) -> tuple[schemas.TemplateVersion, int]:
+    """Publish and check a template. Answers 200 when these bytes are there already."""
+    row, is_new = publishing.publish_template(registry().store, name, json.source, **_credit(json))
+    return _template(TEMPLATES.get(session(), row.reference)), 201 if is_new else 200
 
 
 @routes.post("/tools/<name>/versions")
-@api.validate(resp=Answers(HTTP_200=ToolSetDetail, HTTP_201=ToolSetDetail), security=TOKEN)
-def add_tool_set(name: str, json: NewToolSet) -> tuple[ToolSetDetail, int]:
+@endpoint(TAG, "write", HTTP_200=schemas.ToolSetVersion, HTTP_201=schemas.ToolSetVersion)
+@rate_limited()
+def add_tool_set(name: str, json: schemas.NewToolSet) -> tuple[schemas.ToolSetVersion, int]:
     """Publish a tool set. Answers 200 when these tools are there already."""
-    row, is_new = publish_tools(registry().store, name, json.tools)
-    return _tool_set(row), 201 if is_new else 200
+    row, is_new = publishing.publish_tools(registry().store, name, json.tools, **_credit(json))
+    return _tool_set(TOOL_SETS.get(session(), row.reference)), 201 if is_new else 200
 
 
-@routes.get("/templates/<name>/versions/<int:number>")
-@api.validate(resp=Answers(HTTP_200=TemplateDetail, HTTP_404=Problem))
-def read_template(name: str, number: int) -> TemplateDetail:
-    """One version of a template."""
-    return TemplateDetail.model_validate(TEMPLATES.get(session(), f"{name}@{number}"))
+@routes.post("/imports")
+@endpoint(TAG, "write", HTTP_200=schemas.VersionList)
+@rate_limited()
+def import_templates(json: schemas.TemplateImport) -> schemas.VersionList:
+    """Publish the templates that a public model on the Hub ships, with their provenance."""
+    rows = publishing.import_templates(registry().store, json.model, json.revision, json.name, authorize("write").actor)
+    return schemas.VersionList.model_validate(
+        {"items": [TEMPLATES.get(session(), row.reference) for row in rows], "next_page": None}
+    )
 
 
-@routes.get("/tools/<name>/versions/<int:number>")
-@api.validate(resp=Answers(HTTP_200=ToolSetDetail, HTTP_404=Problem))
-def read_tool_set(name: str, number: int) -> ToolSetDetail:
-    """One version of a tool set."""
-    return _tool_set(TOOL_SETS.get(session(), f"{name}@{number}"))
+@routes.get(KIND)
+@endpoint(TAG, None, HTTP_200=schemas.VersionList)
+def list_latest(kind: str, query: SearchQuery) -> schemas.VersionList:
+    """The latest version under each name. `q` searches names, authors, messages and provenance."""
+    return schemas.VersionList.model_validate(SHELVES[kind].latest(session(), query.cursor, query.q))
 
 
-@routes.get("/<any(templates, tools):kind>/<name>/versions/<int:number>/raw")
-@api.validate(resp=Answers("HTTP_200", HTTP_404=Problem))
-def read_raw(kind: str, name: str, number: int) -> Response:
-    """A version's exact bytes."""
-    return text_file(SHELVES[kind].get(session(), f"{name}@{number}").source)
+@routes.get(f"{KIND}/<name>/versions")
+@endpoint(TAG, None, HTTP_200=schemas.VersionList)
+def list_versions(kind: str, name: str, query: PageQuery) -> schemas.VersionList:
+    """The versions under one name, newest first."""
+    return schemas.VersionList.model_validate(SHELVES[kind].history(session(), name, query.cursor))
 
 
-@routes.get("/<any(templates, tools):kind>/<name>/versions")
-@api.validate(resp=Answers(HTTP_200=VersionList, HTTP_404=Problem))
-def list_versions(kind: str, name: str) -> VersionList:
-    """All versions under one name, newest first."""
-    return VersionList.model_validate({"items": SHELVES[kind].history(session(), name), "next_page": None})
+@routes.get("/templates/<name>/versions/<version>")
+@endpoint(TAG, None, HTTP_200=schemas.TemplateVersion)
+def read_template(name: str, version: str) -> schemas.TemplateVersion:
+    """One version, by number, tag, `latest` or sha256, with its findings and capabilities."""
+    return _template(TEMPLATES.get(session(), f"{name}@{version}"))
 
 
-@routes.get("/<any(templates, tools):kind>")
-@api.validate(resp=Answers(HTTP_200=VersionList))
-def list_latest(kind: str, query: PageQuery) -> VersionList:
-    """The latest version under each name."""
-    return VersionList.model_validate(SHELVES[kind].latest(session(), query.page))
+@routes.get("/tools/<name>/versions/<version>")
+@endpoint(TAG, None, HTTP_200=schemas.ToolSetVersion)
+def read_tool_set(name: str, version: str) -> schemas.ToolSetVersion:
+    """One version, by number, tag, `latest` or sha256."""
+    return _tool_set(TOOL_SETS.get(session(), f"{name}@{version}"))
+
+
+@routes.get(f"{KIND}/<name>/versions/<version>/raw")
+@endpoint(TAG, None, HTTP_200=None)
+def read_raw(kind: str, name: str, version: str) -> Response:
+    """A version's exact bytes. By number or sha256, they may be cached for ever."""
+    row = SHELVES[kind].get(session(), f"{name}@{version}")
+    return text_file(row.source, pinned=version.lower().removeprefix("sha256:") in (str(row.version), row.sha256))
+
+
+@routes.get(f"{KIND}/sha256/<sha256>")
+@endpoint(TAG, None, HTTP_200=schemas.Version)
+def read_by_hash(kind: str, sha256: str) -> schemas.Version:
+    """The first version with these bytes, under whatever name."""
+    return schemas.Version.model_validate(SHELVES[kind].get(session(), f"sha256:{sha256}"))
+
+
+@routes.post(f"{KIND}/<name>/versions/<version>/yank")
+@endpoint(TAG, "write", HTTP_200=schemas.Version)
+def yank(kind: str, name: str, version: str, json: schemas.Yank) -> schemas.Version:
+    """Never choose this version again. It can still be fetched by number or sha256."""
+    return _set_yanked(kind, f"{name}@{version}", yanked=True, reason=json.reason)
+
+
+@routes.delete(f"{KIND}/<name>/versions/<version>/yank")
+@endpoint(TAG, "admin", HTTP_200=schemas.Version)
+def restore(kind: str, name: str, version: str) -> schemas.Version:
+    """Undo a yank. Needs the admin scope."""
+    return _set_yanked(kind, f"{name}@{version}", yanked=False)
+
+
+def _set_yanked(kind: str, reference: str, *, yanked: bool, reason: str | None = None) -> schemas.Version:
+    with registry().store.write() as writing:
+        row = SHELVES[kind].set_yanked(writing, reference, authorize("write").actor, yanked=yanked, reason=reason)
+        return schemas.Version.model_validate(row)
+
+
+@routes.put(f"{KIND}/<name>/tags/<tag>")
+@endpoint(TAG, "write", HTTP_200=schemas.Version)
+def set_tag(kind: str, name: str, tag: str, json: schemas.TagTarget) -> schemas.Version:
+    """Point a tag, such as `stable`, at a version."""
+    with registry().store.write() as writing:
+        row = SHELVES[kind].set_tag(writing, f"{name}@{json.version}", tag, authorize("write").actor)
+        return schemas.Version.model_validate(row)
+
+
+@routes.delete(f"{KIND}/<name>/tags/<tag>")
+@endpoint(TAG, "write", HTTP_204=None)
+def remove_tag(kind: str, name: str, tag: str) -> Response:
+    """Remove a tag."""
+    with registry().store.write() as writing:
+        SHELVES[kind].remove_tag(writing, name, tag, authorize("write").actor)
+    return Response(status=204)
+
+
+def _compared(shelf: Shelf[Any], name: str, query: DiffQuery) -> tuple[Version, Version, dict[str, Any]]:
+    old, new = (shelf.get(session(), one if "@" in one else f"{name}@{one}") for one in (query.old, query.new))
+    diff = source_diff(old.source, new.source, old.reference, new.reference)
+    return old, new, {"old": old.reference, "new": new.reference, "source": diff}
+
+
+@routes.get("/templates/<name>/diff")
+@endpoint(TAG, None, HTTP_200=schemas.TemplateDiff)
+@rate_limited()
+def diff_templates(name: str, query: DiffQuery) -> schemas.TemplateDiff:
+    """How the source differs, and which rendered prompts change."""
+    old, new, fields = _compared(TEMPLATES, name, query)
+    changed, unchanged = changed_prompts(old.source, new.source)
+    return schemas.TemplateDiff(**fields, changed_prompts=changed, unchanged_prompts=unchanged)
+
+
+@routes.get("/tools/<name>/diff")
+@endpoint(TAG, None, HTTP_200=schemas.ToolSetDiff)
+@rate_limited()
+def diff_tool_sets(name: str, query: DiffQuery) -> schemas.ToolSetDiff:
+    """How the tools differ, and whether calls that were valid still are."""
+    old, new, fields = _compared(TOOL_SETS, name, query)
+    compatible, changes = compare_tools(*(parse_tools(json_text.loads(row.source)) for row in (old, new)))
+    return schemas.ToolSetDiff(**fields, compatible=compatible, changes=changes)

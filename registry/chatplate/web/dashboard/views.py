@@ -3,7 +3,7 @@
 from flask import Blueprint, render_template, request
 
 from chatplate.services import jobs, lookups, proposals
-from chatplate.services.paging import MAX_PAGE
+from chatplate.services.paging import MAX_CURSOR, Cursor
 from chatplate.services.versions import SHELVES
 from chatplate.web.context import registry, session
 
@@ -12,8 +12,8 @@ RECENT_JOBS = 12
 pages = Blueprint("pages", __name__)
 
 
-def _page_number() -> int:
-    return min(max(request.args.get("page", 1, type=int), 1), MAX_PAGE)
+def _cursor() -> Cursor:
+    return Cursor(min(max(request.args.get("page", 1, type=int), 1), MAX_CURSOR))
 
 
 @pages.get("/")
@@ -24,17 +24,17 @@ def home() -> str:
 
 @pages.get("/<any(templates, tools):kind>")
 def shelf(kind: str) -> str:
-    return render_template("shelf.html", kind=kind, page=SHELVES[kind].latest(session(), _page_number()))
+    return render_template("shelf.html", kind=kind, page=SHELVES[kind].latest(session(), _cursor()))
 
 
 @pages.get("/<any(templates, tools):kind>/<name>")
 def versions(kind: str, name: str) -> str:
-    return render_template("versions.html", kind=kind, versions=SHELVES[kind].history(session(), name))
+    return render_template("versions.html", kind=kind, page=SHELVES[kind].history(session(), name, _cursor()))
 
 
 @pages.get("/models")
 def models() -> str:
-    return render_template("models.html", page=lookups.public_models(session(), _page_number()))
+    return render_template("models.html", page=lookups.models(session(), _cursor(), signed_in=False))
 
 
 @pages.get("/models/<owner>/<name>")
@@ -42,11 +42,11 @@ def model(owner: str, name: str) -> str:
     found = lookups.find_model(session(), f"{owner}/{name}", signed_in=False)
     history = lookups.history(session(), found)
     chosen = next((row for row in history if row.job_id == request.args.get("verification")), None)
-    shown = chosen or lookups.standing(session(), found, found.head) or history[0]
+    shown = chosen or lookups.standing_at_head(session(), found) or history[0]
     return render_template("model.html", model=found, shown=shown, report=shown.report, history=history)
 
 
 @pages.get("/pull-requests")
 def pull_requests() -> str:
-    page = proposals.newest(session(), _page_number(), signed_in=False)
+    page = proposals.newest(session(), _cursor(), signed_in=False)
     return render_template("pull_requests.html", page=page, mode=registry().settings.bot_mode)

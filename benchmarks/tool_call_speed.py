@@ -1,0 +1,137 @@
+"""ToolDec beside transformers' `generate` with xgrammar, and beside llama.cpp: one model, float32, the same prompts.
+
+pip install xgrammar; python -m benchmarks.tool_call_speed [single|batch]... [--llama-server URL]
+"""
+
+import argparse
+import json
+import time
+
+import httpx2
+import torch
+import xgrammar
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from transformers import GenerationConfig
+from xgrammar.contrib.hf import LogitsProcessor
+
+from benchmarks import bfcl
+from benchmarks.tool_calls import MODEL, distinct_tools
+from chatplate.hub.checkpoint import open_checkpoint
+from chatplate_workers.runtime.loading import load_model
+from chatplate_workers.tooldec.decoder import ToolDecoder
+from chatplate_workers.tooldec.guide import Request
+from chatplate_workers.tooldec.reply import Decoding
+from chatplate_workers.tooldec.schema_forms import closed
+
+MAX_NEW_TOKENS = 128
+BATCH_SIZES = (1, 4, 16)  # each is tried on 16 questions, and the best then runs the rest
+
+
+def call_schema(tools):
+    def one(tool):
+        properties = {"name": {"const": tool.name}, "arguments": closed(tool.parameters)}
+        return closed({"properties": properties, "required": list(properties)})
+
+    return {"anyOf": list(map(one, tools))}
+
+
+class Baseline:
+    def __init__(self, model, guide):
+        self.model, self.guide, self.tokenizer = model, guide, model.vocabulary.tokenizer
+        info = xgrammar.TokenizerInfo.from_huggingface(self.tokenizer, vocab_size=model.size)
+        self.compiler = xgrammar.GrammarCompiler(info)  # it keeps what it has compiled
+
+    def complete(self, requests):
+        """They share their tools."""
+        schema = json.dumps(call_schema(requests[0].tools))
+        grammar = self.compiler.compile_json_schema(schema, any_whitespace=False, separators=(", ", ": "))
+        prompts = list(map(self.guide.prompt, requests))
+        inputs = self.tokenizer(
+            prompts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt"
+        )
+        eos = self.tokenizer.eos_token_id
+        config = GenerationConfig(do_sample=False, max_new_tokens=MAX_NEW_TOKENS, eos_token_id=eos, pad_token_id=eos)
+        output = self.model.network.generate(
+            **inputs.to(self.model.device), generation_config=config, logits_processor=[LogitsProcessor(grammar)]
+        )
+        texts = self.tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return [
+            self.guide.read(request, "", text, finished=True) for request, text in zip(requests, texts, strict=True)
+        ]
+
+
+class LlamaServer:
+    def __init__(self, url, guide):
+        self.url, self.guide = url, guide
+
+    def complete(self, requests):
+        def one(request):
+            body = {"prompt": self.guide.prompt(request), "json_schema": call_schema(request.tools)}
+            body |= {"temperature": 0, "n_predict": MAX_NEW_TOKENS, "cache_prompt": True}
+            text = httpx2.post(f"{self.url}/completion", json=body, timeout=600).json()["content"]
+            return self.guide.read(request, "", text, finished=True)
+
+        return list(map(one, requests))
+
+
+def timed(complete, requests, size):
+    started = time.perf_counter()
+    completions = [one for at in range(0, len(requests), size) for one in complete(requests[at : at + size])]
+    return time.perf_counter() - started, completions
+
+
+def show(label, name, ours, theirs):
+    same = sum(mine.tool_calls == other.tool_calls for mine, other in zip(ours[1], theirs[1], strict=True))
+    ratio = theirs[0] / ours[0]
+    print(
+        f"{label}: ToolDec {ours[0]:.1f} s, {name} {theirs[0]:.1f} s, {ratio:.1f} times; {same} calls the same",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["single", "batch"])
+    parser.add_argument("--llama-server", metavar="URL", help="a llama-server that has the same model as an F32 GGUF")
+    arguments = parser.parse_args()
+    disable_progress_bars()
+    checkpoint = open_checkpoint(MODEL)
+    model = load_model(checkpoint)
+    decoder = ToolDecoder(model, checkpoint.shipped_template)
+    baseline = Baseline(model, decoder.guide)
+    server = arguments.llama_server and LlamaServer(arguments.llama_server, decoder.guide)
+    print(f"{model.device}, {torch.get_num_threads()} threads, {model.network.dtype}")
+
+    def ours(requests):
+        return decoder.complete(requests, Decoding(max_new_tokens=MAX_NEW_TOKENS))
+
+    warm_up, *singles = [Request.asking(case.question, case.tools) for case in bfcl.load("simple_python")[:17]]
+    for complete in (ours, baseline.complete, *([server.complete] if server else [])):
+        complete([warm_up])
+    if "single" in arguments.parts:
+        label, mine = f"{len(singles)} calls, one at a time, each with its own tool", timed(ours, singles, 1)
+        show(label, "xgrammar", mine, timed(baseline.complete, singles, 1))
+        if server:
+            show(label, "llama.cpp", mine, timed(server.complete, singles, 1))
+    if "batch" in arguments.parts:
+        cases, tools = distinct_tools()
+        openings = ["", "Please help. ", "Quick one: ", "Hello! ", "I need this: ", "For my notes: ", "One more. "]
+        requests = [Request.asking(opening + case.question, tools[:10]) for opening in openings for case in cases[:10]][
+            :64
+        ]
+        label, mine = "64 questions over 10 tools", timed(ours, requests, 64)
+        trials = {size: timed(baseline.complete, requests[:16], size) for size in BATCH_SIZES}
+        print(
+            "  the baseline on 16 of them, by batch size:",
+            {size: round(one[0], 1) for size, one in trials.items()},
+            flush=True,
+        )
+        best = min(trials, key=lambda size: trials[size][0])
+        rest = timed(baseline.complete, requests[16:], best)
+        show(label, f"xgrammar in batches of {best}", mine, (trials[best][0] + rest[0], trials[best][1] + rest[1]))
+        if server:
+            show(label, "llama.cpp", mine, timed(server.complete, requests, 1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""How valid and how right tool calls are, with and without ToolDec.
+
+python -m benchmarks.tool_calls [accuracy|irrelevance|parallel|selection|walks]...
+"""
+
+import json
+import random
+import sys
+import time
+from collections import Counter
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from jsonschema import validate
+
+from benchmarks import bfcl
+from benchmarks.finetunes import DATA
+from chatplate.hub.checkpoint import open_checkpoint
+from chatplate.tools.schemas import parse_tools
+from chatplate_workers.runtime.loading import load_model
+from chatplate_workers.tooldec.decoder import ToolDecoder
+from chatplate_workers.tooldec.guide import Request
+from chatplate_workers.tooldec.reply import Decoding
+from tests.support.walks import random_walk
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FREE = Decoding(constrained=False, max_new_tokens=96)
+
+
+def report(label, cases, completions):
+    for case, completion in zip(cases, completions, strict=True):
+        for call in completion.tool_calls:  # by jsonschema itself, not by our own check
+            validate(call.arguments, next(tool.parameters for tool in case.tools if tool.name == call.name))
+    right = sum(bfcl.is_right(case, one.tool_calls) for case, one in zip(cases, completions, strict=True))
+    reasons = dict(Counter(one.finish_reason for one in completions))
+    print(f"{label}: {right} of {len(cases)} right; {reasons}", flush=True)
+
+
+def run(decoder, label, cases, decoding=None, **options):
+    requests = [Request.asking(case.question, case.tools, **options) for case in cases]
+    report(label, cases, decoder.complete(requests, decoding or Decoding()))
+
+
+def accuracy(decoder):
+    cases = bfcl.load("simple_python")[:200]
+    run(decoder, "simple, a call required", cases)
+    run(decoder, "simple, unconstrained", cases[:60], FREE)
+
+
+def irrelevance(decoder):
+    run(decoder, "irrelevance, auto", bfcl.load("irrelevance")[:40], Decoding(max_new_tokens=96), choice="auto")
+    run(decoder, "simple, auto", bfcl.load("simple_python")[:20], Decoding(max_new_tokens=96), choice="auto")
+
+
+def parallel(decoder):
+    run(decoder, "parallel, calls required", bfcl.load("parallel")[:20], parallel=True)
+
+
+def distinct_tools():
+    """The simple cases with a tool name of their own first, then every other tool in BFCL and copies of them."""
+    cases = list({case.tools[0].name: case for case in bfcl.load("simple_python")}.values())
+    others = [
+        tool for name in ("multiple", "parallel", "irrelevance") for case in bfcl.load(name) for tool in case.tools
+    ]
+    tools = list({tool.name: tool for tool in reversed([*(case.tools[0] for case in cases), *others])}.values())
+    by_name = {tool.name: tool for tool in tools}
+    ordered = [by_name.pop(case.tools[0].name) for case in cases] + list(by_name.values())
+    copies = parse_tools([tool.as_function() | {"name": f"{tool.name}_v2"} for tool in ordered])
+    return cases, ordered + copies
+
+
+def selection(decoder):
+    cases, tools = distinct_tools()
+    decoder.guide.matcher(Request.asking("?", tools[:1]), "\n")
+    for count in (10, 100, 1000):
+        requests = [Request.asking(case.question, tools[:count]) for case in cases[:count][:: max(count // 20, 1)]]
+        started = time.perf_counter()
+        matcher = decoder.guide.matcher(requests[0], prompt := decoder.guide.prompt(requests[0]))
+        matcher.compute_logit_bias()
+        seconds, length = time.perf_counter() - started, len(decoder.guide.vocabulary.encode(prompt))
+        print(
+            f"{count} tools: prompt and grammar in {seconds * 1000:.0f} ms; the prompt has {length} tokens", flush=True
+        )
+        if length < decoder.context_length - 256:
+            asked = [
+                bfcl.Case(case.question, tools[:count], case.accepted) for case in cases[:count][:: max(count // 20, 1)]
+            ]
+            completions = decoder.complete(requests, Decoding())
+            chosen = sum(
+                bool(one.tool_calls) and one.tool_calls[0].name in case.accepted[0]
+                for case, one in zip(asked, completions, strict=True)
+            )
+            report(f"  the right tool for {chosen}", asked, completions)
+
+
+def walks(decoder):
+    sets = [
+        case.tools
+        for name in ("simple_python", "multiple", "parallel", "irrelevance")
+        for tuning in (False, True)
+        for case in bfcl.load(name, tuning=tuning)
+    ]
+    sets += [parse_tools(json.loads(path.read_bytes())) for path in sorted(DATA.glob("schemas/*.json"))]
+    chooser, outcomes = random.Random(0), Counter()
+    for tools in sets:
+        for _ in range(3):
+            walk = random_walk(decoder.guide, Request.asking("?", tools), chooser)
+            for call in walk.tool_calls:
+                validate(call.arguments, next(tool.parameters for tool in tools if tool.name == call.name))
+            outcomes[walk.finish_reason, walk.error and ((walk.unenforced and "unenforced") or walk.error[-24:])] += 1
+    print(f"walks through {len(sets)} tool sets: {dict(outcomes)}", flush=True)
+
+
+if __name__ == "__main__":
+    disable_progress_bars()
+    checkpoint = open_checkpoint(MODEL)
+    loaded = ToolDecoder(load_model(checkpoint), checkpoint.shipped_template)
+    parts = {part.__name__: part for part in (accuracy, irrelevance, parallel, selection, walks)}
+    for name in sys.argv[1:] or parts:
+        parts[name](loaded)

@@ -1,0 +1,209 @@
+"""A typed client of the registry. It needs neither torch nor transformers."""
+
+import getpass
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Generic, Self, TypeVar
+from urllib.parse import quote
+
+import httpx2
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from chatplate import errors, schemas
+from chatplate.hub.ids import is_hub_id
+from chatplate.settings import load_settings
+
+TIMEOUT_SECONDS = 60
+POLL_SECONDS = 0.5
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+DiffT = TypeVar("DiffT", bound=schemas.Diff)
+_ERRORS: dict[int, type[errors.ChatplateError]] = {
+    kind.http_status: kind
+    for kind in (
+        *(errors.InvalidInputError, errors.NotFoundError, errors.ConflictError),
+        *(errors.UnauthorizedError, errors.ForbiddenError, errors.UnavailableError),
+    )
+}
+
+
+class Client:
+    """Of `url`, else CHATPLATE_URL, else this machine's own store. A failure raises a ChatplateError."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        settings = load_settings()
+        # CHATPLATE_TOKEN goes only to the registry that it was set for.
+        token = token or (settings.token if url in (None, settings.url) or not settings.url else None)
+        url = url or settings.url
+        if url and not url.lower().startswith(("http://", "https://")):
+            raise errors.InvalidInputError("A registry's URL (CHATPLATE_URL) starts with http:// or https://.")
+        if token and not re.fullmatch("[!-~]+", token := token.strip()):  # httpx would print it in its own error
+            raise errors.InvalidInputError("The token (CHATPLATE_TOKEN) holds characters that none has. Copy it again.")
+        try:
+            self._http = httpx2.Client(
+                base_url=f"{(url or 'http://local').rstrip('/').removesuffix('/api/v1')}/api/v1",
+                headers={"Authorization": f"Bearer {token}"} if token and url else {},
+                timeout=TIMEOUT_SECONDS,
+                transport=None if url else _local_transport(),
+            )
+        except httpx2.InvalidURL as error:
+            raise errors.InvalidInputError("The registry's URL (CHATPLATE_URL) is malformed. Mend it.") from error
+        self.templates = Shelf(self, "templates", schemas.TemplateVersion, schemas.TemplateDiff)
+        self.tools = Shelf(self, "tools", schemas.ToolSetVersion, schemas.ToolSetDiff)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def send(self, method: str, path: Sequence[object], body: object = None, **query: Any) -> httpx2.Response:
+        """Any route. Each part of the path stays one part, whatever it holds."""
+        try:
+            response = self._http.request(
+                method,
+                "/".join(quote(str(part) or " ", safe="").replace("..", "%2E%2E") for part in path),
+                params={key: value for key, value in query.items() if value is not None},
+                content=None if body is None else to_json(body),
+                headers={} if body is None else {"Content-Type": "application/json"},
+            )
+        except httpx2.HTTPError as error:
+            cause = errors.summarize(error)
+            raise errors.UnavailableError(f"Cannot reach the registry: {cause}. Check CHATPLATE_URL.") from None
+        except ValueError as error:
+            raise errors.InvalidInputError(f"The request is not valid text ({errors.summarize(error)}).") from error
+        if not response.is_success:
+            raise _failure(response)
+        return response
+
+    def ask(
+        self, answer: type[ModelT], method: str, path: Sequence[object], body: object = None, **query: Any
+    ) -> ModelT:
+        try:
+            return answer.model_validate_json(self.send(method, path, body, **query).content)
+        except ValidationError as error:
+            raise errors.UnavailableError("The answer is not a Chatplate registry's. Check CHATPLATE_URL.") from error
+
+    def every(self, item: type[ModelT], path: Sequence[object], **query: Any) -> Iterator[ModelT]:
+        page: int | None = 1
+        while page:
+            listing = self.ask(schemas.Listing[item], "GET", path, page=page, limit=500, **query)  # type: ignore[valid-type]
+            yield from listing.items
+            page = listing.next_page
+
+    def lookup(self, model: str, revision: str | None = None) -> schemas.Lookup:
+        """Raises NotFoundError when there is no verdict."""
+        if not is_hub_id(model) or "/" not in model:
+            raise errors.InvalidInputError(f"{model[:200]!r} is not a Hub id. Write it as owner/name.")
+        return self.ask(schemas.Lookup, "GET", ["models", *model.split("/"), "template"], revision=revision)
+
+    def lookup_many(self, models: Sequence[str]) -> list[schemas.Lookup]:
+        """Of `owner/name[@revision]`, in order. One with no verdict has the status `unknown`."""
+        batches = (models[start : start + schemas.MAX_LOOKUPS] for start in range(0, len(models), schemas.MAX_LOOKUPS))
+        return [
+            one for batch in batches for one in self.ask(schemas.Lookups, "POST", ["lookup"], {"models": batch}).items
+        ]
+
+    def lookup_hash(self, sha256: str, page: int = 1) -> schemas.HashLookup:
+        return self.ask(schemas.HashLookup, "GET", ["hashes", sha256], page=page)
+
+    def verify(self, model: str, **options: str | bool | None) -> schemas.JobStatus:
+        """Queues a verification. The options are revision, template, tools, base and ignore_template."""
+        return self.ask(schemas.JobStatus, "POST", ["verifications"], {"model": model, **options})
+
+    def wait(self, job_id: str, timeout: float = 3600) -> schemas.JobStatus:
+        """Until it is done or has failed."""
+        deadline = time.monotonic() + timeout
+        while (job := self.ask(schemas.JobStatus, "GET", ["verifications", job_id])).state in ("queued", "running"):
+            if time.monotonic() > deadline:
+                raise errors.UnavailableError(f"Job {job_id} is still {job.state}. Wait longer, or start a worker.")
+            time.sleep(POLL_SECONDS)
+        return job
+
+    def render(self, template: str, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """With a published template. `chatplate.render` needs no registry."""
+        return self.ask(
+            schemas.Rendered, "POST", ["render"], {"template": template, "messages": messages, **options}
+        ).prompt
+
+    def import_templates(
+        self, model: str, revision: str | None = None, name: str | None = None
+    ) -> list[schemas.Version]:
+        return self.ask(
+            schemas.VersionList, "POST", ["imports"], {"model": model, "revision": revision, "name": name}
+        ).items
+
+
+class Shelf(Generic[ModelT, DiffT]):
+    """Templates, or tool sets. A reference is NAME, NAME@VERSION, NAME@TAG, NAME@SHA256 or a SHA256 alone."""
+
+    def __init__(self, client: Client, kind: schemas.Kind, detail: type[ModelT], diff: type[DiffT]) -> None:
+        self._client, self._kind, self._detail, self._diff = client, kind, detail, diff
+
+    def push(self, name: str, content: object, **credit: str | None) -> tuple[ModelT, bool]:
+        """Jinja source, or a list of tools, with an author, message and licence. Also whether the version is new."""
+        body = {"source" if self._kind == "templates" else "tools": content, **credit}
+        response = self._client.send("POST", [self._kind, name, "versions"], body)
+        return self._detail.model_validate_json(response.content), response.status_code == 201
+
+    def get(self, reference: str) -> ModelT:
+        return self._client.ask(self._detail, "GET", self._path(reference))
+
+    def source(self, reference: str) -> str:
+        return self._client.send("GET", [*self._path(reference), "raw"]).content.decode()
+
+    def latest(self, search: str = "") -> Iterator[schemas.Version]:
+        return self._client.every(schemas.Version, [self._kind], q=search)
+
+    def versions(self, name: str) -> Iterator[schemas.Version]:
+        return self._client.every(schemas.Version, [self._kind, name, "versions"])
+
+    def diff(self, old: str, new: str) -> DiffT:
+        (_, name, _, version), (_, other, _, other_version) = self._path(old), self._path(new)
+        return self._client.ask(
+            self._diff, "GET", [self._kind, name, "diff"], old=version, new=f"{other}@{other_version}"
+        )
+
+    def yank(self, reference: str, reason: str | None = None) -> schemas.Version:
+        return self._client.ask(schemas.Version, "POST", [*self._path(reference), "yank"], {"reason": reason})
+
+    def restore(self, reference: str) -> schemas.Version:
+        return self._client.ask(schemas.Version, "DELETE", [*self._path(reference), "yank"])
+
+    def tag(self, reference: str, tag: str) -> schemas.Version:
+        row = self._client.ask(schemas.Version, "GET", self._path(reference))
+        return self._client.ask(schemas.Version, "PUT", [self._kind, row.name, "tags", tag], {"version": row.version})
+
+    def untag(self, name: str, tag: str) -> None:
+        self._client.send("DELETE", [self._kind, name, "tags", tag])
+
+    def _path(self, reference: str) -> list[str]:
+        name, _, version = reference.partition("@")
+        if schemas.is_sha256(reference):
+            found = self._client.ask(schemas.Version, "GET", [self._kind, "sha256", reference.removeprefix("sha256:")])
+            name, version = found.name, str(found.version)
+        return [self._kind, name, "versions", version or "latest"]
+
+
+def _failure(response: httpx2.Response) -> errors.ChatplateError:
+    try:
+        problem = schemas.Problem.model_validate_json(response.content)
+    except ValidationError:
+        return errors.UnavailableError(f"The registry's address answered {response.status_code}. Check CHATPLATE_URL.")
+    return _ERRORS.get(problem.status, errors.ChatplateError)(problem.detail, code=problem.code)
+
+
+def _local_transport() -> httpx2.BaseTransport:
+    """The web app in this process. Whoever can open the store is its admin already."""
+    from chatplate.services.tokens import Caller
+    from chatplate.web.app import create_app
+    from chatplate.web.context import LOCAL_CALLER
+
+    app, name = create_app(), "user"
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        name = getpass.getuser()
+    local = {LOCAL_CALLER: Caller(name, "admin")}
+    return httpx2.WSGITransport(lambda environ, start_response: app({**environ, **local}, start_response))

@@ -1,0 +1,105 @@
+"""Lock files: for each model of an evaluation, a commit and the template that was verified for it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from chatplate.chat.template import sha256_of
+from chatplate.errors import InvalidInputError
+from chatplate.files import read_lines, read_text
+from chatplate.hub.ids import is_hub_id
+from chatplate.schemas import Lookup
+
+
+class Pin(BaseModel):
+    asked: str  # the line of the list
+    model: str
+    revision: str
+    status: Literal["shipped", "verified", "base_model"]
+    sha256: str | None  # of the template; a base model has none
+    template: str | None
+    stop_tokens: list[str]
+
+
+class Lock(BaseModel):
+    version: Literal[1] = 1
+    models: list[Pin]
+
+    def faults(self, asked: Sequence[str]) -> Iterator[str]:
+        """Against its own hashes and the list, with no network."""
+        pinned = {pin.asked.lower() for pin in self.models}
+        yield from (f"{line} is in the list, but not in the lock." for line in asked if line.lower() not in pinned)
+        for pin in self.models:
+            if pin.asked.lower() not in map(str.lower, asked):
+                yield f"{pin.asked} is in the lock, but not in the list."
+            if fault := _fault(pin):
+                yield fault
+
+
+def _fault(pin: Pin) -> str | None:
+    if pin.sha256 != (None if pin.template is None else sha256_of(pin.template)):
+        return f"The template of {pin.model} does not have its hash: the lock was edited."
+    if (pin.template is None) != (pin.status == "base_model"):
+        return f"{pin.model} has a template that does not suit its status: the lock was edited."
+    return None
+
+
+def read_model_list(path: Path) -> list[str]:
+    """One `owner/name[@revision]` a line. `#` starts a comment."""
+    asked: dict[str, str] = {}
+    for number, line in read_lines(path):
+        if entry := line.partition("#")[0].strip().removeprefix("https://huggingface.co/").removesuffix("/"):
+            model, _, revision = entry.partition("@")
+            if not is_hub_id(model) or len(revision.split()) > 1 or len(entry) > 300:
+                raise InvalidInputError(f"{path}, line {number}: {entry[:80]!r} is not owner/name[@revision]. Mend it.")
+            asked.setdefault(entry.lower(), entry)
+    if not asked:
+        raise InvalidInputError(f"{path} lists no models. Put one owner/name on each line.")
+    return list(asked.values())
+
+
+def obstacle(asked: str, lookup: Lookup) -> str | None:
+    """Why a lookup cannot be relied on for what was asked."""
+    if lookup.verdict is None:
+        return f"{asked} has no verdict. Queue a verification."
+    if lookup.moved_on and asked.partition("@")[2] in ("", "main"):
+        return (
+            f"{asked} has changed since it was verified. Verify it again, or ask for {lookup.model}@{lookup.revision}."
+        )
+    if lookup.template is None and lookup.status != "base_model":
+        return f"{asked} has no verified template: its verdict is {lookup.verdict}."
+    return None
+
+
+def pin(asked: str, lookup: Lookup) -> Pin:
+    template = {
+        "sha256": lookup.template and lookup.template.sha256,
+        "template": lookup.template and lookup.template.source,
+    }
+    return Pin.model_validate(
+        {**lookup.model_dump(include={"model", "revision", "status", "stop_tokens"}), "asked": asked, **template}
+    )
+
+
+def read_lock(path: Path) -> Lock:
+    try:
+        return Lock.model_validate_json(read_text(path))
+    except ValidationError as error:
+        raise InvalidInputError(
+            f"{path} is not a lock file ({error.errors()[0]['msg']}). Run `chatplate lock`."
+        ) from error
+
+
+def pinned(path: Path, model: str, revision: str | None) -> Pin:
+    pins = [one for one in read_lock(path).models if one.model.lower() == model.lower()]
+    found = next((one for one in pins if revision in (None, one.revision, one.asked.partition("@")[2] or "main")), None)
+    if found is None:
+        held = f"It has it at {pins[0].revision}: load that revision." if pins else "Add it, and run `chatplate lock`."
+        raise InvalidInputError(
+            f"{path} does not pin {model}{f' at {revision}' if revision else ''}. {held}", code="not_pinned"
+        )
+    if fault := _fault(found):
+        raise InvalidInputError(fault, code="lock_edited")
+    return found

@@ -1,0 +1,304 @@
+"""What the REST API sends and takes. The server and the client share these."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from chatplate.chat.checks.comparison import PromptChange
+from chatplate.chat.checks.findings import Capabilities, CheckResult
+from chatplate.chat.template import Template, has_unstorable_characters
+from chatplate.hub.ids import REVISION_PATTERN
+from chatplate.report import BosRule, Verdict
+from chatplate.tools.call_format import CallFormat
+from chatplate.tools.compatibility import Compatibility, ToolChange
+
+MAX_LOOKUPS = 1000
+
+T = TypeVar("T")
+Kind = Literal["templates", "tools"]
+Scope = Literal["read", "write", "admin"]
+
+
+def is_sha256(text: str) -> bool:
+    return bool(re.fullmatch(r"(sha256:)?[0-9a-f]{64}", text.lower()))
+
+
+def _storable(text: str) -> str:
+    if has_unstorable_characters(text):
+        raise ValueError("it holds a NUL or an unpaired surrogate")
+    return text
+
+
+Line = Annotated[str, Field(max_length=300), AfterValidator(_storable)]
+Note = Annotated[str, Field(max_length=4000), AfterValidator(_storable)]
+RevisionName = Annotated[str, Field(pattern=REVISION_PATTERN)]
+
+
+class Request(BaseModel, extra="forbid"):
+    pass
+
+
+class Problem(BaseModel):
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+class Listing(BaseModel, Generic[T], from_attributes=True):
+    items: list[T]
+    next_page: int | None = Field(description="A cursor: pass it as `page`.")
+
+
+class Facts(CheckResult):
+    """What a template is like, whatever model it is used with."""
+
+    format: str | None = Field(default=None, description="The catalogued format whose turns it writes.")
+    call_format: CallFormat | None = None
+    call_format_refusal: str | None = None
+
+
+class Credit(Request):
+    author: Line | None = Field(default=None, description="Default: the token's name.")
+    message: Note | None = None
+    licence: Line | None = None
+
+
+class NewTemplate(Credit):
+    source: str
+
+
+class NewToolSet(Credit):
+    tools: Any
+
+
+class TemplateImport(Request):
+    model: Line = Field(description="A Hub id.")
+    revision: RevisionName | None = None
+    name: Line | None = Field(default=None, description="Default: the repository's name.")
+
+
+class Version(BaseModel, from_attributes=True):
+    name: str
+    version: int
+    sha256: str
+    origin: str
+    author: str | None
+    message: str | None
+    licence: str | None
+    provenance: str | None = Field(description="For an import: the repository, commit and file.")
+    created_at: datetime
+    yanked: bool
+    yank_reason: str | None
+    tags: list[str]
+
+
+class TemplateVersion(Version):
+    source: str
+    checks: Facts
+
+
+class ToolSetVersion(Version):
+    tools: list[dict[str, Any]]
+
+
+class VersionList(Listing[Version]):
+    pass
+
+
+class Yank(Request):
+    reason: Note | None = None
+
+
+class TagTarget(Request):
+    version: int = Field(ge=1, lt=2**31)
+
+
+class Diff(BaseModel):
+    old: str
+    new: str
+    source: str = Field(description="A unified diff.")
+
+
+class TemplateDiff(Diff):
+    changed_prompts: list[PromptChange]
+    unchanged_prompts: int
+
+
+class ToolSetDiff(Diff):
+    compatible: Compatibility = Field(description="Whether every call that was valid still is.")
+    changes: list[ToolChange]
+
+
+class Usage(BaseModel):
+    transformers: str
+    vllm: str
+    llama_cpp: str
+
+
+class Lookup(BaseModel):
+    model: str
+    status: Literal["shipped", "verified", "base_model", "unknown"]
+    verdict: Verdict | None = None
+    revision: str | None = Field(default=None, description="The commit that the verdict is about.")
+    head: str | None = Field(default=None, description="The default branch's commit when the registry last looked.")
+    moved_on: bool = Field(default=False, description="The default branch is no longer at `revision`.")
+    template: Template | None = Field(default=None, description="Only when the verdict is `verified`.")
+    ships_template: bool = False
+    shipped_sha256: str | None = None
+    stop_tokens: list[str] = []
+    stop_token_ids: list[int | None] | None = Field(default=None, description="Null for a stop that is plain text.")
+    bos: BosRule | None = None
+    capabilities: Capabilities | None = None
+    call_format: CallFormat | None = None
+    response_template: dict[str, Any] | None = None
+    usage: Usage | None = None
+    evidence: str | None = None
+
+
+class ModelRevision(Request):
+    model: Line
+    revision: Line | None = None
+
+
+class LookupRequest(Request):
+    models: list[Line | ModelRevision] = Field(
+        max_length=MAX_LOOKUPS, description="`owner/name[@revision]`, or objects."
+    )
+
+
+class Lookups(BaseModel):
+    items: list[Lookup]
+
+
+class ModelSummary(BaseModel):
+    model: str
+    revision: str | None
+    verdict: Verdict | None
+
+
+class ModelList(Listing[ModelSummary]):
+    pass
+
+
+class TemplateUser(BaseModel):
+    model: str
+    revision: str
+    relation: Literal["ships", "verified"]
+
+
+class HashLookup(Listing[TemplateUser]):
+    sha256: str
+    format: str | None
+    versions: list[Version]
+
+
+class NewVerification(Request):
+    model: str = Field(description="A Hub id.")
+    revision: RevisionName | None = None
+    template: Line | None = Field(default=None, description="A published template, as NAME[@VERSION].")
+    tools: Line | None = Field(default=None, description="A published tool set, as NAME[@VERSION].")
+    base: Line | None = Field(default=None, description="The Hub id of the model that it was tuned from.")
+    ignore_template: bool = Field(default=False, description="Infer a template even if the model ships one.")
+
+
+class JobError(BaseModel):
+    code: str
+    message: str
+
+
+class JobStatus(BaseModel, extra="allow"):
+    """When `done`, it also has every key that `chatplate infer --json` prints."""
+
+    id: str
+    state: Literal["queued", "running", "done", "failed"]
+    model: str
+    step: str
+    progress: float
+    error: JobError | None
+
+
+class TemplateChoice(Request):
+    source: str | None = Field(default=None, description="Jinja source. Give this or `template`.")
+    template: Line | None = Field(default=None, description="A published template, as NAME[@VERSION].")
+
+
+class RenderRequest(TemplateChoice):
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = False
+    continue_final_message: bool | str = False
+    variables: dict[str, Any] = Field(default={}, description="Such as bos_token, eos_token or enable_thinking.")
+    now: datetime | None = Field(default=None, description="Pins what strftime_now sees.")
+
+
+class Rendered(BaseModel):
+    prompt: str
+    generation_spans: list[tuple[int, int]]
+
+
+class CheckRequest(TemplateChoice):
+    fix: bool = False
+
+
+class Checked(CheckResult):
+    mended: list[str] = Field(default=[], description="The codes of the faults that were mended.")
+    fixed_source: str | None = None
+
+
+class PullRequest(BaseModel):
+    id: int
+    model: str
+    revision: str
+    state: str
+    note: str
+    url: str | None
+    template: Template | None
+    evidence: str
+    created_at: datetime
+
+
+class PullRequestDetail(PullRequest):
+    title: str
+    description: str
+
+
+class PullRequestList(Listing[PullRequest]):
+    pass
+
+
+class NewToken(Request):
+    name: Line = Field(min_length=1)
+    scope: Scope = "write"
+
+
+class Token(BaseModel, from_attributes=True):
+    id: int
+    name: str
+    scope: Scope
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class CreatedToken(Token):
+    token: str = Field(description="Shown only this once.")
+
+
+class TokenList(Listing[Token]):
+    pass
+
+
+class Event(BaseModel, from_attributes=True):
+    id: int
+    created_at: datetime
+    actor: str
+    action: str
+    subject: str
+    detail: str
+
+
+class EventList(Listing[Event]):
+    pass

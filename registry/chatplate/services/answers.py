@@ -1,0 +1,94 @@
+"""A lookup's answer, with all that an operator needs to serve the model."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from functools import lru_cache
+
+from pydantic import BaseModel
+from sqlalchemy import bindparam, select
+from sqlalchemy.orm import Session
+
+from chatplate.chat.template import Template
+from chatplate.db.models import Verification
+from chatplate.db.store import Store
+from chatplate.report import BosRule, Verdict
+from chatplate.schemas import Lookup, Usage
+from chatplate.services.facts import facts_of
+from chatplate.services.lookups import Standing
+from chatplate.tools.call_format import CallFormat
+from chatplate.tools.response_template import response_template
+
+_EVIDENCE = select(Verification.id, Verification.evidence).where(Verification.id.in_(bindparam("ids", expanding=True)))
+
+
+class _Served(BaseModel):
+    """The part of a report that is served."""
+
+    template: Template
+    stop_tokens: list[str]
+    stop_token_ids: list[int | None] | None = None
+    bos: BosRule | None = None
+
+
+def answers(store: Store, session: Session, standings: Sequence[Standing]) -> list[Lookup]:
+    ids = [row.id for row in standings if row.verdict == Verdict.VERIFIED]
+    served = {
+        key: _Served.model_validate_json(text) for key, text in session.connection().execute(_EVIDENCE, {"ids": ids})
+    }
+    return [_answer(store, row, served.get(row.id)) for row in standings]
+
+
+def _answer(store: Store, row: Standing, served: _Served | None) -> Lookup:
+    lookup = Lookup(
+        model=row.hub_id,
+        status="shipped" if row.shipped_sha256 else "base_model" if row.verdict == Verdict.NOT_CHAT else "unknown",
+        verdict=row.verdict,
+        revision=row.commit,
+        head=row.head,
+        moved_on=row.commit != row.head,
+        ships_template=bool(row.shipped_sha256),
+        shipped_sha256=row.shipped_sha256,
+        evidence=f"/api/v1/verifications/{row.job_id}",
+    )
+    if served is None:
+        return lookup
+    facts = facts_of(store, served.template.source)
+    calls = facts.call_format
+    return lookup.model_copy(
+        update={
+            **dict(served),
+            "status": "shipped" if row.subject == "shipped" else "verified",
+            "capabilities": facts.capabilities,
+            "call_format": calls,
+            "response_template": _response_template(calls, tuple(served.stop_tokens)) if calls else None,
+            "usage": _usage(row, served),
+        }
+    )
+
+
+@lru_cache(maxsize=256)
+def _response_template(call_format: CallFormat, stops: tuple[str, ...]) -> dict[str, object]:
+    return response_template(call_format, stops)
+
+
+def _usage(row: Standing, served: _Served) -> Usage:
+    """Each expects the template as chat_template.jinja, from `/template/raw`."""
+    model, commit = row.hub_id, row.commit
+    stops = list(zip(served.stop_tokens, served.stop_token_ids or [None] * len(served.stop_tokens), strict=True))
+    ids, texts = [token for _, token in stops if token is not None], [text for text, token in stops if token is None]
+    stopping = [f"eos_token_id={ids}"] * bool(ids) + [f"stop_strings={texts!r}, tokenizer=tokenizer"] * bool(texts)
+    request = f'\n# and in each request: "stop": {json.dumps(served.stop_tokens)}'
+    return Usage(
+        transformers=(
+            f"tokenizer = AutoTokenizer.from_pretrained({model!r}, revision={commit!r})\n"
+            "tokenizer.chat_template = Path('chat_template.jinja').read_text(encoding='utf-8')\n"
+            "inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors='pt')\n"
+            f"model.generate({', '.join(['**inputs', *stopping, 'max_new_tokens=256'])})"
+        ),
+        vllm=(
+            f"vllm serve {shlex.join([model, '--revision', commit])} --chat-template chat_template.jinja\n"
+            f"# and in each request: {json.dumps({'stop_token_ids': ids, 'stop': texts})[1:-1]}"
+        ),
+        llama_cpp=f"llama-server --model model.gguf --jinja --chat-template-file chat_template.jinja{request}",
+    )

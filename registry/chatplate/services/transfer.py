@@ -1,0 +1,111 @@
+"""Moves a whole registry through a file: JSON Lines, gzipped. It works between SQLite and PostgreSQL."""
+
+import gzip
+import json
+import os
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from alembic import command
+from alembic.migration import MigrationContext
+from alembic.util import CommandError
+from sqlalchemy import Connection, DateTime, MetaData, Table, func, select, text
+from sqlalchemy.exc import StatementError
+
+from chatplate.db.models import Base
+from chatplate.db.store import Store, migration_config
+from chatplate.errors import ConflictError, InvalidInputError, summarize
+from chatplate.services import audit
+
+FORMAT = "chatplate-export"
+BATCH_ROWS = 1000
+_REMADE_AT_ANY_START = {"templates", "template_facts", "changes"}
+
+
+def export_registry(store: Store, path: Path) -> Counter[str]:
+    """One snapshot. The file holds tokens' hashes and private evidence, so only its owner may read it."""
+    counts: Counter[str] = Counter()
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        with (
+            store.snapshot() as connection,
+            open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as raw,
+            gzip.open(raw, "wt", compresslevel=3, encoding="utf-8") as file,
+        ):
+            revision = MigrationContext.configure(connection).get_current_revision()
+            print(json.dumps({"format": FORMAT, "revision": revision}), file=file)
+            for table in Base.metadata.sorted_tables:
+                for row in connection.execute(select(table).execution_options(yield_per=BATCH_ROWS)).mappings():
+                    print(json.dumps([table.name, dict(row)], default=datetime.isoformat), file=file)
+                    counts[table.name] += 1
+        draft.replace(path)
+    except OSError as error:
+        raise InvalidInputError(f"Cannot write {path}: {error.strerror}. Check the path and free space.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+    return counts
+
+
+def import_registry(store: Store, path: Path, actor: str) -> Counter[str]:
+    """Into a store that holds nothing but the catalogue, in one transaction. An older export is upgraded."""
+    try:
+        with gzip.open(path, "rt", encoding="utf-8") as file, store.write() as session:
+            header = json.loads(file.readline())
+            if header["format"] != FORMAT:
+                raise ValueError("it has another format")
+            counts = _load(session.connection(), header["revision"], map(json.loads, file))
+            audit.record(session, actor, "registry.import", path.name, f"{counts.total()} rows")
+            return counts
+    except CommandError as error:
+        raise InvalidInputError(f"{path} is from a newer Chatplate. Upgrade this one.") from error
+    except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError, StatementError) as error:
+        raise InvalidInputError(
+            f"{path} is not a whole export ({summarize(error)}). Nothing was imported. Run `chatplate export` again."
+        ) from error
+
+
+def _load(connection: Connection, revision: str, rows: Iterator[Any]) -> Counter[str]:
+    _clear(connection)
+    command.upgrade(migration_config(connection), revision)
+    (tables := MetaData()).reflect(connection)
+    counts: Counter[str] = Counter()
+    for name, group in groupby(rows, lambda row: row[0]):
+        table = tables.tables[name]
+        if name == "changes":  # the migration has put in its one row
+            connection.execute(table.delete())
+        while batch := [_with_times(table, values) for _, values in islice(group, BATCH_ROWS)]:
+            connection.execute(table.insert(), batch)
+            counts[name] += len(batch)
+        if connection.dialect.name == "postgresql" and table.c.id.type.python_type is int:
+            connection.execute(select(func.setval(func.pg_get_serial_sequence(name, "id"), func.max(table.c.id))))
+    command.upgrade(migration_config(connection), "head")
+    return counts
+
+
+def _with_times(table: Table, values: dict[str, Any]) -> dict[str, Any]:
+    times = (key for key, value in values.items() if value and isinstance(table.c[key].type, DateTime))
+    return values | {key: datetime.fromisoformat(values[key]).astimezone(UTC) for key in times}
+
+
+def _clear(connection: Connection) -> None:
+    tables = Base.metadata.sorted_tables
+    is_postgresql = connection.dialect.name == "postgresql"
+    if is_postgresql:
+        connection.execute(text(f"LOCK TABLE {', '.join(table.name for table in tables)}"))
+    for table in tables:
+        own = select(table).where(table.c.origin != "catalogue") if "origin" in table.c else select(table)
+        if table.name not in _REMADE_AT_ANY_START and connection.execute(own.limit(1)).first():
+            raise ConflictError(
+                f"This store already holds {table.name.replace('_', ' ')}. Import into a new one: "
+                "set CHATPLATE_HOME or CHATPLATE_DATABASE_URL.",
+                code="not_empty",
+            )
+    Base.metadata.drop_all(connection)
+    connection.execute(text("DELETE FROM alembic_version"))
+    for table in tables if is_postgresql else []:
+        connection.execute(text(f"DROP FUNCTION IF EXISTS keep_{table.name}"))

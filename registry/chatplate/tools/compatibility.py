@@ -1,0 +1,153 @@
+"""Whether the calls that one tool set accepts are all accepted by another.
+
+As in a function's signature, a call holds only declared arguments, unless the schema says otherwise.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from jsonschema import Draft202012Validator
+from pydantic import BaseModel
+
+from chatplate.errors import InvalidInputError
+from chatplate.tools.alternatives import Schema, alternatives
+from chatplate.tools.schemas import Tool
+
+MAX_COMPARISONS = 20_000  # for one tool
+Compatibility = Literal["yes", "unknown", "no"]
+
+_REMARKS = {
+    "description",
+    "title",
+    "default",
+    "examples",
+    "deprecated",
+    "$comment",
+    "$schema",
+    "$id",
+    "$defs",
+    "definitions",
+}
+_LIMITS = {"string": ("minLength", "maxLength"), "array": ("minItems", "maxItems")}
+_ALL_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+_UNDERSTOOD = {"type", "enum", "const", "properties", "required", "additionalProperties", "items", *_BOUNDS}
+_UNDERSTOOD |= {keyword for pair in _LIMITS.values() for keyword in pair} | _REMARKS
+
+_Break = tuple[Compatibility, str, str]  # how sure, where, and what
+
+
+class ToolChange(BaseModel):
+    tool: str
+    path: str = ""
+    change: str
+    compatible: Compatibility
+
+
+def compare_tools(old: Sequence[Tool], new: Sequence[Tool]) -> tuple[Compatibility, list[ToolChange]]:
+    before, after = ({tool.name: tool for tool in tools} for tools in (old, new))
+    changes = [ToolChange(tool=name, change="added", compatible="yes") for name in after if name not in before]
+    for name, tool in before.items():
+        if name not in after:
+            changes.append(ToolChange(tool=name, change="removed", compatible="no"))
+        elif tool != after[name]:
+            breaks = _Comparison(tool.parameters, after[name].parameters).run() or [("yes", "", "changed")]
+            changes += [ToolChange(tool=name, path=path, change=what, compatible=sure) for sure, path, what in breaks]
+    worst: Compatibility = max((one.compatible for one in changes), key=("yes", "unknown", "no").index, default="yes")
+    return worst, changes
+
+
+class _Comparison:
+    def __init__(self, old: Schema, new: Schema) -> None:
+        self._old_root, self._new_root = {**old, "type": "object"}, {**new, "type": "object"}
+        self._open: set[str] = set()  # pairs that are being compared, which a recursive schema leads back to
+        self._room = MAX_COMPARISONS
+
+    def run(self) -> list[_Break]:
+        try:
+            return list(dict.fromkeys(self._compare(self._old_root, self._new_root, "$")))
+        except (InvalidInputError, RecursionError):
+            return [("unknown", "$", "the schemas are too tangled to compare")]
+
+    def _compare(self, old: Any, new: Any, path: str) -> list[_Break]:
+        pair = json.dumps([old, new], sort_keys=True)
+        if pair in self._open or new is True or (old == new and "$ref" not in pair):
+            return []
+        self._open.add(pair)
+        options, breaks = alternatives(new, self._new_root), list[_Break]()
+        for form in alternatives(old, self._old_root):
+            if (room := self._room - len(options)) < 0:
+                raise RecursionError
+            self._room = room
+            breaks += self._best_fit(form, options, path)
+        self._open.remove(pair)
+        return breaks + (
+            [("unknown", path, "its oneOf may now match twice")]
+            if isinstance(new, dict) and "oneOf" in new and old != new
+            else []
+        )
+
+    def _best_fit(self, form: Schema, options: list[Schema], path: str) -> list[_Break]:
+        values: list[Any] = form.get("enum") or _ALL_VALUES.get(form["type"], [])
+        # Values that can be listed are simply tried, where the options hold no reference or pattern to follow.
+        if values and not re.search(r'"(\$ref|pattern\w*)"', json.dumps(options)):
+            validators = [Draft202012Validator(option) for option in options]
+            lost = [value for value in values if not any(validator.is_valid(value) for validator in validators)]
+            return [("no", path, f"{json.dumps(value)[:80]} is no longer allowed") for value in lost]
+        kinds = {"integer": ("integer", "number")}.get(form["type"], (form["type"],))
+        fits = [list(self._narrowings(form, option, path)) for option in options if option["type"] in kinds]
+        if not fits:
+            return [("no", path, f"it can no longer be any {form['type']}")]
+        best = min(fits, key=len)
+        # Several options may cover between them what none covers alone.
+        return best if len(fits) == 1 else [("unknown", where, what) for _, where, what in best]
+
+    def _narrowings(self, old: Schema, new: Schema, path: str) -> Iterator[_Break]:
+        if "enum" in new and not ("enum" in old and all(value in new["enum"] for value in old["enum"])):
+            yield "no", path, "it is now limited to certain values"
+        for keyword in sorted(new.keys() - _UNDERSTOOD):
+            if old.get(keyword) != new[keyword] or "$ref" in json.dumps(new[keyword]):
+                yield (
+                    "unknown" if keyword in old else "no",
+                    path,
+                    f"its {keyword} is {'changed' if keyword in old else 'new'}",
+                )
+        (old_low, old_high), (new_low, new_high) = _range(old, old["type"]), _range(new, old["type"])
+        if new_low > old_low or new_high < old_high:
+            yield "no", path, "its range is narrower"
+        if old["type"] == "array":
+            yield from self._compare(old.get("items", True), new.get("items", True), f"{path}[]")
+        elif old["type"] == "object":
+            yield from self._members(old, new, path)
+
+    def _members(self, old: Schema, new: Schema, path: str) -> Iterator[_Break]:
+        before, after = old.get("properties", {}), new.get("properties", {})
+        old_extra, new_extra = (one.get("additionalProperties", "properties" not in one) for one in (old, new))
+        for key in new.get("required", []):
+            if key not in old.get("required", []):
+                yield "no", f"{path}.{key}", "it is now required"
+        for key in before | after:
+            if key not in after and new_extra is False:
+                yield "no", f"{path}.{key}", "it is removed"
+            else:
+                yield from self._compare(before.get(key, old_extra), after.get(key, new_extra), f"{path}.{key}")
+        if old_extra is not False and new_extra is False:
+            yield "no", path, "it no longer takes other keys"
+        else:
+            yield from self._compare(old_extra, new_extra, f"{path}.*")
+
+
+def _range(schema: Schema, kind: str) -> tuple[tuple[float, int], tuple[float, int]]:
+    """The second number of each end puts an exclusive bound inside the inclusive one."""
+    if kind in _LIMITS:
+        return (schema.get(_LIMITS[kind][0], 0), 0), (schema.get(_LIMITS[kind][1], math.inf), 0)
+    bounds = {key: schema[key] for key in _BOUNDS if key in schema and kind in ("integer", "number")}
+    lows = [(-math.inf, 0), *((bounds[key], inside) for inside, key in enumerate(_BOUNDS[:2]) if key in bounds)]
+    highs = [(math.inf, 0), *((bounds[key], -inside) for inside, key in enumerate(_BOUNDS[2:]) if key in bounds)]
+    if kind == "integer":
+        lows = [(math.floor(end) + 1 if inside else math.ceil(end), 0) for end, inside in lows[1:]] or lows
+        highs = [(math.ceil(end) - 1 if inside else math.floor(end), 0) for end, inside in highs[1:]] or highs
+    return max(lows), min(highs)

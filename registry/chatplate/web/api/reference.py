@@ -1,0 +1,41 @@
+"""The OpenAPI document, and a page that shows it. spectree's own pages load scripts from other hosts."""
+
+from copy import deepcopy
+from functools import cache
+from typing import Any
+
+from flask import Blueprint, render_template
+
+from chatplate.web.api.spec import api
+
+routes = Blueprint("reference", __name__)
+
+_PROBLEM = {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}}
+
+
+@cache
+def _document() -> dict[str, Any]:
+    document: dict[str, Any] = deepcopy(api.spec)
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            responses = operation["responses"]
+            responses.pop("422", None)
+            responses["4XX"] = {"description": "The cause, with a stable `code`.", "content": _PROBLEM}
+            responses["503"] = {"description": "The store or the Hub did not answer.", "content": _PROBLEM}
+            if path.endswith("/raw"):
+                responses["200"]["content"] = {"text/plain": {"schema": {"type": "string"}}}
+    return document
+
+
+@routes.get("/openapi.json")
+def openapi() -> dict[str, Any]:
+    return _document()
+
+
+@routes.get("/docs")
+def docs() -> str:
+    document, groups = _document(), dict[str, list[tuple[str, str, Any]]]()
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            groups.setdefault(operation["tags"][0], []).append((method.upper(), path, operation))
+    return render_template("api.html", groups=groups, schemas=document["components"]["schemas"])
