@@ -56,6 +56,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     for name, value in loaded.items():
         monkeypatch.setattr(hub_constants, name, value)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)
     hub_client._api.cache_clear()
     yield hub
     hub_client._api.cache_clear()

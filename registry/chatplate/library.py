@@ -64,11 +64,19 @@ def attach(
 
 
 def _commit_of(tokenizer: Any, model: str) -> str | None:
-    """transformers keeps the paths of the files that it read, which lie in the Hub cache's folder for a commit."""
-    folder = re.escape(f"models--{model.replace('/', '--')}")
+    """transformers does not keep it. But its files lie in the Hub cache's folder for that commit."""
+    from huggingface_hub import constants
+
+    folder = f"models--{model.replace('/', '--')}"
     paths = " ".join(value for value in getattr(tokenizer, "init_kwargs", {}).values() if isinstance(value, str))
-    found = re.search(rf"{folder}[/\\]snapshots[/\\]([0-9a-f]{{40}})", paths, re.IGNORECASE)
-    return found[1] if found else None
+    if found := re.search(rf"{re.escape(folder)}[/\\]snapshots[/\\]([0-9a-f]{{40}})", paths, re.IGNORECASE):
+        return found[1]
+    cached = {file.parent.name for file in Path(constants.HF_HUB_CACHE, folder).glob("snapshots/*/tokenizer*")}
+    if len(cached) > 1:
+        raise InvalidInputError(
+            f"This machine has several commits of {model}. Say which: attach(tokenizer, revision=...)."
+        )
+    return next(iter(cached), None)
 
 
 def _looked_up(model: str, revision: str | None, client: "Client | None") -> "Pin":

@@ -18,6 +18,7 @@ SCHEMA = {"type": "object", "properties": {"é": {"type": "string", "description
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Döes it.", "parameters": SCHEMA}}]
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {"é": "x", "n": [1.5, None]}}}
 USER, REPLY = {"role": "user", "content": " Grüß <dich> "}, {"role": "assistant", "content": "Hi. "}
+RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "name": "f", "content": "4"}
 THOUGHT = {"role": "assistant", "content": "", "reasoning": "Let me "}
 CASES = [
     Chat([USER], add_generation_prompt=True),
@@ -29,11 +30,7 @@ CASES = [
     Chat([USER, {"role": "assistant", "content": [{"type": "text", "text": "A"}]}], continue_final_message=True),
     Chat([USER], documents=[{"title": "T", "text": "Body"}], variables={"enable_thinking": False}),
     Chat(
-        [
-            USER,
-            {"role": "assistant", "content": None, "tool_calls": [CALL]},
-            {"role": "tool", "tool_call_id": "abcdefghi", "name": "f", "content": "4"},
-        ],
+        [USER, REPLY | {"content": None, "tool_calls": [CALL]}, RESULT],
         tools=TOOLS,
         add_generation_prompt=True,
     ),

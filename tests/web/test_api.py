@@ -9,16 +9,10 @@ from chatplate.chat.template import Template
 from chatplate.services import jobs
 from chatplate.web.app import MAX_REQUEST_BYTES, create_app
 from chatplate_workers.job_runner import run_job
+from tests.support.api import LOOKUP, problem
 from tests.support.records import COMMIT, all_proposals, in_mode, record
 
-LOOKUP = "/api/v1/models/owner/model/template"
 WRITES = ["/api/v1/templates/a/versions", "/api/v1/tools/a/versions", "/api/v1/verifications"]
-
-
-def problem(response):
-    assert response.mimetype == "application/problem+json"
-    assert response.json["detail"]
-    return response.status_code, response.json["code"]
 
 
 def test_every_write_needs_a_token(client):

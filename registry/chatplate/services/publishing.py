@@ -81,7 +81,7 @@ def import_templates(
 def publish_catalogue(store: Store) -> None:
     with store.read() as session:
         stored = select(TemplateVersion.name, TemplateVersion.sha256)
-        present = set(session.execute(stored.where(TemplateVersion.name.in_(catalogue.formats()))).tuples())
+        present = set(session.execute(stored.where(TemplateVersion.name.in_(catalogue.formats()))).all())
     missing = [one for one in catalogue.formats().values() if (one.name, one.template().sha256) not in present]
     if missing:
         with store.write() as session:

@@ -27,7 +27,7 @@ def metrics() -> Response:
     collected = CollectorRegistry()
     for name, column, states in (("jobs", Job.state, JobState), ("proposals", Proposal.state, ProposalState)):
         gauge = Gauge(f"chatplate_{name}", f"The number of {name} in each state.", ["state"], registry=collected)
-        counts = dict(session().execute(select(column, func.count()).group_by(column)).tuples().all())
+        counts = dict(session().execute(select(column, func.count()).group_by(column)).all())
         for state in states:
             gauge.labels(state).set(counts.get(state, 0))
     return Response(generate_latest(collected), content_type=CONTENT_TYPE_LATEST)

@@ -127,6 +127,7 @@ class Examination:
         ]
         # Of those that render alike, one that is not yanked stands for all.
         usable = [one for one in known if one]
+        usable = [one for one in known if one]
         pool = candidates.distinct(sorted(usable, key=lambda one: one.template.sha256 in self._options.yanked))
         pool = [tested, *pool] if tested else pool
         return pool + candidates.from_card(self._clues.claims, pool, vocabulary)

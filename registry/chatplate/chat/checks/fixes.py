@@ -99,6 +99,7 @@ def _has_one_bos_less(before: Prober, after: Prober, chat: Chat) -> bool:
 def _add_generation_prompt(prober: Prober) -> Iterator[str]:
     if header := missing_generation_prompt(prober):
         literal = json.dumps(header, ensure_ascii=False)
+        literal = json.dumps(header, ensure_ascii=False)
         block = "if add_generation_prompt -%}\n    {{- " + literal + " -}}\n{%- endif -%}\n"
         yield prober.source.rstrip("\n") + "\n{%- " + block
         yield prober.source.removesuffix("\n") + "{% " + block

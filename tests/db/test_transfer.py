@@ -1,0 +1,126 @@
+"""What was stored opens whole: after a migration, and after a move to another database."""
+
+import gzip
+import json
+
+import pytest
+from alembic import command
+from sqlalchemy import select, text
+
+from chatplate.chat.catalogue import find_template
+from chatplate.chat.template import sha256_of
+from chatplate.db.models import Base
+from chatplate.db.store import _create_engine, migration_config
+from chatplate.errors import ChatplateError
+from chatplate.services import publishing
+from chatplate.services.registry import Registry
+from chatplate.services.transfer import export_registry, import_registry
+from chatplate.settings import Settings
+from chatplate.web.app import create_app
+from tests.support.records import record
+
+TIME = "2026-01-02 03:04:05"
+SOURCE = find_template("chatml").source
+# As the first release wrote them.
+REPORT = {
+    "model": "A/B",
+    "verdict": "verified",
+    "reasons": ["Because."],
+    "verifier_version": 1,
+    "stop_tokens": ["<|im_end|>"],
+}
+REPORT |= {"template": {"name": "mine", "version": 1, "source": SOURCE}, "tool_trial": {"cases": [], "skipped": "No."}}
+FIRST_RELEASE = {
+    "templates": {"name": "mine"},
+    "template_versions": {
+        "name": "mine",
+        "version": 1,
+        "source": SOURCE,
+        "sha256": sha256_of(SOURCE),
+        "origin": "published",
+    },
+    "api_tokens": {"name": "old", "scope": "admin", "sha256": sha256_of("secret")},
+    "checkpoints": {"key": "a/b", "hub_id": "A/B", "restricted": False, "head": "c" * 40},
+    "checkpoint_revisions": {"checkpoint_id": 1, "commit": "c" * 40, "shipped_template": "Theirs"},
+    "jobs": {
+        "id": "j",
+        "model": "A/B",
+        "ignore_template": True,
+        "state": "done",
+        "attempts": 1,
+        "due_at": TIME,
+        "step": "",
+        "progress": 1,
+    },
+    "verifications": {
+        "revision_id": 1,
+        "template_version_id": 1,
+        "job_id": "j",
+        "subject": "inferred",
+        "verdict": "verified",
+        "verifier_version": 1,
+        "evidence": json.dumps(REPORT),
+    },
+    "proposals": {"checkpoint_id": 1, "verification_id": 1, "state": "open", "note": "", "attempts": 0, "due_at": TIME},
+}
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def settings(request, tmp_path):
+    url = request.getfixturevalue("postgres_url") if request.param == "postgresql" else None
+    return Settings(home=tmp_path / "other", database_url=url)
+
+
+def test_a_store_of_the_first_release_opens_whole(settings):
+    with _create_engine(settings.store_url()).begin() as connection:
+        command.upgrade(migration_config(connection), "0001")
+        for table, row in FIRST_RELEASE.items():
+            row = row | {"created_at": TIME}
+            columns, values = ", ".join(f'"{key}"' for key in row), ", ".join(f":{key}" for key in row)
+            connection.execute(text(f"INSERT INTO {table} ({columns}) VALUES ({values})"), row)
+    client = create_app(Registry(settings)).test_client()
+
+    def get(path):
+        return client.get(f"/api/v1/{path}", headers={"Authorization": "Bearer secret"}).json
+
+    assert get("models/a/b/template")["template"]["source"] == get("templates/mine/versions/1")["source"] == SOURCE
+    assert get("verifications/j")["reasons"] == ["Because."]
+    assert [row["model"] for row in get(f"hashes/{sha256_of('Theirs')}")["items"]] == ["A/B"]
+    assert [row["state"] for row in get("pull-requests")["items"]] == ["open"]
+
+
+def contents(store):
+    with store.read() as session:
+        tables = [table for table in Base.metadata.sorted_tables if table.name != "changes"]
+        return {table.name: session.execute(select(table).order_by(table.c.id)).all() for table in tables}
+
+
+def test_an_export_moves_everything_between_any_two_databases(settings, tmp_path):
+    origin, file = Registry(), tmp_path / "registry.jsonl.gz"
+    record(origin, "A/Secret", restricted=True, ships="é\r\n")
+    record(origin)
+    publishing.publish_tools(origin.store, "set", [{"name": "f"}], "test")
+    export_registry(origin.store, file)
+    assert file.stat().st_mode & 0o077 == 0
+    target = Registry(settings)
+    publishing.publish_catalogue(target.store)  # as any command would have done
+
+    whole = file.read_bytes()
+    for damaged in (whole[:-20], gzip.compress(b"[]\n"), b"text"):
+        file.write_bytes(damaged)
+        with pytest.raises(ChatplateError, match="Nothing was imported"):
+            import_registry(target.store, file, "test")
+    assert len(contents(target.store)["templates"]) == 94
+
+    file.write_bytes(whole)
+    import_registry(target.store, file, "test")
+    moved = contents(target.store)
+    assert moved["events"].pop().action == "registry.import"
+    assert moved == contents(origin.store)
+    record(target, "A/New")
+    export_registry(target.store, file)
+    with pytest.raises(ChatplateError, match="already holds"):
+        import_registry(origin.store, file, "test")
+    back = Registry(Settings(home=tmp_path / "back"))
+    import_registry(back.store, file, "test")
+    assert contents(back.store)["jobs"] == contents(target.store)["jobs"]

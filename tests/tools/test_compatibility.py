@@ -1,0 +1,68 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chatplate.tools.compatibility import compare_tools
+from chatplate.tools.schemas import Tool
+
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+
+
+def tool(schema, **more):
+    return Tool("f", "", {"properties": {"x": schema}, **more})
+
+
+def node(leaf):
+    return {"$defs": {"node": {"type": "object", "properties": {"leaf": leaf, "next": {"$ref": "#/$defs/node"}}}}}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "compatible"),
+    [
+        (tool(INTEGER), tool({"type": "number", "description": "Any."}), "yes"),
+        (tool({"type": "number"}), tool(INTEGER), "no"),
+        (tool(STRING), tool({"anyOf": [{"type": "null"}, STRING]}), "yes"),
+        (tool({"type": ["string", "null"]}), tool(STRING), "no"),
+        (tool({"enum": ["a"]}), tool({"enum": ["a", "b"]}), "yes"),
+        (tool({"enum": ["a", "b"]}), tool({"enum": ["a"]}), "no"),
+        (tool(INTEGER | {"exclusiveMinimum": 0}), tool(INTEGER | {"minimum": 1}), "yes"),
+        (tool(STRING), tool(STRING | {"maxLength": 9}), "no"),
+        (tool(STRING | {"pattern": "a"}), tool(STRING | {"pattern": "a|b"}), "unknown"),
+        (tool(STRING), tool(STRING, required=["x"]), "no"),
+        (tool(STRING), Tool("f", "", {"properties": {"y": STRING, "x": STRING}}), "yes"),
+        (tool(STRING), Tool("f", "", {"properties": {"y": STRING}}), "no"),
+        (tool(STRING), Tool("g", "", {"properties": {"x": STRING}}), "no"),
+        (tool({"$ref": "#/$defs/node"}, **node(INTEGER)), tool({"$ref": "#/$defs/node"}, **node({})), "yes"),
+        (tool({"$ref": "#/$defs/node"}, **node(INTEGER)), tool({"$ref": "#/$defs/node"}, **node(STRING)), "no"),
+    ],
+)
+def test_a_change_is_judged(old, new, compatible):
+    assert compare_tools([old], [new])[0] == compatible
+
+
+small = st.integers(0, 3)
+values = st.recursive(
+    st.none() | st.booleans() | small | st.sampled_from([0.5, "", "a", "abc"]),
+    lambda inner: st.lists(inner, max_size=2),
+    max_leaves=3,
+)
+kinds = st.sampled_from(["integer", "number", "string", "null", "boolean", "array"])
+limits = dict.fromkeys(("minimum", "exclusiveMaximum", "maxLength", "minItems"), small)
+schemas = st.recursive(
+    st.fixed_dictionaries({}, optional={"type": kinds, "enum": st.lists(values, min_size=1, max_size=3), **limits}),
+    lambda inner: (
+        st.fixed_dictionaries({"items": inner})
+        | st.dictionaries(
+            st.sampled_from(["anyOf", "oneOf", "allOf"]), st.lists(inner, min_size=1, max_size=2), max_size=1
+        )
+    ),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=400)
+@given(schemas, schemas)
+def test_yes_is_never_said_of_a_change_that_breaks_a_call(old, new):
+    if compare_tools([tool(old)], [tool(new)])[0] == "yes":
+        for value in (None, True, False, 0, 1, 2, 3, -1, 0.5, 2.5, "", "a", "abc", "abcd", [], [0], ["a", None], {}):
+            assert tool(old).fault_in({"x": value}) or not tool(new).fault_in({"x": value}), value
