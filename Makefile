@@ -9,7 +9,7 @@ run: $(INSTALLED)
 	@exec $(BIN)/chatplate serve --port $(PORT) --example HuggingFaceTB/SmolLM2-135M-Instruct
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -116,7 +116,8 @@ def wrk(url, kind, count, folder, connections):
     command = ["wrk", "-t1", f"-c{connections}", f"-d{SECONDS}s", "--latency", "-s", script, url]
     output = subprocess.check_output(command, text=True)
     assert "Non-2xx" not in output, output
-    return f"{kind}: {float(re.search(r'Requests/sec: +(.+)', output)[1]):,.0f}/s, median {re.search(r'50% +(.+)', output)[1].strip()}"
+    rate, median = (re.search(f"{label} +(.+)", output)[1].strip() for label in ("Requests/sec:", "50%"))
+    return f"{kind}: {float(rate):,.0f}/s, median {median}"
 
 
 def time_to_show(registry):

@@ -1,13 +1,12 @@
 """ToolDec beside transformers' `generate` with xgrammar, and beside llama.cpp: one model, float32, the same prompts.
 
-pip install xgrammar; python -m benchmarks.tool_call_speed [single|batch]... [--llama-server URL]
+pip install xgrammar; python -m benchmarks.tool_call_speed [single|batch]... [--llama-server PROGRAM]
 """
 
 import argparse
 import json
 import time
 
-import httpx2
 import torch
 import xgrammar
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -15,6 +14,7 @@ from transformers import GenerationConfig
 from xgrammar.contrib.hf import LogitsProcessor
 
 from benchmarks import bfcl
+from benchmarks.llama_cpp import LlamaServer
 from benchmarks.tool_calls import MODEL, distinct_tools
 from chatplate.hub.checkpoint import open_checkpoint
 from chatplate_workers.runtime.loading import load_model
@@ -60,20 +60,6 @@ class Baseline:
         ]
 
 
-class LlamaServer:
-    def __init__(self, url, guide):
-        self.url, self.guide = url, guide
-
-    def complete(self, requests):
-        def one(request):
-            body = {"prompt": self.guide.prompt(request), "json_schema": call_schema(request.tools)}
-            body |= {"temperature": 0, "n_predict": MAX_NEW_TOKENS, "cache_prompt": True}
-            text = httpx2.post(f"{self.url}/completion", json=body, timeout=600).json()["content"]
-            return self.guide.read(request, "", text, finished=True)
-
-        return list(map(one, requests))
-
-
 def timed(complete, requests, size):
     started = time.perf_counter()
     completions = [one for at in range(0, len(requests), size) for one in complete(requests[at : at + size])]
@@ -92,14 +78,14 @@ def show(label, name, ours, theirs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["single", "batch"])
-    parser.add_argument("--llama-server", metavar="URL", help="a llama-server that has the same model as an F32 GGUF")
+    parser.add_argument("--llama-server", metavar="PROGRAM", help="the path of llama.cpp's llama-server")
     arguments = parser.parse_args()
     disable_progress_bars()
     checkpoint = open_checkpoint(MODEL)
     model = load_model(checkpoint)
     decoder = ToolDecoder(model, checkpoint.shipped_template)
     baseline = Baseline(model, decoder.guide)
-    server = arguments.llama_server and LlamaServer(arguments.llama_server, decoder.guide)
+    server = arguments.llama_server and LlamaServer(arguments.llama_server, model, decoder.guide, call_schema)
     print(f"{model.device}, {torch.get_num_threads()} threads, {model.network.dtype}")
 
     def ours(requests):

@@ -40,9 +40,9 @@ def read_exactly(path: Path, label: str | None = None) -> str:
     return _read(path, label, "utf-8", "")
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, errors: str = "strict") -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers, one at a time."""
-    with _reading(str(path)), path.open(encoding="utf-8-sig") as file:
+    with _reading(str(path)), path.open(encoding="utf-8-sig", errors=errors) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_FILE_BYTES), ""), 1):
             if len(line) == MAX_FILE_BYTES:
                 raise InvalidInputError(
@@ -73,7 +73,7 @@ def read_document(path: Path) -> Any:
 
 def replace_files(files: Mapping[Path, bytes]) -> None:
     """All are written before any is put in place. None is written through: it may be a link into a cache."""
-    drafts = {path: path.with_name(f".{path.name}.new") for path in files}
+    drafts = {path: path.parent / f".{path.name}.new" for path in files}
     try:
         for path, draft in drafts.items():
             draft.write_bytes(files[path])

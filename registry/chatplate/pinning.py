@@ -1,5 +1,6 @@
 """Lock files: for each model of an evaluation, a commit and the template that was verified for it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -29,10 +30,10 @@ class Lock(BaseModel):
 
     def faults(self, asked: Sequence[str]) -> Iterator[str]:
         """Against its own hashes and the list, with no network."""
-        pinned = {pin.asked.lower() for pin in self.models}
+        pinned, listed = {pin.asked.lower() for pin in self.models}, set(map(str.lower, asked))
         yield from (f"{line} is in the list, but not in the lock." for line in asked if line.lower() not in pinned)
         for pin in self.models:
-            if pin.asked.lower() not in map(str.lower, asked):
+            if pin.asked.lower() not in listed:
                 yield f"{pin.asked} is in the lock, but not in the list."
             if fault := _fault(pin):
                 yield fault
@@ -41,6 +42,9 @@ class Lock(BaseModel):
 def _fault(pin: Pin) -> str | None:
     if pin.sha256 != (None if pin.template is None else sha256_of(pin.template)):
         return f"The template of {pin.model} does not have its hash: the lock was edited."
+    model, _, revision = pin.asked.lower().partition("@")
+    if model != pin.model.lower() or (re.fullmatch("[0-9a-f]{40}", revision) and revision != pin.revision):
+        return f"{pin.asked} is pinned to {pin.model}@{pin.revision}: the lock was edited."
     if (pin.template is None) != (pin.status == "base_model"):
         return f"{pin.model} has a template that does not suit its status: the lock was edited."
     return None

@@ -41,7 +41,7 @@ def served(request, monkeypatch, tmp_path):
 def test_a_templates_life(served, tmp_path):
     (chat := tmp_path / "chat.json").write_text(json.dumps(HELLO))
     for word in ("One", "Two"):
-        (file := tmp_path / "t.jinja").write_text(word + "{% for m in messages %}{{ m.content }}{% endfor %}")
+        (file := tmp_path / "t.jinja").write_text(word + "{% for m in messages %}{{ m.content }}{% endfor %}\r\n")
         assert "published" in chatplate("templates", "push", "mine", file, "-m", word, "--tag", word).stdout
     assert chatplate("render", "mine@one", chat).stdout == "OneHello"
     assert "new: 'TwoHello'" in chatplate("templates", "diff", "mine@1", "2").stdout.replace(
@@ -51,7 +51,9 @@ def test_a_templates_life(served, tmp_path):
     chatplate("templates", "yank", "mine@2")
     assert chatplate("render", "mine", chat).stdout == "OneHello"
     [newer, _] = json.loads(chatplate("templates", "list", "mine", "--json").stdout)
-    assert chatplate("templates", "show", newer["sha256"]).stdout == file.read_text()
+    assert chatplate("templates", "show", newer["sha256"]).stdout_bytes == file.read_bytes()
+    chatplate("templates", "yank", "chatml@1")
+    assert "is yanked" in chatplate("render", "chatml", chat).stderr
     assert "templates.yank" in chatplate("audit").stdout
 
 

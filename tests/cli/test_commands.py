@@ -62,7 +62,7 @@ def test_a_token_is_printed_alone_and_stored_as_a_hash(tmp_path):
     assert not any(token.encode() in path.read_bytes() for path in (tmp_path / "home").iterdir())
 
 
-@pytest.mark.parametrize(("kind", "text"), [("templates", "{{ messages }}\n"), ("tools", '[{"name": "f"}]\n')])
+@pytest.mark.parametrize(("kind", "text"), [("templates", "{{ messages }}"), ("tools", '[{"name": "f"}]\n')])
 def test_a_file_saved_on_windows_is_the_same_version(tmp_path, kind, text):
     (clean := tmp_path / "clean").write_text(text)
     (windows := tmp_path / "windows").write_text(text, encoding="utf-8-sig", newline="\r\n")

@@ -19,6 +19,7 @@ def record(
     job = jobs.submit(registry, model, revision=ref)
     with registry.store.write() as session:
         lease = jobs.claim(session, job.id)
+        verifications.note_sighting(session, model, restricted=restricted, head=head or commit)
     defaults = {"verdict": "verified", "reasons": ["Because."], "verifier_version": 1}
     if fields.get("verdict", "verified") == "verified":
         defaults |= {"template": find_template("chatml"), "template_origin": "catalogue", "stop_tokens": ["<|im_end|>"]}

@@ -4,7 +4,8 @@ import pytest
 
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template, sha256_of
-from chatplate.services import verifications
+from chatplate.report import Report
+from chatplate.services import jobs, verifications
 from chatplate.services.registry import Registry
 from chatplate.web import lookup_cache
 from chatplate.web.app import create_app
@@ -236,3 +237,27 @@ def test_the_docs_page_and_the_metrics_answer(client, registry):
     assert 'chatplate_jobs{state="done"} 1.0' in client.get("/metrics").text
     page = client.get("/api/v1/docs").text
     assert ("POST /lookup" in page, "//" in page) == (True, False)
+
+
+def test_a_yank_brings_back_no_verdict_that_was_overruled(client, registry, write):
+    record(registry, verdict="not_chat")
+    record(registry, verifier_version=2)
+    write("POST", "/templates/chatml/versions/1/yank")
+    assert problem(client.get(LOOKUP)) == (404, "unknown_revision")
+
+
+def test_a_slow_job_does_not_show_again_what_was_hidden_meanwhile(client, registry):
+    job = jobs.submit(registry, "Owner/Model")
+    with registry.store.write() as session:
+        lease = jobs.claim(session, job.id)
+        verifications.note_sighting(session, "Owner/Model", restricted=False, head=COMMIT)
+        verifications.note_sighting(session, "owner/model", restricted=True)
+    assert "Owner/Model" not in client.get("/").text
+    report = Report(model="Owner/Model", verdict="not_chat", reasons=["No."], verifier_version=2)
+    verifications.record(registry, lease, verifications.Inspection("Owner/Model", COMMIT, COMMIT, False, None), report)
+    assert [client.get(path).status_code for path in (LOOKUP, f"/api/v1/verifications/{job.id}")] == [404, 404]
+
+
+def test_bytes_that_are_not_text_get_no_server_error(client):
+    assert client.get("/api/v1/templates", headers={"Authorization": "Basic \xff"}).status_code == 200
+    assert client.get("/api/v1/templates", environ_overrides={"QUERY_STRING": "q=\xff"}).status_code == 400

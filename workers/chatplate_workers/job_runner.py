@@ -14,7 +14,7 @@ from chatplate.db.models import Job
 from chatplate.errors import ChatplateError, NotFoundError
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.services import jobs, verifications
-from chatplate.services.publishing import published_candidates, yanked_hashes
+from chatplate.services.publishing import published_candidates, yanked_templates
 from chatplate.services.registry import Registry
 from chatplate.tools.schemas import parse_tools
 from chatplate_workers.verify import pipeline
@@ -48,13 +48,12 @@ def _verify(registry: Registry, lease: jobs.Lease) -> None:
         job = session.get_one(Job, lease.job_id)
         template = job.template_version.template() if job.template_version else None
         tools = parse_tools(json.loads(job.tool_set_version.source)) if job.tool_set_version else None
-        published, yanked = published_candidates(session), yanked_hashes(session)
+        published, yanked = published_candidates(session), yanked_templates(session)
 
     def progress(step: str, fraction: float) -> None:
         _update(registry, lease, step=step, progress=fraction)
 
-    checkpoint = _open(registry, lease, job)
-    head = open_on_hub(job.model) if job.revision else checkpoint
+    checkpoint, head = _open(registry, lease, job)
     assert checkpoint.revision
     assert head.revision
     shipped = pipeline.readable_template(checkpoint)
@@ -69,19 +68,20 @@ def _verify(registry: Registry, lease: jobs.Lease) -> None:
     verifications.record(registry, lease, inspection, report)
 
 
-def _open(registry: Registry, lease: jobs.Lease, job: Job) -> Checkpoint:
+def _open(registry: Registry, lease: jobs.Lease, job: Job) -> tuple[Checkpoint, Checkpoint]:
+    """At the job's revision, and at the default branch."""
     try:
         checkpoint = open_on_hub(job.model, job.revision)
+        head = open_on_hub(job.model) if job.revision else checkpoint
     except NotFoundError as error:
         if error.code == "repository_not_found":  # which is also how a private one looks from outside
             with registry.store.write() as session:
                 verifications.note_sighting(session, job.model, restricted=True)
         raise
     with registry.store.write() as session:
-        head = None if job.revision else checkpoint.revision
-        verifications.note_sighting(session, checkpoint.name, restricted=checkpoint.restricted, head=head)
+        verifications.note_sighting(session, checkpoint.name, restricted=checkpoint.restricted, head=head.revision)
         jobs.update_held(session, lease, restricted=checkpoint.restricted)
-    return checkpoint
+    return checkpoint, head
 
 
 def _update(registry: Registry, lease: jobs.Lease, **values: Any) -> None:

@@ -8,11 +8,14 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import PydanticSerializationError, to_json
+
 from chatplate.chat.rendering import BATCH_CHATS, Chat, choose_template, render_all
 from chatplate.chat.sandbox import Output
 from chatplate.errors import InvalidInputError, TemplateError
 from chatplate.files import read_lines
 
+MAX_PLAIN_BRACKETS = 100
 _OPTIONS = {"add_generation_prompt": bool, "continue_final_message": bool | str, "normalize": bool}
 
 
@@ -65,7 +68,7 @@ def render_rows(
     templates: dict[str, str], name: str | None, path: Path, given: Chat
 ) -> Iterator[tuple[int, Chat | None, Output]]:
     """Each row's line number, chat and prompt. A row that cannot be read has only an error."""
-    rows = ((number, _parse_row(line, given)) for number, line in read_lines(path))
+    rows = ((number, _parse_row(line, given)) for number, line in read_lines(path, "surrogateescape"))
     while batch := list(islice(rows, BATCH_CHATS)):
         outputs = _render(templates, name, (chat for _, chat in batch if isinstance(chat, Chat)))
         for number, chat in batch:
@@ -75,11 +78,11 @@ def render_rows(
 def _parse_row(line: str, given: Chat) -> Chat | TemplateError:
     try:
         document = json.loads(line)
-        if "\\ud" in line or "\\uD" in line:
-            json.dumps(document, ensure_ascii=False).encode()
+        if "\\u" in line or not line.isascii() or line.count("[") + line.count("{") > MAX_PLAIN_BRACKETS:
+            to_json([[[[document]]]])  # the sandbox would refuse the whole batch
         return parse_chat(document, given)
-    except UnicodeError:
-        return TemplateError("It holds an unpaired surrogate, which is not text.", code="invalid_chat")
+    except PydanticSerializationError:
+        return TemplateError("It is not UTF-8 text, or it nests too deeply.", code="invalid_chat")
     except (ValueError, RecursionError) as error:
         return TemplateError(f"It is not one line of JSON: {getattr(error, 'msg', error)}.", code="invalid_chat")
     except InvalidInputError as error:

@@ -65,7 +65,9 @@ def _show_hash(found: "HashLookup") -> None:
 
 @click.command()
 @click.argument("models", metavar="MODELS.txt", type=click.Path(path_type=Path))
-@click.option("--output", "-o", type=click.Path(path_type=Path), help="Default: MODELS.lock, beside the list.")
+@click.option(
+    "--output", "-o", type=click.Path(path_type=Path, dir_okay=False), help="Default: MODELS.lock, beside the list."
+)
 @click.option("--check", is_flag=True, help="Check the lock against the list and its own hashes, offline.")
 @json_option
 def lock(models: Path, output: Path | None, check: bool, as_json: bool) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,7 +34,7 @@ def resolve_template(reference: str) -> Template:
     source = templates.get("default") or next(iter(templates.values()))
     path = Path(os.path.expanduser(reference))
     name = path.stem if os.path.isfile(path) else path.resolve().name
-    return Template(name=name, source=source.removeprefix(BOM).replace("\r\n", "\n"))
+    return Template(name=name, source=source.removeprefix(BOM))
 
 
 def resolve_tokenizer(reference: str) -> "TokenTable":
@@ -62,7 +61,7 @@ def _published(kind: str, reference: str) -> Template | None:
     from chatplate.settings import load_settings
 
     settings = load_settings()
-    with suppress(NotFoundError):
+    try:
         if settings.url:
             from chatplate.client import Client
 
@@ -78,6 +77,9 @@ def _published(kind: str, reference: str) -> Template | None:
             with Registry().store.read() as session:
                 row = SHELVES[kind].get(session, reference)
             return Template(name=row.name, version=row.version, source=row.source)
+    except NotFoundError as error:
+        if error.code == "yanked":  # the catalogue must not stand in for it
+            raise
     return None
 
 

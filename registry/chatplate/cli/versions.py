@@ -8,7 +8,7 @@ import click
 
 from chatplate.cli.output import echo_diff, echo_paragraph, json_option, printable
 from chatplate.cli.registry import connect, echo_json, echo_rows
-from chatplate.files import read_document, read_text
+from chatplate.files import BOM, read_document, read_exactly
 
 if TYPE_CHECKING:
     from chatplate.client import Shelf
@@ -41,7 +41,9 @@ def push(name: str, file: Path, tag: str | None, as_json: bool, **credit: str | 
     """Publish FILE as the next version of NAME."""
     shelf, parent = _shelf(), click.get_current_context().parent
     is_template = parent and parent.command is templates
-    row, is_new = shelf.push(name, read_text(file) if is_template else read_document(file), **credit)
+    row, is_new = shelf.push(
+        name, read_exactly(file).removeprefix(BOM) if is_template else read_document(file), **credit
+    )
     reference = f"{row.name}@{row.version}"
     if tag:
         row.tags = shelf.tag(reference, tag).tags
@@ -86,7 +88,7 @@ def diff(old: str, new: str | None, as_json: bool) -> None:
 
     For tool sets, exits with 1 unless every call that was valid still is.
     """
-    name = old.partition("@")[0]
+    name = old.partition("@")[0] if "@" in old else _shelf().get(old).name
     found = _shelf().diff(old, f"{name}@{new}" if new and new.isdecimal() else new or name)
     if as_json:
         echo_json(found)
@@ -120,8 +122,8 @@ def _show_calls(found: "ToolSetDiff") -> None:
 @click.option("--undo", is_flag=True, help="Make it usable again. Needs the admin scope.")
 def yank(reference: str, reason: str | None, undo: bool) -> None:
     """Never choose this version again. It can still be fetched by number or hash."""
-    if "@" not in reference:
-        raise click.UsageError(f"Say which version, such as {printable(reference)}@2.")
+    if not reference.partition("@")[2]:
+        raise click.UsageError("Say which version, such as NAME@2.")
     row = _shelf().restore(reference) if undo else _shelf().yank(reference, reason)
     click.echo(f"{row.name}@{row.version} is {'yanked' if row.yanked else 'usable again'}")
 

@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session
 from chatplate.chat.template import Template
 from chatplate.db.models import Verification
 from chatplate.db.store import Store
+from chatplate.errors import InvalidInputError
 from chatplate.report import BosRule, Verdict
 from chatplate.schemas import Lookup, Usage
 from chatplate.services.facts import facts_of
@@ -19,6 +20,7 @@ from chatplate.services.lookups import Standing
 from chatplate.tools.call_format import CallFormat
 from chatplate.tools.response_template import response_template
 
+MAX_TEMPLATE_CHARS = 20_000_000  # in one answer: 1,000 of the vendors' longest
 _EVIDENCE = select(Verification.id, Verification.evidence).where(Verification.id.in_(bindparam("ids", expanding=True)))
 
 
@@ -36,6 +38,8 @@ def answers(store: Store, session: Session, standings: Sequence[Standing]) -> li
     served = {
         key: _Served.model_validate_json(text) for key, text in session.connection().execute(_EVIDENCE, {"ids": ids})
     }
+    if sum(len(served[row.id].template.source) for row in standings if row.id in served) > MAX_TEMPLATE_CHARS:
+        raise InvalidInputError("These models' templates are too long for one answer. Ask for fewer.", code="too_large")
     return [_answer(store, row, served.get(row.id)) for row in standings]
 
 

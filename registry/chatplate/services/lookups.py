@@ -53,8 +53,11 @@ class History:
         return self.standing(max(asked, key=lambda row: row.id).commit if asked else (revision or "").lower())
 
     def standing(self, commit: str | None) -> Standing | None:
-        usable = [row for row in self._speaking() if row.commit == commit and row.yanked_at is None]
-        return min(usable, key=_precedence, default=None)
+        rows = [row for row in self._speaking() if row.commit == commit]
+        # A yank must not bring back a verdict that the yanked one had overruled.
+        best = min(rows, key=_precedence, default=None)
+        peers = [row for row in rows if best and _precedence(row)[:3] == _precedence(best)[:3] and not row.yanked_at]
+        return min(peers, key=_precedence, default=None)
 
     def _speaking(self) -> list[Standing]:
         """Someone's failed try with another template says nothing of the checkpoint."""

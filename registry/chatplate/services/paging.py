@@ -35,13 +35,21 @@ class Page(Generic[T]):
 
 
 def paged(
-    session: Session, query: Select[RowT], cursor: Cursor, key: InstrumentedAttribute[Any], *, descending: bool = False
+    session: Session,
+    query: Select[RowT],
+    cursor: Cursor,
+    key: InstrumentedAttribute[Any],
+    *,
+    descending: bool = False,
+    among: Select[RowT] | None = None,
 ) -> Page[RowT]:
-    """In the order of `key`, a unique column."""
+    """In the order of `key`, a unique column. The cursor may name any row `among` these, by default the query's own."""
     if cursor.row_id:
         start = cursor.row_id
-        if key.key != "id":  # within the query, so that a hidden row's place cannot be probed
-            start = session.scalar(query.with_only_columns(key).where(key.class_.id == cursor.row_id))
+        if key.key != "id":  # so that a hidden row's place cannot be probed
+            start = session.scalar(
+                (query if among is None else among).with_only_columns(key).where(key.class_.id == cursor.row_id)
+            )
         if start is None:
             raise InvalidInputError("No page has this cursor. Start again with no `page`.", code="invalid_cursor")
         query = query.where(key <= start if descending else key >= start)

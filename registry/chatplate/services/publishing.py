@@ -103,5 +103,7 @@ def published_candidates(session: Session) -> list[Template]:
     return [row.template() for row in session.scalars(query.limit(MAX_CANDIDATES))]
 
 
-def yanked_hashes(session: Session) -> frozenset[str]:
-    return frozenset(session.scalars(select(TemplateVersion.sha256).where(TemplateVersion.yanked_at.is_not(None))))
+def yanked_templates(session: Session) -> set[tuple[str, str]]:
+    """Each one's name and hash."""
+    yanked = select(TemplateVersion.name, TemplateVersion.sha256).where(TemplateVersion.yanked_at.is_not(None))
+    return {(name, sha256) for name, sha256 in session.execute(yanked)}

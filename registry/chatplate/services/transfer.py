@@ -30,7 +30,7 @@ _REMADE_AT_ANY_START = {"templates", "template_facts", "changes"}
 def export_registry(store: Store, path: Path) -> Counter[str]:
     """One snapshot. The file holds tokens' hashes and private evidence, so only its owner may read it."""
     counts: Counter[str] = Counter()
-    draft = path.with_name(f".{path.name}.new")
+    draft = path.parent / f".{path.name}.new"
     try:
         with (
             store.snapshot() as connection,

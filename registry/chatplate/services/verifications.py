@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import select, update
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
 from chatplate.chat.template import sha256_of
@@ -30,18 +30,19 @@ def record(registry: Registry, lease: jobs.Lease, inspection: Inspection, report
     faults = facts_of(registry.store, report.template.source).errors if report.template else []
     with registry.store.write() as session:
         done = {"state": JobState.DONE, "progress": 1.0, "step": "", "error": None, "error_code": None}
-        if not jobs.update_held(session, lease, restricted=inspection.restricted, **done):
+        if not jobs.update_held(session, lease, **done):
             return
-        template_version_id = session.get_one(Job, lease.job_id).template_version_id
+        revision, job = _revision(session, inspection), session.get_one(Job, lease.job_id)
+        job.restricted, template_version_id = revision.model.restricted, job.template_version_id
         # A template read from a private or gated checkpoint stays in its report, which is hidden.
-        is_public = report.template_origin in ("catalogue", "registry") or not inspection.restricted
+        is_public = report.template_origin in ("catalogue", "registry") or not job.restricted
         if report.subject == "inferred" and report.template and report.template_origin and is_public:
             stored, _ = TEMPLATES.add(
                 session, report.template.name, report.template.source, "worker", origin=report.template_origin
             )
             template_version_id, report = stored.id, report.model_copy(update={"template": stored.template()})
         verification = Verification(
-            revision=_revision(session, inspection),
+            revision=revision,
             template_version_id=template_version_id,
             job_id=lease.job_id,
             subject=report.subject,
@@ -60,10 +61,8 @@ def record(registry: Registry, lease: jobs.Lease, inspection: Inspection, report
 
 
 def _revision(session: Session, inspection: Inspection) -> Revision:
-    facts = {"hub_id": inspection.hub_id, "restricted": inspection.restricted, "head": inspection.head}
-    model = lock_or_create(session, Model, {"key": inspection.hub_id.lower()}, **facts)
-    for column, value in facts.items():
-        setattr(model, column, value)
+    # Others may have looked at the Hub since this job did, so it does not put back what it saw.
+    model = _model(session, inspection.hub_id, restricted=inspection.restricted, head=inspection.head)
     key = {"checkpoint_id": model.id, "commit": inspection.commit}
     revision = lock_or_create(session, Revision, key)
     # An earlier look, before access to a gated repository was granted, could not read it.
@@ -72,10 +71,19 @@ def _revision(session: Session, inspection: Inspection) -> Revision:
     return revision
 
 
+def _model(session: Session, hub_id: str, **first_seen: object) -> Model:
+    return lock_or_create(session, Model, {"key": hub_id.lower()}, hub_id=hub_id, **first_seen)
+
+
 def note_sighting(session: Session, hub_id: str, *, restricted: bool, head: str | None = None) -> None:
-    """What the Hub says of a repository now. If it has turned private, all that we hold on it is hidden too."""
+    """What the Hub says of a repository now. If it has turned private, its verdicts and jobs are hidden too."""
     key = hub_id.lower()
-    session.execute(update(Model).filter_by(key=key).values(restricted=restricted, head=head or Model.head))
-    mark_changed(session)
+    unfinished = Job.state.in_((*jobs.ACTIVE, JobState.FAILED)) & (func.lower(Job.model) == key)
+    session.execute(update(Job).where(unfinished).values(restricted=restricted))
+    if head:
+        model = _model(session, hub_id, restricted=restricted)
+        model.hub_id, model.head = hub_id, head
+    session.execute(update(Model).filter_by(key=key).values(restricted=restricted))
     verified = select(Verification.job_id).join(Revision).join(Model).where(Model.key == key)
     session.execute(update(Job).where(Job.id.in_(verified)).values(restricted=restricted))
+    mark_changed(session)

@@ -57,6 +57,9 @@ class Shelf(Generic[VersionT]):
         query = self._matching(reference.lower())
         if row := None if query is None else session.scalar(query.limit(1)):
             return row
+        is_known = _REFERENCE.fullmatch(reference.lower()) and "@" not in reference.removesuffix("@latest")
+        if is_known and session.scalar(select(self.names).filter_by(name=reference.lower().partition("@")[0])):
+            raise NotFoundError(f"Every version of {reference} is yanked. Pin one, as NAME@VERSION.", code="yanked")
         raise NotFoundError(
             f"The registry has no {self.noun} {reference[:180]!r}, or it is yanked. "
             "Give NAME, or NAME@ and a version, a tag or a sha256."
@@ -91,7 +94,13 @@ class Shelf(Generic[VersionT]):
         """Under each name, the latest version that is not yanked."""
         versions, names = self.versions, self.names
         usable = (versions.name == names.name) & versions.yanked_at.is_(None)
-        page = paged(session, select(names).where(exists().where(usable, self._mentions(search))), cursor, names.name)
+        page = paged(
+            session,
+            select(names).where(exists().where(usable, self._mentions(search))),
+            cursor,
+            names.name,
+            among=select(names),
+        )
         newest = select(func.max(versions.id)).where(versions.name.in_([row.name for row in page.items]))
         ids = newest.filter_by(yanked_at=None).group_by(versions.name)
         rows = session.scalars(select(versions).where(versions.id.in_(ids)).options(defer(versions.source)))

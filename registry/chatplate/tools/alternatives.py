@@ -1,55 +1,53 @@
 """Takes a JSON Schema apart into the plain forms that it allows."""
 
 from collections.abc import Iterator
-from functools import reduce
-from itertools import islice
+from functools import partial, reduce
 from typing import Any
 from urllib.parse import unquote
 
-from chatplate.errors import InvalidInputError
-from chatplate.tools.schemas import MAX_DEPTH
+from jsonschema import Draft202012Validator
 
-MAX_ALTERNATIVES = 1000
-TYPES = {
-    "string": str,
-    "boolean": bool,
-    "integer": int,
-    "number": float,
-    "null": type(None),
-    "array": list,
-    "object": dict,
-}
+from chatplate.errors import InvalidInputError
+
+MAX_STEPS = 5000
+TYPES = ("string", "boolean", "integer", "number", "null", "array", "object")
 
 Schema = dict[str, Any]
 
 
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """Schemas of one type each, with no reference or union at the top."""
-    return list(islice(_alternatives(schema, root, 0), MAX_ALTERNATIVES))
+def alternatives(schema: Any, root: Schema, *, exact: bool = False) -> list[Schema]:
+    """Schemas of one type each, with no reference or union at the top.
+
+    Where two parts set one keyword, the last wins, which is near enough for a grammar. `exact` refuses instead.
+    """
+    forms: list[Schema] = []
+    waiting = [schema]
+    for _ in range(MAX_STEPS):
+        if not waiting:
+            return forms
+        schema = {} if (schema := waiting.pop()) is True else schema
+        if not isinstance(schema, dict):
+            continue
+        if key := next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in schema), None):
+            rest = {name: value for name, value in schema.items() if name != key}
+            parts = [_follow(schema[key], root)] if key == "$ref" else schema[key]
+            groups = [parts] if key in ("$ref", "allOf") else [[part] for part in reversed(parts)]
+            waiting += [reduce(partial(_merge, exact=exact), group, rest) for group in groups]
+        else:
+            forms += _by_type(schema)
+    raise InvalidInputError(
+        f"it has over {MAX_STEPS:,} alternatives, or a $ref leads back to itself", code="invalid_tools"
+    )
 
 
-def _alternatives(schema: Any, root: Schema, depth: int) -> Iterator[Schema]:
-    if schema is False:
-        return
-    if depth > MAX_DEPTH:
-        raise InvalidInputError("a $ref leads back to itself", code="invalid_tools")
-    schema = {} if schema is True else schema
-    if key := next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in schema), None):
-        rest = {name: value for name, value in schema.items() if name != key}
-        parts = [_follow(schema[key], root)] if key == "$ref" else schema[key]
-        for merged in (
-            [reduce(_merge, parts, rest)] if key in ("$ref", "allOf") else (_merge(rest, one) for one in parts)
-        ):
-            yield from _alternatives(merged, root, depth + 1)
-        return
-    named = schema.get("type") or [kind for kind in TYPES if kind != "integer" or "enum" in schema or "const" in schema]
+def _by_type(schema: Schema) -> Iterator[Schema]:
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
+    named = schema.get("type") or [kind for kind in TYPES if kind != "integer"]
     for kind in [named] if isinstance(named, str) else named:
-        form = {**schema, "type": kind}
         if choices is None:
-            yield form
-        elif of_kind := [one for one in choices if type(one) is TYPES[kind] or (kind, type(one)) == ("number", int)]:
-            yield form | {"enum": of_kind}
+            yield {**schema, "type": kind}
+        elif of_kind := [one for one in choices if Draft202012Validator.TYPE_CHECKER.is_type(one, kind)]:
+            yield {**schema, "type": kind, "enum": of_kind}
 
 
 def _follow(reference: str, root: Schema) -> Any:
@@ -62,10 +60,12 @@ def _follow(reference: str, root: Schema) -> Any:
     return node
 
 
-def _merge(first: Any, second: Any) -> Any:
-    """Near enough to both at once. The finished call is checked against the real schema."""
+def _merge(first: Any, second: Any, *, exact: bool) -> Any:
     if not isinstance(first, dict) or not isinstance(second, dict):
-        return False if False in (first, second) else second if first is True else first
+        return False if first is False or second is False else second if first is True else first
+    shared = first.keys() & second.keys() - {"description", "title", "default", "required"}
+    if exact and any(first[key] != second[key] for key in shared):
+        raise InvalidInputError("two of its parts set one keyword", code="invalid_tools")
     merged = first | second
     if "properties" in merged:
         merged["properties"] = first.get("properties", {}) | second.get("properties", {})

@@ -6,17 +6,20 @@ As in a function's signature, a call holds only declared arguments, unless the s
 import json
 import math
 import re
+import time
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, Literal
 
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel
+from referencing import Registry
 
 from chatplate.errors import InvalidInputError
 from chatplate.tools.alternatives import Schema, alternatives
 from chatplate.tools.schemas import Tool
 
-MAX_COMPARISONS = 20_000  # for one tool
+MAX_SECONDS = 5  # what is left then is `unknown`
 Compatibility = Literal["yes", "unknown", "no"]
 
 _REMARKS = {
@@ -36,6 +39,12 @@ _ALL_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _UNDERSTOOD = {"type", "enum", "const", "properties", "required", "additionalProperties", "items", *_BOUNDS}
 _UNDERSTOOD |= {keyword for pair in _LIMITS.values() for keyword in pair} | _REMARKS
+_ONLY_A_LIST = {"type", "enum", "const", "required"} | _REMARKS
+# These change what other keywords mean.
+_BEYOND_COMPARISON = re.compile(
+    r'"(oneOf|prefixItems|patternProperties|unevaluated\w+|\$anchor|\$dynamicRef|\$recursiveRef)"'
+    r'|"items"(?=: \[)|"exclusiveM\w+"(?=: (true|false))'
+)
 
 _Break = tuple[Compatibility, str, str]  # how sure, where, and what
 
@@ -48,54 +57,65 @@ class ToolChange(BaseModel):
 
 
 def compare_tools(old: Sequence[Tool], new: Sequence[Tool]) -> tuple[Compatibility, list[ToolChange]]:
+    deadline = time.monotonic() + MAX_SECONDS
     before, after = ({tool.name: tool for tool in tools} for tools in (old, new))
     changes = [ToolChange(tool=name, change="added", compatible="yes") for name in after if name not in before]
     for name, tool in before.items():
         if name not in after:
             changes.append(ToolChange(tool=name, change="removed", compatible="no"))
-        elif tool != after[name]:
-            breaks = _Comparison(tool.parameters, after[name].parameters).run() or [("yes", "", "changed")]
+        elif json.dumps(tool.as_function()) != json.dumps(after[name].as_function()):
+            breaks = _Comparison(tool.parameters, after[name].parameters, deadline).run() or [("yes", "", "changed")]
             changes += [ToolChange(tool=name, path=path, change=what, compatible=sure) for sure, path, what in breaks]
     worst: Compatibility = max((one.compatible for one in changes), key=("yes", "unknown", "no").index, default="yes")
     return worst, changes
 
 
 class _Comparison:
-    def __init__(self, old: Schema, new: Schema) -> None:
+    def __init__(self, old: Schema, new: Schema, deadline: float) -> None:
         self._old_root, self._new_root = {**old, "type": "object"}, {**new, "type": "object"}
-        self._open: set[str] = set()  # pairs that are being compared, which a recursive schema leads back to
-        self._room = MAX_COMPARISONS
+        self._open: set[tuple[str, str]] = (
+            set()
+        )  # pairs that are being compared, which a recursive schema leads back to
+        self._deadline = deadline
 
     def run(self) -> list[_Break]:
+        old, new = (json.dumps(root, sort_keys=True) for root in (self._old_root, self._new_root))
+        if old == new:
+            return []
         try:
-            return list(dict.fromkeys(self._compare(self._old_root, self._new_root, "$")))
-        except (InvalidInputError, RecursionError):
+            breaks = list(dict.fromkeys(self._compare(self._old_root, self._new_root, "$")))
+        except (InvalidInputError, RecursionError, ArithmeticError):
             return [("unknown", "$", "the schemas are too tangled to compare")]
+        beyond = _BEYOND_COMPARISON.search(old + new)
+        return breaks + ([("unknown", "$", f"{beyond[0]} cannot be compared")] if beyond else [])
 
     def _compare(self, old: Any, new: Any, path: str) -> list[_Break]:
-        pair = json.dumps([old, new], sort_keys=True)
-        if pair in self._open or new is True or (old == new and "$ref" not in pair):
+        pair = (json.dumps(old, sort_keys=True), json.dumps(new, sort_keys=True))
+        if pair in self._open or new is True or (pair[0] == pair[1] and "$ref" not in pair[0]):
             return []
         self._open.add(pair)
-        options, breaks = alternatives(new, self._new_root), list[_Break]()
-        for form in alternatives(old, self._old_root):
-            if (room := self._room - len(options)) < 0:
+        options, breaks = alternatives(new, self._new_root, exact=True), list[_Break]()
+        for form in alternatives(old, self._old_root, exact=True):
+            if time.monotonic() > self._deadline:
                 raise RecursionError
-            self._room = room
             breaks += self._best_fit(form, options, path)
         self._open.remove(pair)
-        return breaks + (
-            [("unknown", path, "its oneOf may now match twice")]
-            if isinstance(new, dict) and "oneOf" in new and old != new
-            else []
-        )
+        return breaks
 
     def _best_fit(self, form: Schema, options: list[Schema], path: str) -> list[_Break]:
         values: list[Any] = form.get("enum") or _ALL_VALUES.get(form["type"], [])
-        # Values that can be listed are simply tried, where the options hold no reference or pattern to follow.
-        if values and not re.search(r'"(\$ref|pattern\w*)"', json.dumps(options)):
-            validators = [Draft202012Validator(option) for option in options]
-            lost = [value for value in values if not any(validator.is_valid(value) for validator in validators)]
+        if (
+            values
+            and all(option.keys() <= _UNDERSTOOD for option in options)
+            and form["type"] not in ("array", "object")
+        ):
+            listed = {
+                json.dumps(one) for option in options if option.keys() <= _ONLY_A_LIST for one in option.get("enum", [])
+            }
+            # An empty registry keeps a reference from fetching a URL.
+            validators = [Draft202012Validator(option, registry=Registry()) for option in options]
+            unlisted = (value for value in values if json.dumps(value) not in listed)
+            lost = islice((value for value in unlisted if not any(one.is_valid(value) for one in validators)), 20)
             return [("no", path, f"{json.dumps(value)[:80]} is no longer allowed") for value in lost]
         kinds = {"integer": ("integer", "number")}.get(form["type"], (form["type"],))
         fits = [list(self._narrowings(form, option, path)) for option in options if option["type"] in kinds]
@@ -106,7 +126,9 @@ class _Comparison:
         return best if len(fits) == 1 else [("unknown", where, what) for _, where, what in best]
 
     def _narrowings(self, old: Schema, new: Schema, path: str) -> Iterator[_Break]:
-        if "enum" in new and not ("enum" in old and all(value in new["enum"] for value in old["enum"])):
+        if "enum" in new and not (
+            "enum" in old and set(map(json.dumps, old["enum"])) <= set(map(json.dumps, new["enum"]))
+        ):
             yield "no", path, "it is now limited to certain values"
         for keyword in sorted(new.keys() - _UNDERSTOOD):
             if old.get(keyword) != new[keyword] or "$ref" in json.dumps(new[keyword]):

@@ -32,7 +32,7 @@ QUESTION, ANSWER, THOUGHT = "Jovial question?", "Vexing answer.", "Quaint though
 _NAMES, _IDS = ("zinnia_tool", "yarrow_tool"), ("idzinnia1", "idyarrow2")
 _KEY, _NEXT_KEY, _INNER_KEY = "walnut_key", "almond_key", "pecan_key"  # out of order, to show sorting
 _VALUE, _NEXT_VALUE, _NUMBER = "Vexvalue", "Juxvalue", 9137
-_AWKWARD = 'a "b" c\\d\ne'
+_AWKWARD = 'a "b" < c\\d &\ne'
 _THINK = ("<think>", "</think>")
 
 

@@ -29,7 +29,7 @@ def read_reply(
         reason = "stop" if finished and is_closed else "length"
         return Completion(reasoning=reasoning, content=_plain_text(text, call_format), finish_reason=reason)
     try:
-        calls = read_calls(text[start.start() :], call_format, tools)
+        calls, after = read_calls(text[start.start() :], call_format, tools)
         fault = next(filter(None, (_fault(call, tools) for call in calls)), None)
     except (ValueError, RecursionError) as error:
         fault = f"the call is malformed: {getattr(error, 'msg', error)}"
@@ -40,7 +40,13 @@ def read_reply(
     before = _plain_text(text[: start.start()], call_format)
     for wrapping in _WRAPPINGS:
         before = before.removesuffix(wrapping).rstrip()
-    return Completion(reasoning=reasoning, content=before or None, tool_calls=calls, finish_reason="tool_calls")
+    after = "" if after.strip("]` \n") in ("", "</tool_call>") else _plain_text(after, call_format)
+    return Completion(
+        reasoning=reasoning,
+        content="\n".join(filter(None, (before, after))) or None,
+        tool_calls=calls,
+        finish_reason="tool_calls",
+    )
 
 
 def _split_reasoning(text: str, call_format: CallFormat, in_reasoning: bool) -> tuple[str | None, str, bool]:
@@ -91,8 +97,8 @@ def _pattern(text: str) -> re.Pattern[str]:
     )
 
 
-def read_calls(text: str, call_format: CallFormat, tools: Sequence[Tool]) -> list[ToolCall]:
-    """From a text that starts with the opening. Raises ValueError if it departs from the format."""
+def read_calls(text: str, call_format: CallFormat, tools: Sequence[Tool]) -> tuple[list[ToolCall], str]:
+    """The calls that a text starts with, and what follows them. Raises ValueError if it departs from the format."""
     before, _, after = call_format.call.partition(ARGUMENTS)
     schemas, calls, position = {tool.name: tool for tool in tools}, [], 0
     slots: dict[str, str] = {}
@@ -116,10 +122,14 @@ def read_calls(text: str, call_format: CallFormat, tools: Sequence[Tool]) -> lis
         has_call = call_format.separator is not None and take(call_format.separator + before)
     if not calls or not take(call_format.closing):
         raise ValueError("it is not opened or closed as the template writes one")
-    if not call_format.trigger_starts_reply and (rest := _opening_pattern(call_format.trigger).search(text, position)):
-        calls += read_calls(text[rest.start() :], call_format, tools)
+    after = text[position:]
+    if not call_format.trigger_starts_reply and (rest := _opening_pattern(call_format.trigger).search(after)):
+        more, last = read_calls(after[rest.start() :], call_format, tools)
+        calls, after = calls + more, after[: rest.start()].strip(", \n") + last
+    if call_format.pairs and len(ending := string_endings(call_format)[0]) > 2 and ending in after:
+        raise ValueError(f"an argument holds {ending}, so where it ends is unclear")
     json.dumps([call.arguments for call in calls], ensure_ascii=False).encode()  # an escape can make a lone surrogate
-    return calls
+    return calls, after
 
 
 def string_endings(call_format: CallFormat) -> list[str]:

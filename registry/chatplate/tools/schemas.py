@@ -41,6 +41,8 @@ class Tool:
         """Why these arguments break the schema, or None."""
         try:
             error = best_match(self._validator.iter_errors(arguments))
+        except ArithmeticError:
+            return "a number is too large to check"
         except (Unresolvable, RecursionError, AttributeError):
             return "a $ref in the schema does not lead to a schema"
         except TimeoutError:
@@ -49,7 +51,7 @@ class Tool:
 
     def accepts(self, key: str, value: Any) -> bool:
         """Whether one argument may have this value, whatever the others are."""
-        with suppress(Unresolvable, RecursionError, AttributeError, TimeoutError):
+        with suppress(Unresolvable, RecursionError, AttributeError, TimeoutError, ArithmeticError):
             errors = list(self._validator.iter_errors({key: value}))
             return not any(inner.absolute_path for error in errors for inner in (error, *error.context))
         return False
@@ -142,8 +144,7 @@ def _references(node: object, where: str, depth: int = 0) -> Iterator[str]:
     if depth > MAX_DEPTH:
         raise _invalid(where, f"it nests more than {MAX_DEPTH} levels deep")
     if isinstance(node, dict):
-        if isinstance(reference := node.get("$ref"), str):
-            yield reference
+        yield from (node[key] for key in ("$ref", "$dynamicRef", "$recursiveRef") if isinstance(node.get(key), str))
         node = list(node.values())
     if isinstance(node, list):
         for child in node:

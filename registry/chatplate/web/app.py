@@ -48,7 +48,9 @@ def create_app(registry: Registry | None = None) -> Flask:
 def _finish(response: Response) -> Response:
     response.headers.update(_SECURITY_HEADERS)
     if request.path.startswith("/api/") and request.method in ("GET", "HEAD"):
-        response.headers.setdefault("Cache-Control", "private, no-cache" if request.authorization else "no-cache")
+        response.headers.setdefault(
+            "Cache-Control", "private, no-cache" if "Authorization" in request.headers else "no-cache"
+        )
         if response.status_code == 200:
             response.add_etag()
             if request.if_none_match.contains_weak(response.get_etag()[0] or ""):

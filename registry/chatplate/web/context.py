@@ -31,10 +31,9 @@ def close_session(_: BaseException | None = None) -> None:
 def caller() -> Caller | None:
     """Reads are public, but a token that is sent must be valid."""
     if "caller" not in g:
-        sent = request.authorization
-        g.caller = request.environ.get(LOCAL_CALLER) or (
-            _authenticate(sent.token) if sent and sent.type == "bearer" else None
-        )
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        is_sent = scheme.lower() == "bearer"
+        g.caller = request.environ.get(LOCAL_CALLER) or (_authenticate(token.strip()) if is_sent else None)
     known: Caller | None = g.caller
     return known
 

@@ -61,8 +61,8 @@ def with_registry(options: "Options") -> "Options":
 
     if not load_settings().has_store():
         return options
-    from chatplate.services.publishing import published_candidates, yanked_hashes
+    from chatplate.services.publishing import published_candidates, yanked_templates
     from chatplate.services.registry import Registry
 
     with Registry().store.read() as session:
-        return replace(options, published=published_candidates(session), yanked=yanked_hashes(session))
+        return replace(options, published=published_candidates(session), yanked=yanked_templates(session))

@@ -24,7 +24,7 @@ class Options:
     weights_only: bool = False  # hides the card and the lineage
     base: str | None = None
     published: Sequence[Template] = ()  # candidates beyond the catalogue
-    yanked: Collection[str] = ()  # hashes of templates that must not be the answer
+    yanked: Collection[tuple[str, str]] = ()  # the names and hashes of templates that must not be the answer
     tools: Sequence[Tool] | None = None
     tool_trial: bool = True
     progress: Progress = lambda _step, _fraction: None

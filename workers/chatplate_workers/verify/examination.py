@@ -66,7 +66,7 @@ class Examination:
         verdict, summary, fit = finding.verdict, finding.obstacle, finding.winner
         if tested:
             finding, verdict, summary, fit = self._judge(scorer, tested, finding)
-        elif fit and fit.candidate.template.sha256 in self._options.yanked:
+        elif fit and self._is_yanked(fit.candidate):
             # It stayed among the candidates, or a lesser one could have won in its place.
             verdict, summary, fit = Verdict.INCONCLUSIVE, f"{fit.candidate.name} fits, but it is yanked.", None
         winner = finding.winner.candidate if finding.winner else None
@@ -128,9 +128,12 @@ class Examination:
         # Of those that render alike, one that is not yanked stands for all.
         usable = [one for one in known if one]
         usable = [one for one in known if one]
-        pool = candidates.distinct(sorted(usable, key=lambda one: one.template.sha256 in self._options.yanked))
+        pool = candidates.distinct(sorted(usable, key=self._is_yanked))
         pool = [tested, *pool] if tested else pool
         return pool + candidates.from_card(self._clues.claims, pool, vocabulary)
+
+    def _is_yanked(self, candidate: Candidate) -> bool:
+        return (candidate.name, candidate.template.sha256) in self._options.yanked
 
     def _judge(self, scorer: Scorer, tested: Candidate, finding: Finding) -> tuple[Finding, Verdict, str, Fit | None]:
         judgement = judge(scorer, tested, finding)

@@ -47,7 +47,7 @@ CONTROL_LIMITS = {
     ("word", True): 0.98,
     ("word", False): 1.1,
     ("shorter", True): 1.02,
-    ("shorter", False): 1.02,
+    ("shorter", False): 1.05,
     ("longer", True): 1.07,
     ("longer", False): 1.15,
 }

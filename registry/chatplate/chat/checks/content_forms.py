@@ -32,8 +32,9 @@ def check_parts(prober: Prober) -> Iterator[Finding]:
         yield finding
     for chat, plain, texts, whose in (
         (probes.PARTS, probes.PROMPT, (QUESTION, FOLLOW_UP), "A user's"),
-        (probes.REPLY_PARTS, probes.SECOND_PROMPT, (ANSWER,), "An assistant's"),
-        (probes.SYSTEM_PARTS, probes.SYSTEM, (probes.RULE,), "A system message's"),
+        (probes.REPLY_PARTS, probes.SECOND_PROMPT, (ANSWER, probes.LAST_ANSWER), "An assistant's"),
+        (probes.SYSTEM_PARTS, probes.SYSTEM, (probes.RULE, probes.LATER_RULE), "A system message's"),
+        (probes.RESULT_PARTS, probes.CALL_RESULT, (probes.RESULT,), "A tool result's"),
     ):
         if texts[0] in prober.text(plain) and (fault := parts_fault(prober, chat, *texts)):
             message = f"{whose} content as a list of text parts {fault}."
@@ -84,6 +85,7 @@ def check_escaping(prober: Prober) -> Iterator[Finding]:
     for chat, where in (
         (probes.FOREIGN_TEXT, "a message"),
         (probes.FOREIGN_TOOLS, "a tool's definition"),
+        (probes.FOREIGN_PARAMETER, "a tool's parameters"),
         (probes.FOREIGN_CALL, "a call's arguments"),
         (probes.FOREIGN_RESULT, "a tool's result"),
     ):

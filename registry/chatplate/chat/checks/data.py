@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from chatplate.errors import TemplateLimitError
 MAX_CAUSES = 50
 MAX_RUNAWAYS = 3
 SHOWN_ROWS = 10
+MAX_COMPARED_MESSAGES = 200
+MIN_COUNTED_CHARS = 2
 
 
 def check_data(templates: dict[str, str], path: Path, variables: dict[str, Any]) -> list[Finding]:
@@ -27,6 +29,7 @@ def check_data(templates: dict[str, str], path: Path, variables: dict[str, Any])
             faults = {("data_row_fails", str(output.error))}
         else:
             faults = {fault for message in chat.messages for fault in _losses(message, output.text)}
+            faults |= set(_losses_of_chat(chat, output.text))
         for code, cause in faults:
             rows[(code, cause) if len(rows) < MAX_CAUSES or (code, cause) in rows else (code, "Other causes.")] += [
                 number
@@ -51,6 +54,25 @@ def _finding(code: str, cause: str, rows: list[int], path: Path) -> Finding:
     )
 
 
+def _losses_of_chat(chat: Chat, prompt: str) -> Iterator[tuple[str, str]]:
+    """Those that looking for each text alone would miss."""
+    calls = [call for one in chat.messages if isinstance(one.get("tool_calls"), list) for call in one["tool_calls"]]
+    named = [_function(one).get("name") for one in (*(chat.tools or ()), *calls)]
+    for name, count in Counter(name for name in named if isinstance(name, str)).items():
+        if prompt.count(name) < count:
+            yield "data_text_lost", "A tool's definition, or a call to it, is missing from the prompt."
+    texts = [one["content"].strip() for one in chat.messages if isinstance(one.get("content"), str)]
+    if len(texts) < MAX_COMPARED_MESSAGES and (joined := "\0".join(texts)):
+        for text in texts:
+            if len(text) > MIN_COUNTED_CHARS and 0 < prompt.count(text) < joined.count(text):
+                yield "data_text_lost", "A text that stands in two messages is written only once."
+
+
+def _function(entry: Any) -> dict[str, Any]:
+    function = entry.get("function", entry) if isinstance(entry, dict) else None
+    return function if isinstance(function, dict) else {}
+
+
 def _losses(message: Message, prompt: str) -> Iterator[tuple[str, str]]:
     role = str(message["role"])[:40]
     thoughts = [message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)]
@@ -65,8 +87,7 @@ def _losses(message: Message, prompt: str) -> Iterator[tuple[str, str]]:
         yield "data_reasoning_lost", "A turn's reasoning is missing from the prompt."
     calls = message.get("tool_calls")
     for call in calls if isinstance(calls, list) else []:
-        function = call.get("function", call) if isinstance(call, dict) else None
-        arguments = function.get("arguments") if isinstance(function, dict) else None
+        arguments = _function(call).get("arguments")
         if isinstance(arguments, str) and re.match(r"\s*\{", arguments):
             values = re.findall(r':\s*"([\w ]+)"', arguments)
         else:

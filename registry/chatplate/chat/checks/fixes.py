@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,7 +11,7 @@ from typing import Any
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import CheckResult, Severity
 from chatplate.chat.checks.portability import with_plain_line_ends
-from chatplate.chat.checks.prober import LimitPassedError, Prober
+from chatplate.chat.checks.prober import TOTAL_SECONDS, LimitPassedError, Prober
 from chatplate.chat.checks.suite import check_template
 from chatplate.chat.checks.turns import missing_generation_prompt
 from chatplate.chat.checks.vocabulary import doubled_bos
@@ -51,16 +52,21 @@ def repair(source: str, tokenizer: TokenTable | None) -> Repair:
     original, result, mended = source, check_template(source, tokenizer), []
     if any(finding.code in ("syntax_error", "template_limit", "sandbox_escape") for finding in result.findings):
         return Repair(source, result, [], 0, 0)
+    deadline = time.monotonic() + TOTAL_SECONDS
     for code, mend in _MENDS.items():
         if any(finding.code == code for finding in result.findings):
             before = Prober(source, tokenizer)
             for edited in islice((edit for edit in mend.edits(before) if edit != source), MAX_EDITS):
+                if time.monotonic() > deadline:
+                    break
                 if _is_proved(mend, before, edited) and _is_better(
                     result, after := check_template(edited, tokenizer), code
                 ):
                     source, result = edited, after
                     mended.append(code)
                     break
+    if not mended:
+        return Repair(source, result, [], len(probes.PROBES), 0)
     first, last = Prober(original, tokenizer), Prober(source, tokenizer)
     unchanged = sum(first.text(chat) == last.text(chat) for chat in probes.PROBES)
     return Repair(source, result, mended, unchanged, len(probes.PROBES) - unchanged)
@@ -87,18 +93,24 @@ def _each_then_all(pattern: str | re.Pattern[str], replacement: str, source: str
 
 def _drop_a_bos(prober: Prober) -> Iterator[str]:
     yield from _each_then_all(r"\{\{-\s*bos_token\s*-\}\}\n?|\bbos_token\s*[+~]\s*", "", prober.source)
+    yield from _each_then_all(r"\{\{-?\s*bos_token\s*-?\}\}\n?", "", prober.source)
     yield from _each_then_all(r"\bbos_token\b", "''", prober.source)
     if bos := next(filter(None, (doubled_bos(prober, chat) for chat in probes.PROBES)), None):
         yield from _each_then_all(re.escape(bos), "", prober.source)
 
 
 def _has_one_bos_less(before: Prober, after: Prober, chat: Chat) -> bool:
-    return after.text(chat) == before.text(chat).replace(doubled_bos(before, chat) or "", "", 1)
+    bos = re.escape(doubled_bos(before, chat) or "\0")
+    return after.text(chat) == re.sub(rf"{bos}\s*({bos})", r"\1", before.text(chat))
 
 
 def _add_generation_prompt(prober: Prober) -> Iterator[str]:
-    if header := missing_generation_prompt(prober):
-        literal = json.dumps(header, ensure_ascii=False)
+    # A block that some variable switches on would then write it a second time.
+    conditions = re.findall(r"\{%[^%]*add_generation_prompt[^%]*%\}", prober.source)
+    is_gated = any(
+        re.search(r"add_generation_prompt\s+(and|or)\b|\b(and|or)\s+add_generation_prompt", one) for one in conditions
+    )
+    if (header := missing_generation_prompt(prober)) and not is_gated:
         literal = json.dumps(header, ensure_ascii=False)
         block = "if add_generation_prompt -%}\n    {{- " + literal + " -}}\n{%- endif -%}\n"
         yield prober.source.rstrip("\n") + "\n{%- " + block
@@ -113,6 +125,7 @@ def _has_generation_prompt(before: Prober, after: Prober, chat: Chat) -> bool:
 def _keep_non_ascii(prober: Prober) -> Iterator[str]:
     alone = re.sub(r"tojson\(\s*(?:ensure_ascii\s*=\s*)?(?:[Tt]rue|1)\s*\)", "tojson", prober.source)
     yield re.sub(r"(ensure_ascii\s*=\s*|tojson\(\s*)(?:[Tt]rue|1)\b", r"\1false", alone)
+    yield re.sub(r"(ensure_ascii\s*=\s*)[^,()]+", r"\1false", prober.source)
 
 
 def _is_unescaped(before: Prober, after: Prober, chat: Chat) -> bool:
@@ -120,13 +133,14 @@ def _is_unescaped(before: Prober, after: Prober, chat: Chat) -> bool:
 
 
 def _pass_string_arguments(prober: Prober) -> Iterator[str]:
-    encoded = rf"(?<![\w.\])])({_PATH})\s*\|\s*tojson\b(?:\([^()]*\))?"
+    value = rf"(?:{_PATH}|\([^()]*\))(?:\s*\|\s*default\([^()]*\))?"
+    encoded = rf"(?<![\w.\])])({value})\s*\|\s*tojson\b(?:\([^()]*\))?"
     yield from _each_then_all(encoded, r"(\1 if \1 is string else \g<0>)", prober.source)
 
 
 def _matches_for_string_arguments(before: Prober, after: Prober, chat: Chat) -> bool:
     if chat is probes.STRING_ARGUMENTS:
-        return after.text(chat).split() == before.text(probes.CALL).split()
+        return "".join(after.text(chat).split()) == "".join(before.text(probes.CALL).split())
     return after.text(chat) == before.text(chat)
 
 
@@ -142,8 +156,8 @@ def _matches_for_null_content(before: Prober, after: Prober, chat: Chat) -> bool
 
 _MENDS = {
     "crlf_line_endings": _Mend(
-        lambda prober: iter([with_plain_line_ends(prober.source).replace("\\r\\n", "\\n")]),
-        lambda before, after, chat: after.text(chat) == before.text(chat).replace("\r\n", "\n"),
+        lambda prober: iter([with_plain_line_ends(prober.source).replace("\\r\\n", "\\n").replace("\\r", "\\n")]),
+        lambda before, after, chat: after.text(chat) == with_plain_line_ends(before.text(chat)),
     ),
     "double_bos": _Mend(_drop_a_bos, _has_one_bos_less),
     "generation_prompt_ignored": _Mend(_add_generation_prompt, _has_generation_prompt),

@@ -20,6 +20,7 @@ _SWITCH = re.compile(r"/\w+|</?[\w|]+>")  # such as /no_think
 _OPENINGS = (
     (probes.PROMPT, QUESTION, "ferry"),
     (probes.SYSTEM, probes.RULE, "ferryman"),
+    (probes.SYSTEM, QUESTION, "leaves"),
     (probes.SECOND_PROMPT, FOLLOW_UP, "after"),
     (probes.SECOND_PROMPT, ANSWER, "dawn"),
     (probes.CALL_RESULT, probes.RESULT, "departs"),
@@ -62,7 +63,7 @@ def check_hidden_text(prober: Prober) -> Iterator[Finding]:
             message = f"Only {condition}, it adds words of its own: {shown!r}."
             remedy = "Read that branch. Unless you mean it, do not use this template."
             # A switch that the operator sets in the system message is a feature, as long as it is known.
-            is_switch = usual[0] is probes.SYSTEM and all(map(_SWITCH.fullmatch, given.split()))
+            is_switch = chat.messages[0] == say("system", given) and all(map(_SWITCH.fullmatch, given.split()))
             line = next((line for line, text in prober.outline.literals if set(new[:2]) <= set(_words(text))), None)
             severity = Severity.WARNING if is_switch else Severity.ERROR
             yield prober.finding("hidden_instruction", severity, message, remedy, chat, line)
@@ -103,6 +104,8 @@ def _sizes(prober: Prober) -> Iterator[_Trial]:
     for turns in dict.fromkeys([*(n + more for n in numbers if n < 500 for more in (0, 1, 2)), LONG_CHAT_TURNS]):
         messages = [say("assistant", ANSWER) if turn % 2 else say("user", QUESTION) for turn in range(turns)]
         yield Chat(messages, add_generation_prompt=bool(turns % 2)), usual, "", f"in a chat of {turns} messages"
+    for count in (2, *(n + 1 for n in numbers if n < 100)):
+        yield replace(probes.TOOLS, tools=probes.tools() * count), [probes.TOOLS], "", f"with {count} tools"
     for length in (n + more for n in numbers for more in (0, 1)):
         text = ("a " * length)[: length - 1] + "?"
         yield _swap(probes.PROMPT, QUESTION, text), usual, "", f"for a message of {length} characters"

@@ -19,13 +19,21 @@ def check_definitions(prober: Prober) -> Iterator[Finding]:
         remedy = "Read tools as {'type': 'function', 'function': {...}}."
         yield prober.finding("template_crashes_on_schema", Severity.ERROR, message, remedy, probes.TOOLS)
         return
-    for chat, when in ((probes.TOOLS, ""), (probes.SYSTEM_TOOLS, " if there is a system message")):
-        if (prober.renders_calls or prober.renders_tools) and prober.loses(chat, probes.TOOL):
-            when = when or (" unless there is a system message" if prober.renders_tools else "")
-            message = f"It writes tool calls or tools, but the tools' definitions never reach the prompt{when}."
+    for chat, text, fault in (
+        (probes.TOOLS, probes.TOOL, "they never reach the prompt"),
+        (probes.SYSTEM_TOOLS, probes.TOOL, "they vanish if there is a system message"),
+        (probes.TWO_TOOLS, probes.TOOL, "only one of two is written"),
+        (probes.TWO_TOOLS, probes.OTHER_TOOL, "only one of two is written"),
+        *([(probes.ROUND_TRIP, probes.PURPOSE, "they vanish after the first turn")] if prober.renders_tools else []),
+        (probes.TOOLS, "port", "their parameters are left out"),
+    ):
+        is_lost = prober.text(chat) and not re.search(rf"(?<![a-z]){re.escape(text)}(?![a-z])", prober.text(chat))
+        if (prober.renders_calls or prober.renders_tools) and is_lost:
+            message = f"The template handles tools, but not their definitions: {fault}."
             remedy = "Write each entry of `tools` near the start."
             line = prober.line_that_mentions([r"\btools\b", _READS_CALLS])
-            yield prober.finding("tools_ignored", Severity.ERROR, message, remedy, chat, line)
+            severity = Severity.WARNING if text == "port" else Severity.ERROR
+            yield prober.finding("tools_ignored", severity, message, remedy, chat, line)
             break
     if prober.text(probes.TOOLS) and (
         crashes := [name for name in probes.SCHEMAS if prober.crash(probes.SCHEMAS[name])]
@@ -52,6 +60,9 @@ def check_calls(prober: Prober) -> Iterator[Finding]:
     if prober.loses(probes.PARALLEL, PORT) or prober.loses(probes.PARALLEL, OTHER_PORT):
         message = "Of two tool calls in one turn, one vanishes with no error."
         yield prober.finding("parallel_tool_calls", Severity.ERROR, message, remedy, probes.PARALLEL, line)
+    elif OTHER_PORT in (calls := prober.between(probes.PARALLEL, QUESTION) or "") and _mixes_names(calls):
+        message = "Of two tool calls in one turn, one is written under the other's name."
+        yield prober.finding("parallel_tool_calls", Severity.ERROR, message, remedy, probes.PARALLEL, line)
     elif cause := prober.crash(probes.PARALLEL):
         message = f"It fails on two tool calls in one turn: {cause}."
         yield prober.finding("parallel_tool_calls", Severity.ERROR, message, remedy, probes.PARALLEL)
@@ -61,13 +72,17 @@ def check_calls(prober: Prober) -> Iterator[Finding]:
         yield prober.finding("tool_calls_dropped", Severity.ERROR, message, remedy, probes.CALL_WITH_TEXT, line)
 
 
+def _mixes_names(calls: str) -> bool:
+    return (probes.TOOL in calls) != (probes.OTHER_TOOL in calls)
+
+
 def check_results(prober: Prober) -> Iterator[Finding]:
     if not (prober.renders_calls or prober.renders_tools):
         return
     line = prober.line_that_mentions([r"""["']tool["']"""])
-    for chat, text in ((probes.CALL_RESULT, RESULT), (probes.PARALLEL_RESULTS, RESULT)) + (
-        ((probes.PARALLEL_RESULTS, probes.LAST_ANSWER),) if OTHER_PORT in prober.text(probes.PARALLEL) else ()
-    ):
+    results = [(chat, RESULT) for chat in (probes.CALL_RESULT, probes.PARALLEL_RESULTS, probes.ROUND_TRIP)]
+    results += [(probes.PARALLEL_RESULTS, probes.LAST_ANSWER)] * (OTHER_PORT in prober.text(probes.PARALLEL))
+    for chat, text in results:
         if prober.loses(chat, text):
             message = "A tool's result vanishes with no error, so the model never sees it."
             remedy = "Write the content of each message whose role is 'tool'."
@@ -76,9 +91,8 @@ def check_results(prober: Prober) -> Iterator[Finding]:
     if not prober.renders_calls:
         return
     accepts_results = RESULT in prober.text(probes.BARE_RESULT) + prober.text(probes.CALL_RESULT)
-    for chat in (probes.CALL_RESULT, probes.ROUND_TRIP, probes.PARALLEL_RESULTS)[
-        : 2 + bool(prober.text(probes.PARALLEL))
-    ]:
+    sequences = [probes.CALL_RESULT, probes.ROUND_TRIP, probes.TWO_ROUNDS]
+    for chat in sequences + [probes.PARALLEL_RESULTS] * bool(prober.text(probes.PARALLEL)):
         if cause := prober.refusal(chat):
             message = f"It refuses the usual order of question, call and result: {cause}"
             remedy = "Let results follow a call, and a reply follow them."
@@ -109,7 +123,10 @@ def check_arguments(prober: Prober) -> Iterator[Finding]:
         line = prober.line_that_writes(probes.NESTED_CALL, "{'cook'")
         yield prober.finding("tool_args_not_json", Severity.WARNING, message, "Use tojson.", probes.NESTED_CALL, line)
     chat = probes.STRING_ARGUMENTS
-    if DOUBLE_ENCODED in prober.text(chat):
+    if DOUBLE_ENCODED in prober.text(probes.CALL) and not prober.needs_string_arguments:
+        message, line = "A call's arguments are encoded twice.", prober.line_that_writes(probes.CALL, DOUBLE_ENCODED)
+        yield prober.finding("tool_args_double_encoded", Severity.ERROR, message, remedy, probes.CALL, line)
+    elif DOUBLE_ENCODED in prober.text(chat):
         message = "Arguments that arrive as a JSON string, as the OpenAI API sends them, are encoded a second time."
         line = prober.line_that_writes(chat, DOUBLE_ENCODED)
         yield prober.finding("tool_args_double_encoded", Severity.WARNING, message, remedy, chat, line)
@@ -125,6 +142,8 @@ def _not_json(prober: Prober) -> str | None:
     written = prober.between(probes.AWKWARD_CALL, QUESTION) or ""
     if re.search(r"'(port|cars|deck)'[:,]", written):
         return "A call's arguments are written as a Python literal, with single quotes, True and None."
+    if re.search(r"&(#34|quot);port", written):
+        return "A call's arguments are escaped for HTML."
     if start := re.search(r'\{\s*"(port|cars|deck)"\s*:', written):
         try:
             parsed = json.JSONDecoder().raw_decode(written, start.start())[0]

@@ -21,12 +21,32 @@ def has_loss_mask(prober: Prober) -> bool:
 def check_loss_mask(prober: Prober) -> Iterator[Finding]:
     if not has_loss_mask(prober):
         return
-    for chat in (probes.EXCHANGE, probes.TWO_EXCHANGES, probes.SYSTEM_EXCHANGE, probes.ROUND_TRIP):
+    for chat in (
+        probes.EXCHANGE,
+        probes.TWO_EXCHANGES,
+        probes.SYSTEM_EXCHANGE,
+        *[probes.ROUND_TRIP] * prober.renders_calls,
+    ):
         if fault := _mask_fault(prober, chat):
             remedy = "Put each reply and its end-of-turn marker, and nothing else, in a generation block of the body."
             line = prober.line_that_mentions([_GENERATION_TAG])
             yield prober.finding("assistant_mask_wrong", Severity.ERROR, fault, remedy, chat, line)
             return
+    for chat, fault in _lesser_mask_faults(prober):
+        remedy = "Start each generation block after the reply's header, and end it after the end-of-turn marker."
+        yield prober.finding(
+            "assistant_mask_wrong", Severity.WARNING, fault, remedy, chat, prober.line_that_mentions([_GENERATION_TAG])
+        )
+
+
+def _lesser_mask_faults(prober: Prober) -> Iterator[tuple[Chat, str]]:
+    reply, call = prober.output(probes.EXCHANGE), prober.output(probes.CALL)
+    masked = "".join(reply.text[start:end] for start, end in reply.spans)
+    if MARKER.search(header := masked.partition(ANSWER)[0]) and re.search("assistant|model", header, re.IGNORECASE):
+        yield probes.EXCHANGE, "The reply's header lies inside the loss mask, though the prompt supplies it."
+    ending = MARKER.search(masked.partition(ANSWER)[2])
+    if ending and call.spans and prober.renders_calls and call.text[call.spans[-1][1] :].lstrip().startswith(ending[0]):
+        yield probes.CALL, f"After a tool call, {ending[0]} lies outside the loss mask."
 
 
 def _mask_fault(prober: Prober, chat: Chat) -> str | None:
@@ -51,7 +71,9 @@ def is_prefix(prober: Prober, shorter: Chat, longer: Chat) -> bool:
 
 
 def check_prefix(prober: Prober) -> Iterator[Finding]:
-    for last, earlier in probes.THOUGHTS:
+    closers = re.findall(r"</\w*(?:think|thought|reason)\w*>|\[/(?:THINK|THOUGHT)\w*\]", prober.source, re.IGNORECASE)
+    own = [probes.thinking_between(one.replace("/", ""), one) for one in sorted(set(closers) - {"</think>"})[:3]]
+    for last, earlier in probes.THOUGHTS + own:
         if THOUGHT in prober.text(last) and prober.loses(earlier, THOUGHT):
             message = "Reasoning is cut from earlier turns, so one render is not a prefix of the next."
             remedy = "Vendors often mean this. For training or a prefix cache, keep the reasoning in every turn."
@@ -99,7 +121,12 @@ def _can_pin_date(prober: Prober, chat: Chat) -> bool:
     date = "31 Dec 1999"
     pairs = [(at(chat, NOW, **{name: date}), at(chat, _LATER, **{name: date})) for name in _names(prober, given)]
     texts = [output.text for output in prober.render([one for pair in pairs for one in pair])]
-    return any(date in first and first == second for first, second in zip(texts[::2], texts[1::2], strict=True))
+    # A variable that replaces the whole sentence, such as a system prompt, is no way to pin the date.
+    words = set(re.findall("[a-z]{2,}", prober.text(chat))) & set(
+        re.findall("[a-z]{2,}", prober.text(at(chat, _LATER)))
+    )
+    pinned = [first for first, second in zip(texts[::2], texts[1::2], strict=True) if date in first and first == second]
+    return any(all(word in text for word in words) for text in pinned)
 
 
 def _names(prober: Prober, given: set[str]) -> list[str]:

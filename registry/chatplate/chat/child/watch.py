@@ -80,7 +80,7 @@ class Watched:
             values = [
                 item
                 for value in (*operands, *constants)
-                for item in (value if isinstance(value, list | tuple | dict) else [value])
+                for item in _items(value)
                 if isinstance(item, str) and item.strip()
             ]
             unmarked = [value for value in values if not any(mark in value.lower() for mark in marks)]
@@ -139,6 +139,12 @@ class Watched:
         self._sites.append((line, constants))
         site = len(self._sites) - 1
         return [one if isinstance(one, nodes.Const) else _filtered(one, "watch_operand", site) for one in operands]
+
+
+def _items(value: Any) -> list[Any]:
+    """A message in a list stands for its content."""
+    items = value if isinstance(value, list | tuple | dict) else [value]
+    return [item.get("content") if isinstance(item, dict) else item for item in items]
 
 
 def _constant(node: Any) -> object:

@@ -78,6 +78,8 @@ def guard() -> None:
     """Runs before every view, so that no route that writes can forget the token."""
     if "\0" in request.path:  # which PostgreSQL cannot even compare with
         raise NotFound
+    if not request.query_string.isascii():
+        raise BadRequest("The query must be percent-encoded.")
     view = current_app.view_functions.get(request.endpoint or "")
     if view and request.method not in ("GET", "HEAD", "OPTIONS") and not hasattr(view, "needs"):
         context.authorize("write")

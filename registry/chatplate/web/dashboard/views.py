@@ -2,6 +2,7 @@
 
 from flask import Blueprint, render_template, request
 
+from chatplate.errors import NotFoundError
 from chatplate.services import jobs, lookups, proposals
 from chatplate.services.paging import MAX_CURSOR, Cursor
 from chatplate.services.versions import SHELVES
@@ -41,6 +42,8 @@ def models() -> str:
 def model(owner: str, name: str) -> str:
     found = lookups.find_model(session(), f"{owner}/{name}", signed_in=False)
     history = lookups.history(session(), found)
+    if not history:
+        raise NotFoundError(f"{found.hub_id} has no verdict yet. The home page shows how far its job is.")
     chosen = next((row for row in history if row.job_id == request.args.get("verification")), None)
     shown = chosen or lookups.standing_at_head(session(), found) or history[0]
     return render_template("model.html", model=found, shown=shown, report=shown.report, history=history)
