@@ -17,9 +17,10 @@ from chatplate.chat.shape import shape_of
 from chatplate.hub.checkpoint import open_folder
 from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.runtime.model import Query
-from chatplate_workers.verify import candidates, pipeline
+from chatplate_workers.verify import candidates, examination, pipeline
 from chatplate_workers.verify.clues import Options
 from chatplate_workers.verify.conversations import PROBES, chat
+from chatplate_workers.verify.imprint import Imprint
 from chatplate_workers.verify.layout import lay_out
 
 CONDITIONS = ("base", "card", "lying-card", "weights", "always-chatml", "reply-likelihood")
@@ -78,6 +79,13 @@ def remember_predictions(model, known: dict) -> None:
         return [known[key] for key in keys]
 
     model.predict = remembering
+    imprints = []  # every condition has the same base
+
+    def remembered(*models):
+        imprints.extend([] if imprints else [Imprint(*models)])
+        return imprints[0]
+
+    examination.Imprint = remembered
 
 
 def run(recipe: Recipe, conditions: list[str], known: dict):

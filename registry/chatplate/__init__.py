@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from chatplate.chat.rendering import Chat, render_all
     from chatplate.client import Client
     from chatplate.errors import ChatplateError
-    from chatplate.library import attach, render
+    from chatplate.library import attach, load_tokenizer, render
 
-__all__ = ["Chat", "ChatplateError", "Client", "attach", "check_template", "render", "render_all"]
+__all__ = ["Chat", "ChatplateError", "Client", "attach", "check_template", "load_tokenizer", "render", "render_all"]
 
 # Loaded on first use: the sandbox's child and `--help` import this package too.
 _HOMES = {
-    **dict.fromkeys(("attach", "render"), "library"),
+    **dict.fromkeys(("attach", "load_tokenizer", "render"), "library"),
     **dict.fromkeys(("Chat", "render_all"), "chat.rendering"),
     "check_template": "chat.checks.suite",
     "Client": "client",

@@ -12,6 +12,7 @@ from chatplate.errors import InvalidInputError, NotFoundError
 from chatplate.hub.ids import is_hub_id
 
 if TYPE_CHECKING:
+    from chatplate.chat.tokens import TokenTable
     from chatplate.client import Client
     from chatplate.pinning import Pin
 
@@ -32,6 +33,16 @@ def render(
         template = rendering.choose_template(template, name, has_tools=options.get("tools") is not None)
     own = {key: options.pop(key) for key in options.keys() & rendering.Chat.__dataclass_fields__.keys()}
     return rendering.render(template, messages, **own | {"variables": {**own.get("variables", {}), **options}})
+
+
+def load_tokenizer(model: str, revision: str | None = None) -> "TokenTable":
+    """Of a folder or a Hub id, without transformers: for `check_template`, special tokens and token ids."""
+    from chatplate.hub.checkpoint import open_checkpoint
+    from chatplate.hub.template_files import in_checkpoint
+
+    if tokenizer := in_checkpoint(open_checkpoint(model, revision)).load_tokenizer():
+        return tokenizer
+    raise InvalidInputError(f"{model} has no tokenizer files. Give a checkpoint that has them.")
 
 
 def attach(

@@ -3,6 +3,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
+from chatplate import render
 from chatplate.chat.catalogue import find_template, formats
 from chatplate.chat.formats import ChatFormat
 from chatplate.chat.shape import shape_of
@@ -139,3 +140,18 @@ def test_write_adds_a_template_that_transformers_then_uses(checkpoint_copy):
     assert prompt == "<|im_start|>user\nHi<|im_end|>\n"
     assert report("infer", checkpoint_copy)["verdict"] == "has_template"
     assert "would replace" in chatplate("infer", checkpoint_copy, "--write", "--ignore-template").stderr
+
+
+def test_a_yanked_template_is_never_the_answer(tiny_chatml):
+    chatplate("templates", "yank", "chatml@1")
+    found = report("infer", tiny_chatml)
+    assert (outcome(found), found["reasons"][0]) == (("inconclusive", None), "chatml fits, but it is yanked.")
+
+
+def test_a_parents_template_for_tools_comes_along(tiny_chatml, checkpoint_copy):
+    named = {"default": CHATML, "tool_use": "{{ tools | tojson }}  \n" + CHATML}
+    edit_json(checkpoint_copy / "tokenizer_config.json", chat_template=named)
+    source = report("infer", tiny_chatml, "--base", checkpoint_copy)["template"]["source"]
+    for tools in (None, [{"name": "f"}]):
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "add_generation_prompt": True}
+        assert render(source, **chat) == render(named, **chat)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from chatplate.chat.template import Template
-from chatplate.errors import InvalidInputError, NotFoundError
+from chatplate.errors import NotFoundError
 from chatplate.files import BOM, read_document
-from chatplate.hub.checkpoint import open_checkpoint, open_folder
+from chatplate.hub.checkpoint import open_checkpoint
 from chatplate.hub.template_files import Copy, TemplateFiles, in_checkpoint, in_file
+from chatplate.library import load_tokenizer
 
 if TYPE_CHECKING:
     from chatplate.chat.tokens import TokenTable
@@ -39,11 +40,9 @@ def resolve_template(reference: str) -> Template:
 
 def resolve_tokenizer(reference: str) -> "TokenTable":
     path = Path(os.path.expanduser(reference))
-    is_in_folder = path.name == "tokenizer.json" and os.path.isfile(path)
-    files = in_checkpoint(open_folder(path.parent)) if is_in_folder else _open(reference, is_model=True)
-    if tokenizer := files.load_tokenizer():
-        return tokenizer
-    raise InvalidInputError(f"{reference} has no tokenizer files. Give a checkpoint that has them.")
+    if not os.path.isfile(path):
+        return load_tokenizer(reference)
+    return (path.name != "tokenizer.json" and in_file(path).load_tokenizer()) or load_tokenizer(str(path.parent))
 
 
 def resolve_tools(reference: str) -> "list[Tool]":
@@ -83,11 +82,11 @@ def _published(kind: str, reference: str) -> Template | None:
     return None
 
 
-def _open(reference: str, *, is_model: bool = False) -> TemplateFiles:
+def _open(reference: str) -> TemplateFiles:
     path = Path(os.path.expanduser(reference))
     if os.path.exists(path) and not os.path.isdir(path):
         return in_file(path)
-    if os.path.isdir(path) or is_model or ("/" in reference and path.suffix.lower() not in _FILE_SUFFIXES):
+    if os.path.isdir(path) or ("/" in reference and path.suffix.lower() not in _FILE_SUFFIXES):
         return in_checkpoint(open_checkpoint(reference))
     raise NotFoundError(
         f"{reference!r} is neither a file nor a template's name. `chatplate templates list` has the names."

@@ -1,7 +1,7 @@
 """One examination of a checkpoint's weights, from loading them to the report. This is where torch comes in."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -40,6 +40,14 @@ def examine(
         raise UnsupportedModelError(f"{checkpoint.name} ran out of GPU memory. Use a larger GPU.") from error
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    finding: Finding
+    verdict: Verdict
+    summary: str = ""  # why it is not verified
+    verified: Fit | None = None
+
+
 class Examination:
     def __init__(self, model: LanguageModel, clues: Clues, options: Options) -> None:
         self._model = model
@@ -63,14 +71,10 @@ class Examination:
         self._options.progress(f"Scoring {len(pool)} formats", 0.3)
         scorer = Scorer(self._model, pool, base)
         finding = identify(scorer, self._options.progress, parents_compared=bool(self._compared_with))
-        verdict, summary, fit = finding.verdict, finding.obstacle, finding.winner
-        if tested:
-            finding, verdict, summary, fit = self._judge(scorer, tested, finding)
-        elif fit and self._is_yanked(fit.candidate):
-            # It stayed among the candidates, or a lesser one could have won in its place.
-            verdict, summary, fit = Verdict.INCONCLUSIVE, f"{fit.candidate.name} fits, but it is yanked.", None
+        outcome = self._judge(scorer, tested, finding) if tested else self._adopt(finding)
+        finding, fit = outcome.finding, outcome.verified
         winner = finding.winner.candidate if finding.winner else None
-        reasons = [summary or (explanation.headline(fit.candidate) if fit else "")]
+        reasons = [outcome.summary or (explanation.headline(fit.candidate) if fit else "")]
         if winner and not fit and winner is not tested:
             reasons.append(explanation.headline(winner))
         reasons += [
@@ -79,7 +83,7 @@ class Examination:
             *self._notes,
         ]
         return {
-            "verdict": verdict,
+            "verdict": outcome.verdict,
             "base_model": self._compared_with,
             "reasons": reasons,
             "candidates": scorer.results(fit.candidate if fit else winner),
@@ -127,7 +131,6 @@ class Examination:
         ]
         # Of those that render alike, one that is not yanked stands for all.
         usable = [one for one in known if one]
-        usable = [one for one in known if one]
         pool = candidates.distinct(sorted(usable, key=self._is_yanked))
         pool = [tested, *pool] if tested else pool
         return pool + candidates.from_card(self._clues.claims, pool, vocabulary)
@@ -135,23 +138,24 @@ class Examination:
     def _is_yanked(self, candidate: Candidate) -> bool:
         return (candidate.name, candidate.template.sha256) in self._options.yanked
 
-    def _judge(self, scorer: Scorer, tested: Candidate, finding: Finding) -> tuple[Finding, Verdict, str, Fit | None]:
+    def _adopt(self, finding: Finding) -> _Outcome:
+        # A yanked template stays among the candidates, or a lesser one could win in its place.
+        if finding.winner and self._is_yanked(finding.winner.candidate):
+            return _Outcome(finding, Verdict.INCONCLUSIVE, f"{finding.winner.candidate.name} fits, but it is yanked.")
+        return _Outcome(finding, finding.verdict, finding.obstacle, finding.winner)
+
+    def _judge(self, scorer: Scorer, tested: Candidate, finding: Finding) -> _Outcome:
         judgement = judge(scorer, tested, finding)
         if judgement.verdict != Verdict.VERIFIED:
             scorer.objections[tested] = judgement.reason
-            return finding, judgement.verdict, judgement.reason, None
+            return _Outcome(finding, judgement.verdict, judgement.reason)
         assert finding.winner
         if tested.shape != finding.winner.candidate.shape:
             generation = generate_under(self._model, tested, may_sample=finding.road == "markers")
             if generation.veto:
-                return (
-                    finding,
-                    Verdict.INCONCLUSIVE,
-                    f"Its markers fit, but under it {generation.veto}.",
-                    None,
-                )
+                return _Outcome(finding, Verdict.INCONCLUSIVE, f"Its markers fit, but under it {generation.veto}.")
             finding = replace(finding, generation=generation)
-        return finding, Verdict.VERIFIED, "", scorer.measure([tested])[0]
+        return _Outcome(finding, Verdict.VERIFIED, verified=scorer.measure([tested])[0])
 
     def _verified(self, scorer: Scorer, finding: Finding, fit: Fit) -> dict[str, Any]:
         assert finding.generation

@@ -7,7 +7,9 @@ from typing import Literal
 from chatplate.report import Verdict
 from chatplate_workers.verify import by_markers, thresholds
 from chatplate_workers.verify.by_imprint import imprinted_formats
+from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.clues import Progress
+from chatplate_workers.verify.controls import objection_from_controls
 from chatplate_workers.verify.fits import Fit
 from chatplate_workers.verify.generation import Generation, generate_under
 from chatplate_workers.verify.scorer import Scorer
@@ -100,6 +102,11 @@ def _is_outshone(scorer: Scorer, written: Sequence[Fit]) -> bool:
 def _nothing_stands_out(scorer: Scorer, is_chat: bool) -> Finding:
     if not scorer.screened:
         return _inconclusive("No candidate's prompt could be run on this model.")
+    if not is_chat and (taught := _taught_without_a_stop(scorer)):
+        return _inconclusive(
+            f"Its weights bear the imprint of {taught.name}, but it does not end its turn with {taught.stop.text!r}. "
+            "That is usual when the stop token is new to the model and its embedding was trained too little."
+        )
     if not is_chat:
         return Finding(Verdict.NOT_CHAT, "This is a base model: it does not end its turn after a reply.")
     if scorer.base:
@@ -108,6 +115,13 @@ def _nothing_stands_out(scorer: Scorer, is_chat: bool) -> Finding:
         "This is a chat model, but it predicts no format's markers well enough, as is usual after training on "
         "replies alone. A comparison with its base model (--base, or base_model in the card) may settle it."
     )
+
+
+def _taught_without_a_stop(scorer: Scorer) -> Candidate | None:
+    leader = max(scorer.screened, key=lambda fit: fit.imprint)
+    if not scorer.base or leader.imprint < thresholds.IMPRINT:
+        return None
+    return None if objection_from_controls(scorer.base.imprint, leader.candidate, is_backed=True) else leader.candidate
 
 
 def _doubt_without_base(scorer: Scorer, winner: Fit, group: Sequence[Fit], parents_compared: bool) -> str | None:
