@@ -41,10 +41,13 @@ class Baseline:
         info = xgrammar.TokenizerInfo.from_huggingface(self.tokenizer, vocab_size=model.size)
         self.compiler = xgrammar.GrammarCompiler(info)  # it keeps what it has compiled
 
+    def compile(self, request):
+        schema = json.dumps(call_schema(request.tools))
+        return self.compiler.compile_json_schema(schema, any_whitespace=False, separators=(", ", ": "))
+
     def complete(self, requests):
         """They share their tools."""
-        schema = json.dumps(call_schema(requests[0].tools))
-        grammar = self.compiler.compile_json_schema(schema, any_whitespace=False, separators=(", ", ": "))
+        grammar = self.compile(requests[0])
         prompts = list(map(self.guide.prompt, requests))
         inputs = self.tokenizer(
             prompts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt"
@@ -95,6 +98,7 @@ def main():
     for complete in (ours, baseline.complete, *([server.complete] if server else [])):
         complete([warm_up])
     if "single" in arguments.parts:
+        list(map(baseline.compile, singles))  # not timed, though ours is
         label, mine = f"{len(singles)} calls, one at a time, each with its own tool", timed(ours, singles, 1)
         show(label, "xgrammar", mine, timed(baseline.complete, singles, 1))
         if server:
@@ -106,6 +110,7 @@ def main():
             :64
         ]
         label, mine = "64 questions over 10 tools", timed(ours, requests, 64)
+        baseline.compile(requests[0])
         trials = {size: timed(baseline.complete, requests[:16], size) for size in BATCH_SIZES}
         print(
             "  the baseline on 16 of them, by batch size:",

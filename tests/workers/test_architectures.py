@@ -7,7 +7,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from chatplate.hub.checkpoint import open_folder
 from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.runtime.model import Query
-from chatplate_workers.tooldec.contexts import Feed, choose_context, few_row_products
+from chatplate_workers.tooldec.contexts import Feed, choose_context
+from chatplate_workers.tooldec.packed_weights import PackedWeights
 from chatplate_workers.verify.imprint import Imprint, Markup
 from tests.support import tiny
 
@@ -62,7 +63,7 @@ def test_predicting_decoding_and_sensing(model_type, tmp_path):
         greedy.append(int(plain(torch.tensor([greedy])).logits[0, -1].argmax()))
     context, other = choose_context(model), [*ids[:12], 9, 8, 7]
     context.begin([ids, other])
-    with few_row_products(model):
+    with PackedWeights(model).in_use():
         for feeds in ([Feed(0, ids, 1), Feed(1, other, 2)], [Feed(0, greedy, 3), Feed(1, [*other, 6], 1)]):
             for feed, logits in zip(feeds, context.read(feeds), strict=True):
                 assert torch.allclose(logits, plain(torch.tensor([feed.ids])).logits[0, -feed.logits :], atol=1e-3)

@@ -78,7 +78,7 @@ def test_batching_sharing_and_guessing_change_no_answer(decoder, model, decoding
     sets = [[tool("a", x=DIGIT, y=DIGIT), tool("b", text=text)], [tool("c", first=text, second=text)]]
     requests = [Request.asking(question, tools, parallel=False) for question in QUESTIONS for tools in sets]
     decoding = Decoding(max_new_tokens=120, **decoding)
-    plain = ToolDecoder(model, decoder.guide.prompts._source)
+    plain = ToolDecoder(model, decoder.guide.prompts._source, spares_memory=True)
     plain._context = SeparateContexts(model)
     expected = [plain.complete([request], decoding)[0] for request in requests]
     assert isinstance(decoder._context, PackedContext)

@@ -1,9 +1,8 @@
 """Feeds several growing sequences to a model, and computes what they share only once."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple, Protocol
 
@@ -151,28 +150,3 @@ def _has_local_attention(model: LanguageModel) -> bool:
     rope = str((settings.get("rope_parameters") or {}).get("rope_type"))
     by_place = ("attention_layers", "attn_temperature_tuning", "attention_chunk_size", "alibi", "index_topk")
     return any(settings.get(key) for key in by_place) or rope in ("dynamic", "longrope")
-
-
-@contextmanager
-def few_row_products(model: LanguageModel) -> Iterator[None]:
-    """The CPU's BLAS multiplies a handful of rows up to twice as fast with the operands the other way round."""
-
-    def forward(layer: torch.nn.Linear, states: torch.Tensor) -> torch.Tensor:
-        if not 1 < states.numel() // layer.in_features < 8:
-            return torch.nn.functional.linear(states, layer.weight, layer.bias)
-        product: torch.Tensor = (layer.weight @ states.flatten(0, -2).T).T.contiguous().unflatten(0, states.shape[:-1])
-        return product if layer.bias is None else product + layer.bias
-
-    is_suited = model.device.type == "cpu" and model.network.dtype == torch.float32
-    layers = [
-        one
-        for one in model.network.modules()
-        if is_suited and type(one) is torch.nn.Linear and "forward" not in vars(one)
-    ]
-    for layer in layers:
-        vars(layer)["forward"] = partial(forward, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]

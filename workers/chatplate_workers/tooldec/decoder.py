@@ -1,6 +1,7 @@
 """Answers requests with tool calls that are valid by construction."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 
@@ -9,8 +10,9 @@ import torch
 from chatplate.errors import InvalidInputError
 from chatplate.tools.calls import Completion
 from chatplate_workers.runtime.model import LanguageModel
-from chatplate_workers.tooldec.contexts import Feed, PackedContext, choose_context, few_row_products
+from chatplate_workers.tooldec.contexts import Feed, PackedContext, choose_context
 from chatplate_workers.tooldec.guide import Guide, Request
+from chatplate_workers.tooldec.packed_weights import PackedWeights
 from chatplate_workers.tooldec.reply import Decoding, Reply
 
 # Every token of a batch attends over all of its rows, so on a CPU small batches are the fastest.
@@ -27,11 +29,13 @@ class _Prompted:
 
 
 class ToolDecoder:
-    def __init__(self, model: LanguageModel, template: str) -> None:
+    def __init__(self, model: LanguageModel, template: str, *, spares_memory: bool = False) -> None:
         self._model = model
         self.context_length = model.context_length
         self.guide = Guide(model.vocabulary, template, model.eos_ids, model.size)
+        self._weights_in_use = nullcontext if spares_memory else PackedWeights(model).in_use
         self._context = choose_context(model)
+        self._guessing_rows = 0 if spares_memory or not isinstance(self._context, PackedContext) else GUESSING_ROWS
         self._rows, self._tokens = BATCH_LIMITS.get(model.device.type, BATCH_LIMITS["cpu"])
 
     @torch.inference_mode()
@@ -41,7 +45,7 @@ class ToolDecoder:
         prompted = list(map(self._prompt, requests))
         completions: dict[int, Completion] = {}
         waiting = sorted(range(len(prompted)), key=lambda index: prompted[index].ids)  # alike prompts together
-        with few_row_products(self._model):
+        with self._weights_in_use():
             for attempt in range(RETRIES + 1):
                 for index, completion in self._decode_all(prompted, waiting, decoding):
                     completions[index] = completion
@@ -99,7 +103,7 @@ class ToolDecoder:
         if rows:
             self._context.begin([reply.ids[: reply.start] for reply in rows])
         while active := [(row, reply) for row, reply in enumerate(rows) if reply.needs_logits]:
-            may_guess = len(active) <= GUESSING_ROWS and isinstance(self._context, PackedContext)
+            may_guess = len(active) <= self._guessing_rows
             feeds = [Feed(row, *reply.next_feed(may_guess=may_guess)) for row, reply in active]
             if not all(self._model.can_read(feed.ids) for feed in feeds):
                 raise InvalidInputError("The template's calls hold a token that the weights lack. Check the template.")

@@ -9,8 +9,8 @@ from llguidance import LLMatcher
 from chatplate.tools.calls import Step
 from chatplate_workers.tooldec.guide import Guide, advance
 
-MAX_GUESSED_TOKENS = 7
-LOOKED_UP_TOKENS = 3
+MAX_GUESSES = 4  # in one pass, not counting the tokens that are forced after them
+QUESTION_TOKENS = 50  # at the prompt's end; a single token that matches there is reason enough to guess
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Reply:
         self._end = min(len(prompt) + decoding.max_new_tokens, context_length)
         self._explained = len(prompt)
         self._guess: list[int] = []
+        self._is_in_value = False
         # Its own generator, so that a row's reply does not depend on the rest of its batch.
         self._noise = torch.Generator().manual_seed(decoding.seed)
         self._force()
@@ -93,9 +94,11 @@ class Reply:
         if token in self._guide.stop_ids:
             self.finished = True
             return
+        was_held_back = bool(self._matcher and self._matcher.compute_ff_bytes())
         self.ids += advance(self._matcher, [token]) if self._matcher else [token]
         self._explained = len(self.ids)
         self._force()
+        self._is_in_value = len(self.ids) == self._explained and not was_held_back
 
     def _force(self) -> None:
         """Forced tokens need no prediction, so they join the next forward pass."""
@@ -119,22 +122,23 @@ class Reply:
         """Arguments are mostly copied from the prompt, and a few more tokens cost a forward pass little."""
         if not self._matcher:
             return []
-        matcher, guess = self._matcher.deep_copy(), list[int]()
-        while len(guess) < MAX_GUESSED_TOKENS and not matcher.is_stopped():
-            options = [*_continuations(self.ids + guess, self.start), *self._guide.value_endings]
+        matcher, guess, is_in_value = self._matcher.deep_copy(), list[int](), self._is_in_value
+        for _ in range(MAX_GUESSES):
+            # Forced text whose last token could merge with what follows is held back, but seldom does merge.
+            held_back = self._guide.tokenizer.tokenize_bytes(matcher.compute_ff_bytes())[:1]
+            options = held_back or (self._copies(self.ids + guess) if is_in_value else [])
             fitting = (one for one in options if one not in self._guide.stop_ids and matcher.validate_tokens([one]))
-            if (token := next(fitting, None)) is None:
+            if matcher.is_stopped() or (token := next(fitting, None)) is None:
                 break
             matcher.consume_token(token)
             guess += [token, *(forced := matcher.compute_ff_tokens())]
             matcher.consume_tokens(forced)
+            is_in_value = not (held_back or forced)  # at a value's start, nothing says which it is
         return guess[: self._end - len(self.ids)]
 
-
-def _continuations(ids: list[int], prompt_length: int) -> list[int]:
-    """What followed the last tokens where they stood in the prompt, the longest and latest match first."""
-    ends = [at for at in range(prompt_length - 2, LOOKED_UP_TOKENS, -1) if ids[at] == ids[-1]]
-    ends.sort(
-        key=lambda at: -next((n for n in range(1, LOOKED_UP_TOKENS) if ids[at - n] != ids[-1 - n]), LOOKED_UP_TOKENS)
-    )
-    return [ids[at + 1] for at in ends[:1]]
+    def _copies(self, ids: list[int]) -> list[int]:
+        """What followed the last two tokens in the prompt, or else the last one in the question."""
+        ends = [at for at in range(self.start - 2, 0, -1) if ids[at] == ids[-1]]
+        in_question = [at for at in ends if at > self.start - QUESTION_TOKENS]
+        copied = [ids[at + 1] for at in ([at for at in ends if ids[at - 1] == ids[-2]] or in_question)[:1]]
+        return copied + self._guide.value_endings * (bool(copied) and self._guide.vocabulary.decode(ids[-1:]).isdigit())

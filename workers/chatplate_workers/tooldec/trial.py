@@ -41,7 +41,7 @@ def run_trial(model: LanguageModel, template: str, tools: Sequence[Tool] | None)
         expected = {f"Call {tool.name} with example arguments.": None for tool in tools[:CASES]}
     requests = [Request.asking(question, tools or _TOOLS) for question in expected]
     try:
-        decoder = ToolDecoder(model, template)
+        decoder = ToolDecoder(model, template, spares_memory=True)
         prompts = decoder.guide.prompts
         limit = MAX_NEW_TOKENS_WITH_GIVEN_TOOLS if tools or prompts.is_native else MAX_NEW_TOKENS
         limit += MAX_REASONING_TOKENS if prompts.call_format.reasoning else 0
