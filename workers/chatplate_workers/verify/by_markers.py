@@ -44,6 +44,9 @@ def drop_clearly_worse(scorer: Scorer, written: Sequence[Fit]) -> list[Fit]:
         return max(fit.score for fit in written if scorer.base or fit.candidate.shape.header == header)
 
     kept = [fit for fit in written if fit.score > best(fit.candidate.shape.header) - thresholds.CLEAR_MARGIN]
+    strongest = max((fit.imprint for fit in kept), default=0.0)
+    markers = {fit.candidate.markers for fit in kept if fit.imprint * thresholds.WRITTEN_IMPRINT_MARGIN >= strongest}
+    kept = [fit for fit in kept if fit.candidate.markers in markers]
     return [fit for fit in kept if not any(_is_part_of(fit, other) for other in kept)]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
+from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify import thresholds
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.imprint import Imprint, Markup
@@ -13,6 +14,7 @@ from chatplate_workers.verify.imprint import Imprint, Markup
 _USER_WORDS = ("Zork", "Question", "Human", "User", "Instruction", "Input", "Query")
 _REPLY_WORDS = ("Zork", "Answer", "Assistant", "Response", "Output", "Reply", "Bot")
 _FRAMES = ("{}:", "### {}:", "[{}]", "<|{}|>")
+_NEUTRAL = "% "
 _BLANKS = (" ", "\n", "\n\n")
 _WORD = re.compile(r"[^\W\d_]+")
 
@@ -31,13 +33,24 @@ def objection_from_controls(imprint: Imprint, candidate: Candidate, *, is_backed
     at_ends = imprint.at_header_ends([candidate.bare_markup._replace(header=ending) for ending in endings])
     if max(at_ends) > thresholds.ENDING_CONTROL * at_ends[0]:
         return f"Replies seem to follow {endings[at_ends.index(max(at_ends))]!r}, which bears a stronger imprint."
+    swaps = [control for control in _controls(candidate, True) if control.kind == "word"]
+    if spelled := [one for one in swaps if not _keeps_tokens(imprint.vocabulary, candidate, one)]:
+        at_spelled_ends = imprint.at_header_ends([_markup(candidate, control) for control in spelled])
+        if max(at_spelled_ends) * thresholds.SINGLE_TOKEN_LEAD > at_ends[0] and not is_backed:
+            return "The token of its reply header bears no more imprint than other words in its place."
     [own] = imprint.shares([candidate.bare_markup])
     # In waves, since most formats fail the first.
     for kind, in_reply_header in thresholds.CONTROL_LIMITS:
         wave = [control for control in _controls(candidate, in_reply_header) if control.kind == kind]
+        wave = [control for control in wave if _keeps_tokens(imprint.vocabulary, candidate, control)]
         shares = imprint.shares([_markup(candidate, control) for control in wave])
         is_user_word = kind == "word" and not in_reply_header
-        ratios = [one.attended / own.attended if is_user_word else one.overall / own.overall for one in shares]
+        usual = own.overall
+        if kind == "longer" and not in_reply_header and wave:
+            # A chat's first token is not read, so anything in front of the header uncovers its word.
+            [shifted] = imprint.shares([_markup(candidate, Control(False, _NEUTRAL + candidate.user_header, kind))])
+            usual = max(usual, shifted.overall)
+        ratios = [one.attended / own.attended if is_user_word else one.overall / usual for one in shares]
         limit = thresholds.CONTROL_LIMITS[kind, in_reply_header]
         if is_backed:
             limit = 1.0 if kind == "word" and in_reply_header else thresholds.CONTROL_WITH_CARD
@@ -49,6 +62,13 @@ def objection_from_controls(imprint: Imprint, candidate: Candidate, *, is_backed
         if ratios and is_user_word and not is_backed and fmean(ratios) > thresholds.USER_WORD_CONTROLS:
             return "The word in its user header bears no imprint."
     return None
+
+
+def _keeps_tokens(vocabulary: Vocabulary, candidate: Candidate, control: Control) -> bool:
+    """Spelled out, a marker of one token becomes several, whose share is greater by their number alone."""
+    own = candidate.shape.header if control.in_reply_header else candidate.user_header
+    tokens = vocabulary.control_ids.intersection(vocabulary.encode(own)) - {vocabulary.eos_id}
+    return tokens.issubset(vocabulary.encode(control.text))
 
 
 def _controls(candidate: Candidate, in_reply_header: bool) -> Iterator[Control]:

@@ -9,7 +9,6 @@ from chatplate_workers.verify import by_markers, thresholds
 from chatplate_workers.verify.by_imprint import imprinted_formats
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.clues import Progress
-from chatplate_workers.verify.controls import objection_from_controls
 from chatplate_workers.verify.fits import Fit
 from chatplate_workers.verify.generation import Generation, generate_under
 from chatplate_workers.verify.scorer import Scorer
@@ -87,6 +86,10 @@ def _ends_turns(scorer: Scorer) -> bool:
     ):
         if any(fit.end_of_turn >= level for fit in scorer.measure(group)):
             return True
+    if any(
+        fit.candidate.stop.is_artificial and fit.header_is_likely(by_markers.SCREEN_SLACK) for fit in scorer.screened
+    ):
+        return True  # no base model writes such markers unprompted
     # Its stop may be a token of its own, which no candidate writes.
     likeliest = max(scorer.screened, key=lambda fit: fit.any_stop, default=None)
     measured = scorer.measure([likeliest.candidate] if likeliest else [])
@@ -104,8 +107,8 @@ def _nothing_stands_out(scorer: Scorer, is_chat: bool) -> Finding:
         return _inconclusive("No candidate's prompt could be run on this model.")
     if not is_chat and (taught := _taught_without_a_stop(scorer)):
         return _inconclusive(
-            f"Its weights bear the imprint of {taught.name}, but it does not end its turn with {taught.stop.text!r}. "
-            "That is usual when the stop token is new to the model and its embedding was trained too little."
+            f"It was trained towards ending its turn with {taught.stop.text!r}, but seldom does. That is usual when "
+            "the stop is new to the model and was trained too little."
         )
     if not is_chat:
         return Finding(Verdict.NOT_CHAT, "This is a base model: it does not end its turn after a reply.")
@@ -118,10 +121,12 @@ def _nothing_stands_out(scorer: Scorer, is_chat: bool) -> Finding:
 
 
 def _taught_without_a_stop(scorer: Scorer) -> Candidate | None:
-    leader = max(scorer.screened, key=lambda fit: fit.imprint)
-    if not scorer.base or leader.imprint < thresholds.IMPRINT:
-        return None
-    return None if objection_from_controls(scorer.base.imprint, leader.candidate, is_backed=True) else leader.candidate
+    for fit in sorted(scorer.measured if scorer.base else [], key=lambda fit: -fit.end_of_turn):
+        if fit.candidate.stop.is_artificial and fit.end_of_turn >= thresholds.TAUGHT_END_OF_TURN:
+            before = scorer.on_base(fit.candidate)
+            if before is None or fit.end_of_turn >= before.end_of_turn + thresholds.CLEAR_MARGIN:
+                return fit.candidate
+    return None
 
 
 def _doubt_without_base(scorer: Scorer, winner: Fit, group: Sequence[Fit], parents_compared: bool) -> str | None:

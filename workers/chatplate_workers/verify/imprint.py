@@ -101,7 +101,7 @@ class _Gauge:
 class Imprint:
     @torch.inference_mode()
     def __init__(self, model: LanguageModel, base: LanguageModel) -> None:
-        self._model = model
+        self._model, self.vocabulary = model, model.vocabulary
         self._gauges: dict[torch.nn.Module, _Gauge] = {}
         self._shares: dict[Markup, Share] = {}
         self._ordinary = 1.0
