@@ -24,7 +24,7 @@ from chatplate_workers.tooldec.reply import Decoding
 from chatplate_workers.tooldec.schema_forms import closed
 
 MAX_NEW_TOKENS = 128
-BATCH_SIZES = (1, 4, 16)  # each is tried on 16 questions, and the best then runs the rest
+SAMPLE = 16  # a peer answers this many of the 64 questions, and its time is scaled up
 
 
 def call_schema(tools):
@@ -70,10 +70,11 @@ def timed(complete, requests, size):
 
 
 def show(label, name, ours, theirs):
-    same = sum(mine.tool_calls == other.tool_calls for mine, other in zip(ours[1], theirs[1], strict=True))
+    same = sum(mine.tool_calls == other.tool_calls for mine, other in zip(ours[1], theirs[1], strict=False))
     ratio = theirs[0] / ours[0]
     print(
-        f"{label}: ToolDec {ours[0]:.1f} s, {name} {theirs[0]:.1f} s, {ratio:.1f} times; {same} calls the same",
+        f"{label}: ToolDec {ours[0]:.1f} s, {name} {theirs[0]:.1f} s, {ratio:.1f} times;",
+        f"{same} of {len(theirs[1])} the same",
         flush=True,
     )
 
@@ -82,6 +83,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["single", "batch"])
     parser.add_argument("--llama-server", metavar="PROGRAM", help="the path of llama.cpp's llama-server")
+    parser.add_argument("--batch-sizes", type=int, nargs="*", default=[1, 4, 16], help="to try for the baseline")
     arguments = parser.parse_args()
     disable_progress_bars()
     checkpoint = open_checkpoint(MODEL)
@@ -111,17 +113,15 @@ def main():
         ]
         label, mine = "64 questions over 10 tools", timed(ours, requests, 64)
         baseline.compile(requests[0])
-        trials = {size: timed(baseline.complete, requests[:16], size) for size in BATCH_SIZES}
-        print(
-            "  the baseline on 16 of them, by batch size:",
-            {size: round(one[0], 1) for size, one in trials.items()},
-            flush=True,
-        )
-        best = min(trials, key=lambda size: trials[size][0])
-        rest = timed(baseline.complete, requests[16:], best)
-        show(label, f"xgrammar in batches of {best}", mine, (trials[best][0] + rest[0], trials[best][1] + rest[1]))
-        if server:
-            show(label, "llama.cpp", mine, timed(server.complete, requests, 1))
+        scale = len(requests) / SAMPLE
+        for size in arguments.batch_sizes:
+            seconds, completions = timed(baseline.complete, requests[:SAMPLE], size)
+            show(label, f"xgrammar in batches of {size}", mine, (seconds * scale, completions))
+        if server:  # it caches the prefix, so only its first question pays for that
+            first, rest = timed(server.complete, requests[:1], 1), timed(server.complete, requests[1:SAMPLE], 1)
+            show(
+                label, "llama.cpp", mine, (first[0] + rest[0] * (len(requests) - 1) / (SAMPLE - 1), first[1] + rest[1])
+            )
 
 
 if __name__ == "__main__":

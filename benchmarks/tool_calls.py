@@ -74,9 +74,12 @@ def selection(decoder):
     for count in (10, 100, 1000):
         requests = [Request.asking(case.question, tools[:count]) for case in cases[:count][:: max(count // 20, 1)]]
         started = time.perf_counter()
-        matcher = decoder.guide.matcher(requests[0], prompt := decoder.guide.prompt(requests[0]))
+        matcher = decoder.guide.matcher(requests[0], decoder.guide.prompt(requests[0]))
         matcher.compute_logit_bias()
-        seconds, length = time.perf_counter() - started, len(decoder.guide.vocabulary.encode(prompt))
+        seconds, length = (
+            time.perf_counter() - started,
+            len(decoder.guide.vocabulary.encode(decoder.guide.prompt(requests[0], brief=count > 10))),
+        )
         print(
             f"{count} tools: prompt and grammar in {seconds * 1000:.0f} ms; the prompt has {length} tokens", flush=True
         )
@@ -106,7 +109,7 @@ def walks(decoder):
             walk = random_walk(decoder.guide, Request.asking("?", tools), chooser)
             for call in walk.tool_calls:
                 validate(call.arguments, next(tool.parameters for tool in tools if tool.name == call.name))
-            outcomes[walk.finish_reason, walk.error and ((walk.unenforced and "unenforced") or walk.error[-24:])] += 1
+            outcomes[walk.finish_reason, walk.error and ((walk.unenforced and "unenforced") or walk.error[-11:])] += 1
     print(f"walks through {len(sets)} tool sets: {dict(outcomes)}", flush=True)
 
 

@@ -194,3 +194,10 @@ def test_the_trial_makes_a_whole_round_trip(model, template, shape):
     assert case.removed_probability > 0.5
     assert case.constrained_valid
     assert not trial.round_trip.used_result
+
+
+def test_tools_that_would_fill_the_context_are_described_briefly_or_refused(model):
+    decoder, wordy = ToolDecoder(model, CHATML), DIGIT | {"description": "word " * 3000}
+    assert ask(decoder, QUESTIONS[:1], [tool(x=wordy)])[0].tool_calls
+    with pytest.raises(InvalidInputError, match="Give fewer tools"):
+        ask(decoder, QUESTIONS[:1], [tool(f"f{number}") for number in range(1000)])

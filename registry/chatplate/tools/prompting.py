@@ -29,7 +29,7 @@ the request "Book a table outdoors for four in New Delhi." is answered with
 _SHOWN_IN_WORDS = {"type", "enum", "items", "properties", "required", "description", "title", "additionalProperties"}
 
 
-def describe_tools(tools: Sequence[Tool], *, required: bool, parallel: bool, says_how: bool) -> str:
+def describe_tools(tools: Sequence[Tool], *, required: bool, parallel: bool, says_how: bool, brief: bool) -> str:
     """What all requests share comes first, so that it is computed once."""
     rules = [
         "Answer by calling a function." if required else "Call a function only if it fits; else answer in words.",
@@ -37,16 +37,16 @@ def describe_tools(tools: Sequence[Tool], *, required: bool, parallel: bool, say
         "Put a comma between calls, if the request needs several." * (says_how and parallel),
         "Take the arguments from the request, and leave out optional ones that it does not mention.",
     ]
-    listing = "\n".join(line for tool in tools for line in _signature(tool))
+    listing = "\n".join(line for tool in tools for line in _signature(tool, brief))
     return f"{' '.join(filter(None, rules))}\n\n{_EXAMPLE * says_how}You have these functions:\n{listing}"
 
 
-def _signature(tool: Tool) -> Iterator[str]:
-    """About half the tokens of the schema as JSON."""
+def _signature(tool: Tool, brief: bool) -> Iterator[str]:
+    """Shorter than the schema as JSON. `brief` leaves out what the parameters mean."""
     yield f"{tool.name}: {tool.description}".rstrip(": ")
     for key, schema in tool.parameters.get("properties", {}).items():
         optional = "" if key in tool.parameters.get("required", []) else ", optional"
-        meaning = schema.get("description", "") if isinstance(schema, dict) else ""
+        meaning = schema.get("description", "") if isinstance(schema, dict) and not brief else ""
         yield f"- {key} ({_type_of(schema)}{optional}): {meaning}".rstrip(": ")
     if rest := _other_keywords(tool.parameters):
         yield f"  {rest}"
@@ -82,13 +82,15 @@ class ToolPrompts:
         self.is_native = own is not None
         self.call_format: CallFormat = own or JSON_CALLS
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool], *, required: bool, parallel: bool) -> str:
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Tool], *, required: bool, parallel: bool, brief: bool
+    ) -> str:
         if tools and self._lists_tools:
             return self._render(messages, [tool.as_openai() for tool in tools])
         if not tools:
             return self._render(messages, [] if self._lists_tools else None)
         instructions, (first, *rest) = (
-            describe_tools(tools, required=required, parallel=parallel, says_how=not self.is_native),
+            describe_tools(tools, required=required, parallel=parallel, says_how=not self.is_native, brief=brief),
             messages,
         )
         if first["role"] != "system" and self._has_system_role:

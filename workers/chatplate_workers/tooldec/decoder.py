@@ -17,6 +17,7 @@ from chatplate_workers.tooldec.reply import Decoding, Reply
 
 # Every token of a batch attends over all of its rows, so on a CPU small batches are the fastest.
 BATCH_LIMITS = {"cpu": (16, 1200), "cuda": (64, 16_000)}  # rows, and prompt tokens that they do not share
+REPLY_ROOM = 256  # tokens; with less left, the tools are described briefly
 RETRIES = 4  # of a call that breaks a keyword which the grammar cannot enforce
 GUESSING_ROWS = 2  # with more, a forward pass is no longer waiting on memory, and guesses cost their full price
 
@@ -60,6 +61,8 @@ class ToolDecoder:
 
     def _prompt(self, request: Request) -> _Prompted:
         ids = self._model.vocabulary.encode(text := self.guide.prompt(request))
+        if len(ids) + REPLY_ROOM > self.context_length:
+            ids = self._model.vocabulary.encode(text := self.guide.prompt(request, brief=True))
         if len(ids) >= self._model.context_length:
             raise InvalidInputError(
                 f"The prompt has {len(ids):,} tokens, and the model reads {self._model.context_length:,}. "

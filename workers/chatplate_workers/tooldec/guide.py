@@ -83,12 +83,13 @@ class Guide:
         text = pairs.other[1] + pairs.joiner if pairs else self.call_format.notation.item_separator
         return self.vocabulary.encode("1" + text)[len(self.vocabulary.encode("1")) :][:1]
 
-    def prompt(self, request: Request) -> str:
+    def prompt(self, request: Request, *, brief: bool = False) -> str:
         return self.prompts.prompt(
             request.messages,
             request.offered,
             required=request.choice != "auto",
             parallel=self._allows_parallel(request),
+            brief=brief,
         )
 
     def _allows_parallel(self, request: Request) -> bool:
