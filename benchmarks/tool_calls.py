@@ -1,6 +1,6 @@
 """How valid and how right tool calls are, with and without ToolDec.
 
-python -m benchmarks.tool_calls [accuracy|irrelevance|parallel|selection|walks]...
+python -m benchmarks.tool_calls [accuracy|irrelevance|selection|walks]...
 """
 
 import json
@@ -8,6 +8,7 @@ import random
 import sys
 import time
 from collections import Counter
+from dataclasses import replace
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from jsonschema import validate
@@ -51,10 +52,6 @@ def irrelevance(decoder):
     run(decoder, "simple, auto", bfcl.load("simple_python")[:20], Decoding(max_new_tokens=96), choice="auto")
 
 
-def parallel(decoder):
-    run(decoder, "parallel, calls required", bfcl.load("parallel")[:20], parallel=True)
-
-
 def distinct_tools():
     """The simple cases with a tool name of their own first, then every other tool in BFCL and copies of them."""
     cases = list({case.tools[0].name: case for case in bfcl.load("simple_python")}.values())
@@ -70,28 +67,18 @@ def distinct_tools():
 
 def selection(decoder):
     cases, tools = distinct_tools()
-    decoder.guide.matcher(Request.asking("?", tools[:1]), "\n")
+    guide = decoder.guide
+    guide.matcher(Request.asking("?", tools[:1]), "\n")
     for count in (10, 100, 1000):
-        requests = [Request.asking(case.question, tools[:count]) for case in cases[:count][:: max(count // 20, 1)]]
+        asked = [replace(case, tools=tools[:count]) for case in cases[:count][:: max(count // 20, 1)]]
+        requests = [Request.asking(case.question, case.tools) for case in asked]
         started = time.perf_counter()
-        matcher = decoder.guide.matcher(requests[0], decoder.guide.prompt(requests[0]))
-        matcher.compute_logit_bias()
-        seconds, length = (
-            time.perf_counter() - started,
-            len(decoder.guide.vocabulary.encode(decoder.guide.prompt(requests[0], brief=count > 10))),
-        )
-        print(
-            f"{count} tools: prompt and grammar in {seconds * 1000:.0f} ms; the prompt has {length} tokens", flush=True
-        )
-        if length < decoder.context_length - 256:
-            asked = [
-                bfcl.Case(case.question, tools[:count], case.accepted) for case in cases[:count][:: max(count // 20, 1)]
-            ]
+        guide.matcher(requests[0], guide.prompt(requests[0])).compute_logit_bias()
+        print(f"{count} tools: prompt and grammar in {(time.perf_counter() - started) * 1000:.0f} ms", flush=True)
+        if len(guide.vocabulary.encode(guide.prompt(requests[0], brief=True))) < decoder.context_length:
             completions = decoder.complete(requests, Decoding())
-            chosen = sum(
-                bool(one.tool_calls) and one.tool_calls[0].name in case.accepted[0]
-                for case, one in zip(asked, completions, strict=True)
-            )
+            pairs = zip(asked, completions, strict=True)
+            chosen = sum(call.name in case.accepted[0] for case, one in pairs for call in one.tool_calls)
             report(f"  the right tool for {chosen}", asked, completions)
 
 
@@ -117,6 +104,6 @@ if __name__ == "__main__":
     disable_progress_bars()
     checkpoint = open_checkpoint(MODEL)
     loaded = ToolDecoder(load_model(checkpoint), checkpoint.shipped_template)
-    parts = {part.__name__: part for part in (accuracy, irrelevance, parallel, selection, walks)}
+    parts = {part.__name__: part for part in (accuracy, irrelevance, selection, walks)}
     for name in sys.argv[1:] or parts:
         parts[name](loaded)
