@@ -69,10 +69,13 @@ def render_rows(
 ) -> Iterator[tuple[int, Chat | None, Output]]:
     """Each row's line number, chat and prompt. A row that cannot be read has only an error."""
     rows = ((number, _parse_row(line, given)) for number, line in read_lines(path, "surrogateescape"))
-    while batch := list(islice(rows, BATCH_CHATS)):
+    if not (batch := list(islice(rows, BATCH_CHATS))):
+        raise InvalidInputError(f"{path} is empty. Put a chat on each line.")
+    while batch:
         outputs = _render(templates, name, (chat for _, chat in batch if isinstance(chat, Chat)))
         for number, chat in batch:
             yield (number, chat, next(outputs)) if isinstance(chat, Chat) else (number, None, Output(error=chat))
+        batch = list(islice(rows, BATCH_CHATS))
 
 
 def _parse_row(line: str, given: Chat) -> Chat | TemplateError:

@@ -1,12 +1,13 @@
 """The broker. Tasks are sent by name and carry only a row's id."""
 
 import logging
-
-from celery import Celery
-from kombu.transport.sqlalchemy import Transport as SqlTransport
+from typing import TYPE_CHECKING
 
 from chatplate.errors import summarize
 from chatplate.settings import Settings
+
+if TYPE_CHECKING:
+    from celery import Celery
 
 VERIFY_TASK = "chatplate.verify"
 PROPOSE_TASK = "chatplate.propose"
@@ -14,11 +15,13 @@ QUEUES = {VERIFY_TASK: "gpu", PROPOSE_TASK: "hub"}
 
 logger = logging.getLogger(__name__)
 
-# As a transport option this would be passed on to create_engine, which refuses it.
-SqlTransport.polling_interval = 0.2
 
+def make_celery(settings: Settings) -> "Celery":
+    from celery import Celery  # slow to import, and most commands send nothing
+    from kombu.transport.sqlalchemy import Transport as SqlTransport
 
-def make_celery(settings: Settings) -> Celery:
+    # As a transport option this would be passed on to create_engine, which refuses it.
+    SqlTransport.polling_interval = 0.2
     app = Celery("chatplate", broker=settings.queue_url(), set_as_current=False)
     app.conf.update(
         task_routes={task: {"queue": queue} for task, queue in QUEUES.items()},
@@ -30,7 +33,7 @@ def make_celery(settings: Settings) -> Celery:
     return app
 
 
-def send(app: Celery, task: str, row_id: str | int) -> None:
+def send(app: "Celery", task: str, row_id: str | int) -> None:
     """Call this after the row is committed. If the broker is down, a worker's sweep sends the task later."""
     try:
         app.send_task(task, args=[row_id])
@@ -38,7 +41,7 @@ def send(app: Celery, task: str, row_id: str | int) -> None:
         logger.warning("The broker did not take %s(%s): %s", task, row_id, summarize(error))
 
 
-def declare_queues(app: Celery) -> None:
+def declare_queues(app: "Celery") -> None:
     """The embedded broker makes its tables on first use, and processes that race to do so fail."""
     with app.connection_for_write() as connection:
         for queue in QUEUES.values():

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from chatplate.db.store import Store
+from chatplate.services.queue import make_celery
 from chatplate.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -17,6 +18,4 @@ class Registry:
 
     @cached_property
     def celery(self) -> "Celery":
-        from chatplate.services.queue import make_celery  # most commands send nothing
-
         return make_celery(self.settings)
