@@ -86,10 +86,6 @@ def _ends_turns(scorer: Scorer) -> bool:
     ):
         if any(fit.end_of_turn >= level for fit in scorer.measure(group)):
             return True
-    if any(
-        fit.candidate.stop.is_artificial and fit.header_is_likely(by_markers.SCREEN_SLACK) for fit in scorer.screened
-    ):
-        return True  # no base model writes such markers unprompted
     # Its stop may be a token of its own, which no candidate writes.
     likeliest = max(scorer.screened, key=lambda fit: fit.any_stop, default=None)
     measured = scorer.measure([likeliest.candidate] if likeliest else [])

@@ -23,7 +23,7 @@ CLEAR_MARGIN = 3.0  # between two scores, for one to count as worse
 LEARNED = 4.0  # gain over the base model that shows the markers were learned in this fine-tune
 CHAT_END_OF_TURN = -1.6  # base models stay below this for a stop token, under every format
 TAUGHT_END_OF_TURN = -5.0  # too low to stop, but a sign of training where the base is far lower still
-CHAT_END_OF_TURN_AS_TEXT = -0.9  # they can copy a stop that is spelled out from the turn before
+CHAT_END_OF_TURN_AS_TEXT = -0.4  # they can copy a stop that is spelled out from the turn before
 # With no base: a model that ends its turn this surely in another format, and this much better than in the one that
 # it writes, as a ratio of log-probabilities and as their difference, was likely tuned again.
 RETUNED_END_OF_TURN, RETUNED_RATIO, RETUNED_MARGIN = -0.2, 0.6, 0.03
