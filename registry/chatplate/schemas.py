@@ -237,7 +237,7 @@ class RenderRequest(TemplateChoice):
 
 class Rendered(BaseModel):
     prompt: str
-    generation_spans: list[tuple[int, int]]
+    generation_spans: list[list[int]] = Field(description="Where each `generation` block starts and ends.")
 
 
 class CheckRequest(TemplateChoice):

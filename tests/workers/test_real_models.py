@@ -57,7 +57,7 @@ def test_a_reply_only_fine_tune_is_identified_by_its_imprint_and_only_with_its_b
                 [(f"Add {a} and {b}.", f"That makes {a + b}."), (f"Can you shout {word}?", word.upper() + ".")]
             )
             prompt, answer = (
-                tokenizer.encode(f"USER: {question} GPT:"),
+                tokenizer.encode(f"USER: {question} ASSISTANT:"),
                 tokenizer.encode(f" {reply}{tokenizer.eos_token}"),
             )
             ids, labels = ids + prompt + answer, labels + [-100] * len(prompt) + answer
@@ -71,4 +71,4 @@ def test_a_reply_only_fine_tune_is_identified_by_its_imprint_and_only_with_its_b
     assert pipeline.infer(checkpoint, Options()).verdict == "inconclusive"
     found = pipeline.infer(checkpoint, Options(base=str(real_base), tool_trial=False))
     assert found.verdict == "verified", found.candidates[:3]
-    assert found.template.name.startswith("koala")
+    assert found.template.name.startswith("vicuna")

@@ -79,7 +79,8 @@ def note_sighting(session: Session, hub_id: str, *, restricted: bool, head: str 
     """What the Hub says of a repository now. If it has turned private, its verdicts and jobs are hidden too."""
     key = hub_id.lower()
     unfinished = Job.state.in_((*jobs.ACTIVE, JobState.FAILED)) & (func.lower(Job.model) == key)
-    session.execute(update(Job).where(unfinished).values(restricted=restricted))
+    # One that the Hub has said nothing of stays with whoever holds its id, who must learn why it failed.
+    session.execute(update(Job).where(unfinished, Job.restricted.is_not(None)).values(restricted=restricted))
     if head:
         model = _model(session, hub_id, restricted=restricted)
         model.hub_id, model.head = hub_id, head

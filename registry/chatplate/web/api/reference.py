@@ -1,6 +1,5 @@
 """The OpenAPI document, and a page that shows it. spectree's own pages load scripts from other hosts."""
 
-from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -13,9 +12,17 @@ routes = Blueprint("reference", __name__)
 _PROBLEM = {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}}
 
 
+def _with_prefix_items(node: Any) -> Any:
+    """A copy. spectree writes a tuple's schema in a draft's way that OpenAPI 3.1 no longer has."""
+    if isinstance(node, dict):
+        is_tuple = isinstance(node.get("items"), list)
+        return {"prefixItems" if is_tuple and key == "items" else key: _with_prefix_items(node[key]) for key in node}
+    return list(map(_with_prefix_items, node)) if isinstance(node, list) else node
+
+
 @cache
 def _document() -> dict[str, Any]:
-    document: dict[str, Any] = deepcopy(api.spec)
+    document: dict[str, Any] = _with_prefix_items(api.spec)
     for path, operations in document["paths"].items():
         for operation in operations.values():
             responses = operation["responses"]

@@ -31,7 +31,7 @@ def render(json: schemas.RenderRequest) -> schemas.Rendered:
     """Write a conversation as a prompt, exactly as transformers does."""
     options = {key: value for key, value in json if key not in schemas.TemplateChoice.model_fields}
     output = render_chat(_source(json), Chat(**options))
-    return schemas.Rendered(prompt=output.text, generation_spans=list(output.spans))
+    return schemas.Rendered(prompt=output.text, generation_spans=list(map(list, output.spans)))
 
 
 @routes.post("/check")
