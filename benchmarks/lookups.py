@@ -25,7 +25,7 @@ from chatplate.services.registry import Registry
 from chatplate.services.versions import TEMPLATES
 from tests.support.servers import free_port, wait_for
 
-SECONDS = 4
+SECONDS = 3
 HOT_MODELS = 100
 
 

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 import chatplate
 from benchmarks.finetunes import DATA, SMOL_CHAT, exchanges
 
-ROWS = 20_000
+ROWS = 10_000
 RENDERED = ("trl/llama3_1", "trl/qwen3", "trl/gemma3", "llama.cpp/openai-gpt-oss-120b")
 COMMAND = [sys.executable, "-m", "chatplate"]
 
