@@ -94,7 +94,7 @@ def test_generated_conversations_render_as_in_transformers(compare, cases):
 def test_generation_spans_are_those_of_transformers(test_data):
     chat, tokens = Chat([USER, REPLY] * 2), {"bos_token": "<s>", "eos_token": "</s>"}
     paths = sorted(test_data.glob("templates/trl/[cdglnpq]*_training.jinja"))
-    for source in [path.read_text(encoding="utf-8") for path in paths if "gptoss" not in path.name]:
+    for source in [path.read_text(encoding="utf-8") for path in paths if "llava" not in path.name]:
         _, [spans] = chat_template_utils.render_jinja_template(
             [chat.messages], chat_template=source, return_assistant_tokens_mask=True, **tokens
         )
