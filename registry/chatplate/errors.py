@@ -63,6 +63,7 @@ class UnavailableError(ChatplateError):
 
     code = "unavailable"
     http_status = 503
+    retry_after = 0  # seconds, when the other side has named them
 
 
 class UnsupportedModelError(ChatplateError):

@@ -217,7 +217,25 @@ class JobStatus(BaseModel, extra="allow"):
     model: str
     step: str
     progress: float
-    error: JobError | None
+    error: JobError | None = Field(description="Why it failed, or why it waits for another try.")
+    created_at: datetime
+    attempts: int
+
+
+class JobList(Listing[JobStatus]):
+    pass
+
+
+class Worker(BaseModel, from_attributes=True):
+    name: str
+    queue: str
+    device: str
+    memory_bytes: int
+    seen_at: datetime
+
+
+class WorkerList(Listing[Worker]):
+    pass
 
 
 class TemplateChoice(Request):
@@ -264,6 +282,36 @@ class PullRequest(BaseModel):
 class PullRequestDetail(PullRequest):
     title: str
     description: str
+    diff: str | None = Field(description="Null when the checkpoint has to be verified again before it is sent.")
+    seen: int = Field(description="Pass this when you approve, and only what you have read can be sent.")
+
+
+class BotStatus(BaseModel):
+    mode: str
+    paused: bool
+    sent_today: int = Field(description="In the last 24 hours.")
+    daily_cap: int
+    owner_cap: int
+
+
+class BotSwitch(Request):
+    paused: bool
+
+
+class NewOptOut(Request):
+    target: Line = Field(description="An owner, or a repository as owner/name.")
+    reason: Note | None = None
+
+
+class OptOut(BaseModel, from_attributes=True):
+    target: str
+    reason: str
+    actor: str
+    created_at: datetime
+
+
+class OptOutList(Listing[OptOut]):
+    pass
 
 
 class PullRequestList(Listing[PullRequest]):

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from platformdirs import user_data_path
-from pydantic import Field, ValidationError
+from pydantic import ByteSize, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from chatplate.errors import InvalidInputError
@@ -19,23 +19,39 @@ class Settings(BaseSettings):
     # URLs can hold passwords, so they stay out of the repr.
     database_url: str | None = Field(default=None, repr=False)
     broker_url: str | None = Field(default=None, repr=False)
-    bot_mode: BotMode = "dry-run"
     url: str | None = None  # a remote registry, for the command line and the client
     token: str | None = Field(default=None, repr=False)
     rate_limit: int = Field(default=240, ge=1)  # costly requests a minute, for each anonymous address
     proxies: int = Field(default=0, ge=0)  # how many in front of the web app may set X-Forwarded-For
+    public_url: str | None = Field(default=None, pattern=r"^https?://[^\s<>()]+$")
+    probe_host: str = "127.0.0.1"  # where a worker's --probe-port listens
+    log_format: Literal["json", "text"] | None = None  # None: text on a terminal
+
+    bot_mode: BotMode = "dry-run"
+    bot_operator: str | None = Field(default=None, max_length=300)  # Markdown: who runs it, and how to reach them
+    bot_daily_cap: int = Field(default=50, ge=0)
+    bot_owner_cap: int = Field(default=5, ge=0)
+    scan: str | None = None
+    scan_hours: float = Field(default=6, gt=0, le=24 * 365)
+    webhook_secret: str | None = Field(default=None, repr=False)
+
+    hf_read_token: str | None = Field(default=None, repr=False)
+    hub_timeout: float = Field(default=60, gt=0, le=3600)
+    disk_budget: ByteSize = ByteSize(100 * 2**30)  # for each worker
+    memory_limit: ByteSize | None = None  # a container's, which the machine's own figures do not show
+    job_time_limit: float = Field(default=2 * 3600, gt=0)
 
     def store_url(self) -> str:
-        return self.database_url or f"sqlite:///{self._embedded('store.sqlite')}"
+        return self.database_url or f"sqlite:///{self.in_home('store.sqlite')}"
 
     def has_store(self) -> bool:
         return bool(self.database_url) or (self.home.expanduser() / "store.sqlite").exists()
 
     def queue_url(self) -> str:
         # A file of its own: the transport takes the write lock at every poll.
-        return self.broker_url or f"sqla+sqlite:///{self._embedded('broker.sqlite')}"
+        return self.broker_url or f"sqla+sqlite:///{self.in_home('broker.sqlite')}"
 
-    def _embedded(self, file: str) -> Path:
+    def in_home(self, file: str) -> Path:
         home = self.home.expanduser().absolute()
         try:
             home.mkdir(mode=0o700, parents=True, exist_ok=True)

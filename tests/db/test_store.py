@@ -7,7 +7,7 @@ from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 
 from chatplate.db.models import Base
-from chatplate.db.store import Store
+from chatplate.db.store import SCHEMA, Store
 from chatplate.errors import ChatplateError
 from chatplate.services.publishing import publish_template, publish_tools
 from tests.support.records import record
@@ -17,6 +17,7 @@ from tests.support.servers import free_port
 def test_the_models_match_the_migrations(registry):
     with registry.store.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+        assert MigrationContext.configure(connection).get_current_revision() == SCHEMA
 
 
 @pytest.mark.parametrize(

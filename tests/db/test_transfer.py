@@ -12,7 +12,7 @@ from chatplate.chat.template import sha256_of
 from chatplate.db.models import Base
 from chatplate.db.store import _create_engine, migration_config
 from chatplate.errors import ChatplateError
-from chatplate.services import publishing
+from chatplate.services import proposals, publishing
 from chatplate.services.registry import Registry
 from chatplate.services.transfer import export_registry, import_registry
 from chatplate.settings import Settings
@@ -29,6 +29,7 @@ REPORT = {
     "verifier_version": 1,
     "stop_tokens": ["<|im_end|>"],
 }
+REPORT["samples"] = [{"prompt": "Hi", "reply": "Hello", "stopped": True}]
 REPORT |= {"template": {"name": "mine", "version": 1, "source": SOURCE}, "tool_trial": {"cases": [], "skipped": "No."}}
 FIRST_RELEASE = {
     "templates": {"name": "mine"},
@@ -61,7 +62,15 @@ FIRST_RELEASE = {
         "verifier_version": 1,
         "evidence": json.dumps(REPORT),
     },
-    "proposals": {"checkpoint_id": 1, "verification_id": 1, "state": "open", "note": "", "attempts": 0, "due_at": TIME},
+    "proposals": {
+        "checkpoint_id": 1,
+        "verification_id": 1,
+        "state": "open",
+        "note": "",
+        "attempts": 0,
+        "due_at": TIME,
+        "url": "https://hub.example/A/B2/discussions/17",
+    },
 }
 
 
@@ -71,14 +80,16 @@ def settings(request, tmp_path):
     return Settings(home=tmp_path / "other", database_url=url)
 
 
-def test_a_store_of_the_first_release_opens_whole(settings):
+@pytest.mark.parametrize("schema", ["0001", "0002"])
+def test_a_store_of_an_earlier_release_opens_whole(settings, schema):
     with _create_engine(settings.store_url()).begin() as connection:
         command.upgrade(migration_config(connection), "0001")
         for table, row in FIRST_RELEASE.items():
             row = row | {"created_at": TIME}
             columns, values = ", ".join(f'"{key}"' for key in row), ", ".join(f":{key}" for key in row)
             connection.execute(text(f"INSERT INTO {table} ({columns}) VALUES ({values})"), row)
-    client = create_app(Registry(settings)).test_client()
+        command.upgrade(migration_config(connection), schema)
+    client = create_app(registry := Registry(settings)).test_client()
 
     def get(path):
         return client.get(f"/api/v1/{path}", headers={"Authorization": "Bearer secret"}).json
@@ -87,6 +98,10 @@ def test_a_store_of_the_first_release_opens_whole(settings):
     assert get("verifications/j")["reasons"] == ["Because."]
     assert [row["model"] for row in get(f"hashes/{sha256_of('Theirs')}")["items"]] == ["A/B"]
     assert [row["state"] for row in get("pull-requests")["items"]] == ["open"]
+    assert [row["model"] for row in get("models?q=b&verdict=verified")["items"]] == ["A/B"]
+    assert "Because." in get("pull-requests/1")["description"]
+    with registry.store.write() as session:
+        assert (proposals.claim_next(session), proposals.get(session, 1).number) == (1, 17)
 
 
 def contents(store):

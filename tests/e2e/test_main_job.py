@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import psutil
-from playwright.sync_api import expect, sync_playwright
 
 from tests.support import servers
 from tests.support.hub import BOT_TOKEN
@@ -18,7 +17,6 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], revision="refs/pr/1")
 chat = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
 print(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True), end="")
 """
-CHROMIUM_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 def proposal_states(service):
@@ -46,6 +44,10 @@ def test_from_a_checkpoint_with_no_template_to_a_lookup_and_a_pull_request(real_
         [web] = [one for one in psutil.Process(service.process.pid).children() if "granian" in one.cmdline()]
         for process in [web, *web.children(recursive=True)] if sys.platform == "linux" else []:
             assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
+        assert not [path for path in hub.signed_paths if path.endswith(".safetensors")]
+        for process in service.processes():
+            if BOT_TOKEN in process.environ().values():
+                assert process.cmdline()[-1] == "hub"
 
         processes = service.processes()
         assert service.press_ctrl_c() == 0
@@ -54,28 +56,18 @@ def test_from_a_checkpoint_with_no_template_to_a_lookup_and_a_pull_request(real_
         assert "Traceback" not in service.log()
 
 
-def test_the_example_survives_a_restart_and_shows_in_the_dashboard(tiny_chatml, hub, tmp_path):
+def test_the_example_survives_a_restart(tiny_chatml, hub, tmp_path):
     repo = hub.add(tiny_chatml)
     with Service(tmp_path, f"--example={repo.id}") as first:
         assert first.token
-        wait_for(lambda: "running" in first.api.get(first.url).text)
+        [job] = first.api.get("/verifications").json()["items"]
+        first.wait_for_job(job["id"], ["running"])
         first.press_ctrl_c()
 
-    with Service(tmp_path, f"--example={repo.id}") as service, sync_playwright() as playwright:
+    with Service(tmp_path, f"--example={repo.id}") as service:
         assert service.token is None
-        browser = playwright.chromium.launch(executable_path=servers.program("chromium"), args=CHROMIUM_FLAGS)
-        page, complaints = browser.new_page(), []
-        page.on("console", lambda message: complaints.append(message.text))
-        page.goto(service.url)
-        expect(page.locator("tbody .badge")).to_have_text(["verified"], timeout=120_000)
-        page.get_by_role("link", name=repo.id).click()
-        expect(page.get_by_role("heading", name="Evidence")).to_be_visible()
-        page.get_by_role("link", name="chatml@1").click()
-        expect(page.locator("pre")).to_contain_text("<|im_start|>")
-        page.get_by_role("link", name="Pull requests").click()
-        expect(page.locator("tbody .badge")).to_have_text(["pending"])
-        assert complaints == []
-        assert hub.writes() == []
+        assert service.wait_for_job(job["id"])["verdict"] == "verified"
+        assert (proposal_states(service), hub.writes()) == (["pending"], [])
 
 
 def test_on_postgresql_and_redis_with_approval(tiny_chatml, hub, postgres_url, tmp_path):

@@ -1,10 +1,15 @@
 import json
+import subprocess
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from chatplate.chat.template import Template
 from chatplate.hub.checkpoint import open_folder
-from chatplate.hub.edit import set_template_key, write_template
+from chatplate.hub.edit import edited_files, record_of, set_key, write_files
+from chatplate.report import Report
+from tests.support.servers import program
 
 values = st.recursive(
     st.none() | st.integers() | st.text('{}":,\\ Ã©'),
@@ -17,7 +22,7 @@ configs = st.dictionaries(st.sampled_from(["eos_token", "chat_template", "}", "Ã
 @given(configs, st.sampled_from([None, 2, "\t"]), st.sampled_from(["\n", "\r\n"]), st.text())
 def test_only_the_template_changes(config, indent, line_end, source):
     before = (json.dumps(config, indent=indent) + "\n").replace("\n", line_end)
-    after = set_template_key(before, source)
+    after = set_key(before, "chat_template", source)
     assert json.loads(after) == {**config, "chat_template": source}
     if config and "chat_template" not in config:
         end = len(before[: before.rindex("}")].rstrip())
@@ -25,13 +30,51 @@ def test_only_the_template_changes(config, indent, line_end, source):
         assert after.endswith(before[end:])
 
 
-def test_writing_replaces_a_link_and_leaves_its_target_alone(tmp_path):
-    blob, folder = tmp_path / "blob", tmp_path / "model"
-    blob.write_text('{\n  "a": 1\n}\n')
+def stopping_at(token):
+    stops = {"stop_tokens": ["<end>", "###"], "stop_token_ids": [token, None]}
+    stops["unconfigured_stop_tokens"] = stops["stop_tokens"]
+    template = Template(name="t", source="T\x0cT")
+    return Report(model="m", verdict="verified", template=template, reasons=[], verifier_version=1, **stops)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "model"
     folder.mkdir()
     (folder / "tokenizer.json").touch()
+    (folder / "config.json").write_text('{"bos_token_id": 1, "eos_token_id": 2}')
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ('{"eos_token_id": 5, "top_k": 1}', '{"eos_token_id": [5, 9], "top_k": 1}'),
+        ('{"eos_token_id": [\r\n\t5,\r\n\t6\r\n]}', '{"eos_token_id": [\r\n\t5,\r\n\t6,\r\n\t9\r\n]}'),
+        ('{"eos_token_id": null}', '{"eos_token_id": [9]}'),
+        ('{"top_k": 1}', '{"top_k": 1, "eos_token_id": [2, 9]}'),
+        (None, '{\n  "bos_token_id": 1,\n  "eos_token_id": [\n    2,\n    9\n  ]\n}\n'),
+    ],
+)
+def test_the_stop_is_appended_and_the_old_ones_stay(folder, before, after):
+    if before:
+        (folder / "generation_config.json").write_bytes(before.encode())
+    assert edited_files(open_folder(folder), stopping_at(9))["generation_config.json"].decode() == after
+    assert "generation_config.json" not in edited_files(open_folder(folder), stopping_at(None))
+
+
+def test_the_diff_applied_by_git_gives_the_edit(folder):
+    (folder / "tokenizer_config.json").write_bytes(b'{\r\n  "a": 1\r\n}')
+    files = edited_files(open_folder(folder), stopping_at(9))
+    diff = record_of(open_folder(folder), files).diff
+    subprocess.run([program("git"), "apply", "--whitespace=nowarn"], input=diff.encode(), cwd=folder, check=True)
+    assert {name: (folder / name).read_bytes() for name in files} == files
+
+
+def test_writing_replaces_a_link_and_leaves_its_target_alone(folder, tmp_path):
+    (blob := tmp_path / "blob").write_text('{\n  "a": 1\n}\n')
     (folder / "tokenizer_config.json").symlink_to(blob)
-    write_template(open_folder(folder), "T")
+    write_files(open_folder(folder), edited_files(open_folder(folder), stopping_at(None)))
     assert blob.read_text() == '{\n  "a": 1\n}\n'
-    assert (folder / "tokenizer_config.json").read_text() == '{\n  "a": 1,\n  "chat_template": "T"\n}\n'
-    assert (folder / "chat_template.jinja").read_text() == "T"
+    assert (folder / "tokenizer_config.json").read_text() == '{\n  "a": 1,\n  "chat_template": "T\\fT"\n}\n'
+    assert (folder / "chat_template.jinja").read_text() == "T\x0cT"

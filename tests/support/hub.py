@@ -5,16 +5,22 @@ import hashlib
 import json
 import socket
 import threading
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from urllib.parse import urlencode
 from uuid import uuid4
 
-from flask import Flask, Response, abort, request, send_file
+from flask import Flask, Response, abort, g, jsonify, request, send_file
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 BOT_TOKEN = "hf_stand_in_secret"
-DROP_REPLY = "drop the reply"
+DROP_REPLY = "drop the reply"  # after doing what was asked
+HANG = "hang"  # and then do it
+CREATED = "2026-01-01T00:00:00.000Z"
 
 
 @dataclass
@@ -25,7 +31,20 @@ class PullRequest:
     status: str = "open"
     author: str = "bot"
     parent: str | None = None
-    changed: dict[str, bytes] = field(default_factory=dict)
+    changed: dict[str, bytes | None] = field(default_factory=dict)
+    events: list[dict] = field(default_factory=list)
+
+    def add_event(self, kind, author, **data):
+        event = {"id": uuid4().hex, "type": kind, "createdAt": CREATED, "author": {"name": author}, "data": data}
+        self.events.append(event)
+        return event
+
+    def comment(self, text, author="owner"):
+        return self.add_event("comment", author, latest={"raw": text}, edited=False, hidden=False)
+
+    @property
+    def comments(self):
+        return [event["data"]["latest"]["raw"] for event in self.events if event["type"] == "comment"]
 
 
 @dataclass
@@ -33,6 +52,7 @@ class Repo:
     id: str
     private: bool = False
     gated: bool = False
+    downloads: int = 0
     discussions_disabled: bool = False
     commits: dict[str, dict[str, bytes | Path]] = field(default_factory=dict)
     refs: dict[str, str] = field(default_factory=dict)
@@ -44,15 +64,30 @@ class Repo:
 
     def commit(self, files, ref="main", parent=None):
         sha = hashlib.sha1(uuid4().bytes).hexdigest()
-        self.commits[sha] = {**self.commits.get(parent or self.refs.get("main"), {}), **files}
+        merged = {**self.commits.get(parent or self.refs.get("main"), {}), **files}
+        self.commits[sha] = {path: content for path, content in merged.items() if content is not None}
         self.refs[ref] = sha
         return sha
 
     def open_pull_request(self, title, changed=None, **fields):
         pull_request = PullRequest(len(self.pull_requests) + 1, title, changed=changed or {}, **fields)
         self.commit(pull_request.changed, f"refs/pr/{pull_request.num}", pull_request.parent)
+        pull_request.comment(pull_request.description, pull_request.author)
         self.pull_requests.append(pull_request)
         return pull_request
+
+    def merge(self, pull_request):
+        self.commit(pull_request.changed)
+        pull_request.status = "merged"
+
+    def listed(self):
+        """Like the Hub's own listing, it shows a template only where that is in tokenizer_config.json."""
+        files, config = self.commits[self.head], {}
+        with suppress(KeyError, ValueError):
+            config["tokenizer_config"] = json.loads(read(files["tokenizer_config.json"]))
+        facts = {"id": self.id, "sha": self.head, "downloads": self.downloads, "private": self.private}
+        siblings = [{"rfilename": path} for path in files]
+        return facts | {"gated": self.gated and "manual", "config": config, "siblings": siblings}
 
 
 class QuietHandler(WSGIRequestHandler):
@@ -65,9 +100,13 @@ def refuse(status, code=None, message="Refused"):
     abort(Response(json.dumps({"error": message}), status, headers, mimetype="application/json"))
 
 
+def read(content):
+    return content.read_bytes() if isinstance(content, Path) else content
+
+
 @cache
 def blob_id(content):
-    data = content.read_bytes() if isinstance(content, Path) else content
+    data = read(content)
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
 
@@ -75,16 +114,28 @@ class StandInHub:
     def __init__(self):
         self.repos = {}
         self.requests = []
-        # By route name: what to do to the next requests, each a status or DROP_REPLY.
+        # By route name: what to do to the next requests, each a status, DROP_REPLY or HANG.
         self.faults = {}
+        self.chaos = lambda route: None  # chooses one of those for a request with no planned fault
+        self.hang_seconds = 3
+        self.page_size = 1000
+        self.rate_limit = None  # requests to the API, and the seconds of their window
+        self.refusals = 0  # for passing it
+        self.signed_paths = set()  # those that were asked for with the bot's token
+        self._window = (0, 0)
         self._lock = threading.Lock()
         app = Flask(__name__)
         app.before_request(self._before)
+        app.after_request(self._after)
+        app.get("/api/models")(self.listing)
         api = "/api/models/<owner>/<name>"
         app.get(api)(self.info)
         app.get(f"{api}/revision/<path:revision>")(self.info)
         app.get(f"{api}/tree/<path:revision>")(self.tree)
         app.get(f"{api}/discussions")(self.discussions)
+        app.get(f"{api}/discussions/<int:number>")(self.details)
+        app.post(f"{api}/discussions/<int:number>/comment")(self.comment)
+        app.post(f"{api}/discussions/<int:number>/status")(self.status)
         app.post(f"{api}/preupload/<path:revision>")(self.preupload)
         app.post(f"{api}/commit/<path:revision>")(self.commit)
         app.get("/<owner>/<name>/resolve/<path:location>")(self.resolve)
@@ -109,9 +160,54 @@ class StandInHub:
 
     def _before(self):
         self.requests.append((request.method, request.path))
+        request.get_data()  # so that a request that hangs is whole, though its sender gives up
         planned = self.faults.get(request.endpoint)
-        if planned and planned[0] != DROP_REPLY:
-            refuse(planned.pop(0))
+        g.fault = planned.pop(0) if planned else self.chaos(request.endpoint)
+        if self._signed_in():
+            self.signed_paths.add(request.path)
+        if self.rate_limit and request.path.startswith("/api/"):
+            self._count_request()
+        if g.fault == HANG:
+            time.sleep(self.hang_seconds)
+        elif isinstance(g.fault, int):
+            refuse(g.fault)
+
+    def _count_request(self):
+        (quota, seconds), now = self.rate_limit, time.monotonic()
+        ends, used = self._window if now < self._window[0] else (now + seconds, 0)
+        self._window = ends, used + 1
+        g.limits = {
+            "RateLimit": f'"api";r={max(quota - used - 1, 0)};t={int(ends - now)}',
+            "RateLimit-Policy": f'"fixed window";"api";q={quota};w={seconds}',
+        }
+        if used >= quota:
+            self.refusals += 1
+            refuse(429)
+
+    def _after(self, response):
+        response.headers.update(g.get("limits", {}))
+        if g.fault == DROP_REPLY:
+            with suppress(OSError):
+                request.environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+        return response
+
+    def entries(self, start):
+        """The listing from this place on, the most downloaded first."""
+        author, words = request.args.get("author"), request.args.get("search", "").lower()
+        repos = [repo for key, repo in self.repos.items() if words in key and author in (None, repo.id.split("/")[0])]
+        visible = (repo for repo in repos if self._signed_in() or not repo.private)
+        return map(Repo.listed, sorted(visible, key=lambda repo: -repo.downloads)[start:])
+
+    def listing(self):
+        if request.args.get("sort") != "downloads" or not request.args.get("cursor", "0").isdecimal():
+            refuse(400)
+        start, size = int(request.args.get("cursor", 0)), min(int(request.args["limit"]), self.page_size)
+        page = list(islice(self.entries(start), size + 1))
+        response = jsonify(page[:size])
+        if len(page) > size:
+            query = urlencode(request.args.to_dict(flat=False) | {"cursor": start + size}, doseq=True)
+            response.headers["Link"] = f'<{request.base_url}?{query}>; rel="next"'
+        return response
 
     def _repo(self, owner, name):
         repo = self.repos.get(f"{owner}/{name}".lower())
@@ -138,7 +234,9 @@ class StandInHub:
         sha = self._sha(repo, revision)
         siblings = [{"rfilename": path} for path in repo.commits[sha]]
         gated = "manual" if repo.gated else False
-        return {"id": repo.id, "sha": sha, "private": repo.private, "gated": gated, "siblings": siblings}
+        return {"id": repo.id, "sha": sha, "private": repo.private, "gated": gated, "siblings": siblings} | {
+            "downloads": repo.downloads
+        }
 
     def tree(self, owner, name, revision):
         repo, (revision, folder) = self._repo(owner, name), self._split(revision)
@@ -163,46 +261,70 @@ class StandInHub:
         if repo.discussions_disabled:
             refuse(403, message="Discussions are disabled for this repo")
         start = 2 * request.args.get("p", 0, type=int)  # small pages, so that tests cross them
-        listed = [
-            {
-                "num": item.num,
-                "title": item.title,
-                "status": item.status,
-                "isPullRequest": True,
-                "createdAt": "2026-01-01T00:00:00.000Z",
-                "author": {"name": item.author},
-                "repo": {"name": repo.id, "type": "model"},
-            }
-            for item in repo.pull_requests[start : start + 2]
-        ]
+        listed = [self._summary(repo, item) for item in repo.pull_requests[start : start + 2]]
         return {"count": len(repo.pull_requests), "start": start, "discussions": listed}
 
-    def _writable(self, owner, name):
+    @staticmethod
+    def _summary(repo, item):
+        facts = {"num": item.num, "title": item.title, "status": item.status, "isPullRequest": True}
+        return facts | {
+            "createdAt": CREATED,
+            "author": {"name": item.author},
+            "repo": {"name": repo.id, "type": "model"},
+        }
+
+    def details(self, owner, name, number):
         repo = self._repo(owner, name)
+        item = repo.pull_requests[number - 1]
+        more = {"events": item.events, "changes": {"base": "refs/heads/main"}, "filesWithConflicts": []}
+        return self._summary(repo, item) | more
+
+    def _own_pull_request(self, owner, name, number):
+        item = self._repo(owner, name).pull_requests[number - 1]
+        if not self._signed_in() or item.author != "bot" or item.status != "open":
+            refuse(403, message="Only your own open pull request")
+        return item
+
+    def comment(self, owner, name, number):
+        return {"newMessage": self._own_pull_request(owner, name, number).comment(request.get_json()["comment"], "bot")}
+
+    def status(self, owner, name, number):
+        item, body = self._own_pull_request(owner, name, number), request.get_json()
+        if "comment" in body:
+            item.comment(body["comment"], "bot")
+        item.status = body["status"]
+        return {"newStatus": item.add_event("status-change", "bot", status=item.status)}
+
+    def _writable(self, owner, name, revision):
+        """The repository, and the pull request if one is being updated."""
+        repo = self._repo(owner, name)
+        if revision.startswith("refs/pr/"):
+            return repo, self._own_pull_request(owner, name, int(revision.removeprefix("refs/pr/")))
         if not self._signed_in() or request.args.get("create_pr") != "1":
             refuse(403, message="Only pull requests, and only with a token")
-        return repo
+        return repo, None
 
     def preupload(self, owner, name, revision):
-        self._writable(owner, name)
+        self._writable(owner, name, revision)
         answer = {"uploadMode": "regular", "shouldIgnore": False}
         return {"files": [{"path": file["path"], **answer} for file in request.get_json()["files"]]}
 
     def commit(self, owner, name, revision):
-        repo = self._writable(owner, name)
+        repo, item = self._writable(owner, name, revision)
         header, *files = (json.loads(line)["value"] for line in request.get_data().splitlines())
+        changed = {file["path"]: base64.b64decode(file["content"]) if "content" in file else None for file in files}
+        parent, opened = header.get("parentCommit"), {}
         with self._lock:
-            pull_request = repo.open_pull_request(
-                header["summary"],
-                {file["path"]: base64.b64decode(file["content"]) for file in files},
-                description=header["description"],
-                parent=header.get("parentCommit"),
-            )
-        if self.faults.get("commit") and self.faults["commit"].pop(0) == DROP_REPLY:
-            request.environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
-        sha = repo.refs[f"refs/pr/{pull_request.num}"]
-        return {
-            "commitUrl": f"{self.url}/{repo.id}/commit/{sha}",
-            "commitOid": sha,
-            "pullRequestUrl": f"{self.url}/{repo.id}/discussions/{pull_request.num}",
-        }
+            if item is None:
+                item = repo.open_pull_request(
+                    header["summary"], changed, description=header["description"], parent=parent
+                )
+                opened = {"pullRequestUrl": f"{self.url}/{repo.id}/discussions/{item.num}"}
+            elif parent not in (None, repo.refs[revision]):
+                refuse(412)
+            else:
+                repo.commit(changed, revision, repo.refs[revision])
+                item.changed |= changed
+        sha = repo.refs[f"refs/pr/{item.num}"]
+        item.add_event("commit", "bot", subject=header["summary"], oid=sha)
+        return {"commitUrl": f"{self.url}/{repo.id}/commit/{sha}", "commitOid": sha, **opened}

@@ -8,9 +8,8 @@ from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template
 from chatplate.services import jobs
 from chatplate.web.app import MAX_REQUEST_BYTES, create_app
-from chatplate_workers.job_runner import run_job
 from tests.support.api import LOOKUP, problem
-from tests.support.records import COMMIT, all_proposals, in_mode, record
+from tests.support.records import COMMIT, all_proposals, in_mode, record, run
 
 WRITES = ["/api/v1/templates/a/versions", "/api/v1/tools/a/versions", "/api/v1/verifications"]
 
@@ -141,7 +140,7 @@ def test_a_model_that_turns_private_takes_its_history_with_it(client, registry, 
     repo = hub.add({}, private=True)
     earlier = record(registry, repo.id)
     assert repo.id in client.get("/").text
-    run_job(registry, jobs.submit(registry, repo.id).id)
+    run(registry, jobs.submit(registry, repo.id))
     assert repo.id not in client.get("/").text + client.get("/models").text
     assert client.get(f"/api/v1/verifications/{earlier.id}").status_code == 404
 

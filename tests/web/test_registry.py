@@ -5,7 +5,7 @@ import pytest
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template, sha256_of
 from chatplate.report import Report
-from chatplate.services import jobs, verifications
+from chatplate.services import jobs, leases, verifications
 from chatplate.services.registry import Registry
 from chatplate.web import lookup_cache
 from chatplate.web.app import create_app
@@ -249,7 +249,7 @@ def test_a_yank_brings_back_no_verdict_that_was_overruled(client, registry, writ
 def test_a_slow_job_does_not_show_again_what_was_hidden_meanwhile(client, registry):
     job = jobs.submit(registry, "Owner/Model")
     with registry.store.write() as session:
-        lease = jobs.claim(session, job.id)
+        lease = leases.claim(session, job.id, "test")
         verifications.note_sighting(session, "Owner/Model", restricted=False, head=COMMIT)
         verifications.note_sighting(session, "owner/model", restricted=True)
     assert "Owner/Model" not in client.get("/").text

@@ -1,18 +1,29 @@
 import json
+import struct
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
 
 import pytest
 from markdown_it import MarkdownIt
+from sqlalchemy import update
 
 from chatplate.chat.catalogue import find_template
+from chatplate.db.models import Proposal, now
+from chatplate.errors import ConflictError
+from chatplate.hub import client as hub_client
 from chatplate.report import Sample
-from chatplate.services import proposals
-from chatplate.services.pull_request_text import TITLE
-from chatplate_workers.bot.sender import MAX_ATTEMPTS, Delivery
-from tests.support.hub import DROP_REPLY
+from chatplate.services import bot_controls, jobs, proposals
+from chatplate.services.paging import Cursor
+from chatplate.services.pull_request_text import TITLE, asks_to_opt_out, describe
+from chatplate.services.versions import TEMPLATES
+from chatplate_workers.bot.courier import MAX_ATTEMPTS, Courier, tend
+from tests.support.hub import DROP_REPLY, HANG
 from tests.support.records import all_proposals, in_mode, record
+from tests.support.servers import wait_for
 
 FILES = {"config.json": b"{}", "tokenizer.json": b"{}", "tokenizer_config.json": b'{\n  "eos_token": "\\u00e9"\n}\n'}
+GGUF_WITH_TEMPLATE = b"GGUF" + struct.pack("<IQQQ23sIQ1s", 3, 0, 1, 23, b"tokenizer.chat_template", 8, 1, b"T")
 
 
 @pytest.fixture
@@ -27,10 +38,33 @@ def repo(hub, auto):
     return repo
 
 
-def deliver(registry):
-    Delivery(registry, 1).run()
-    [proposal] = all_proposals(registry)
-    return proposal
+def deliver(registry, number=1):
+    tend(registry, number)
+    return all_proposals(registry)[-number]
+
+
+def work(registry):
+    """Until nothing is due."""
+    while Courier(registry).do_next(None):
+        pass
+    return [proposal.state for proposal in reversed(all_proposals(registry))]
+
+
+def write(registry, action, *arguments, **options):
+    with registry.store.write() as session:
+        return action(session, *arguments, **options)
+
+
+def queued(registry):
+    with registry.store.read() as session:
+        return [job.model for job in jobs.listed(session, Cursor(), signed_in=True, state="queued").items]
+
+
+def verified(hub, registry, *names):
+    repos = [hub.add(FILES, name) for name in names]
+    for repo in repos:
+        record(registry, repo.id, commit=repo.head)
+    return repos
 
 
 def test_one_pull_request_adds_both_copies_and_changes_nothing_else(auto, repo):
@@ -112,6 +146,11 @@ def test_a_closed_pull_request_is_a_no_for_good_even_to_a_new_store(hub, auto, r
     [
         (lambda repo: repo.commit({"chat_template.jinja": b"theirs"}), "has a template now"),
         (lambda repo: repo.commit({"model.safetensors": b"retrained"}), "changed since"),
+        (lambda repo: repo.commit({"tokenizer.json": b"{ }"}), "changed since"),
+        (lambda repo: repo.commit({"additional_chat_templates/rag.jinja": b"T"}), "has a template now"),
+        (lambda repo: repo.commit({"chat_template.json": b'{"chat_template": "T"}'}), "has a template now"),
+        (lambda repo: repo.commit({"q4/model.gguf": GGUF_WITH_TEMPLATE}), "has a template now"),
+        (lambda repo: repo.commit({"README.md": b"---\nchatplate: false\n---\n"}), "card opts out"),
         (lambda repo: repo.open_pull_request("Add chat_template"), "already offers"),
         (lambda repo: repo.open_pull_request("Update", {"chat_template.jinja": b"T"}), "already offers"),
     ],
@@ -121,6 +160,7 @@ def test_the_hub_is_checked_again_just_before_sending(hub, auto, repo, event, ca
     proposal = deliver(auto)
     assert (proposal.state, hub.writes()) == ("skipped", [])
     assert cause in proposal.note
+    assert queued(auto) == ([repo.id] if cause == "changed since" else [])
 
 
 def test_a_rejected_proposal_stays_rejected(hub, auto, repo):
@@ -142,3 +182,172 @@ def test_model_output_stays_quoted_in_the_description(hub, auto):
     deliver(auto)
     blocks = MarkdownIt().parse(repo.pull_requests[0].description)
     assert {block.type for block in blocks if "@everyone" in block.content} == {"fence"}
+
+
+def test_what_is_shown_is_what_is_sent(hub, registry):
+    registry = in_mode(registry, "approve", bot_operator="@acme", public_url="https://registry.example/")
+    repo = hub.add(FILES | {"generation_config.json": b'{\r\n "eos_token_id": 0\r\n}'})
+    record(registry, repo.id, commit=repo.head, stop_token_ids=[2], unconfigured_stop_tokens=["<|im_end|>"])
+    [shown] = all_proposals(registry)
+    with pytest.raises(ConflictError, match="changed since"):
+        proposals.approve(registry, 1, "test", seen=shown.verification_id + 1)
+    proposals.approve(registry, 1, "test", seen=shown.verification_id)
+    assert work(registry) == ["open"]
+    [sent] = repo.pull_requests
+    assert sent.description == describe(shown, registry.settings)
+    assert sent.changed["generation_config.json"] == b'{\r\n "eos_token_id": [0, 2]\r\n}'
+    assert '+ "eos_token_id": [0, 2]' in shown.diff
+    for part in ("run by @acme", f"https://registry.example/models/{repo.id}?revision=", "refs/pr/N", "Not tested"):
+        assert part in sent.description
+    assert not asks_to_opt_out(sent.description)
+
+
+def test_a_new_card_needs_no_new_verification(auto, repo):
+    repo.commit({"README.md": b"new", "images/logo.PNG": b"new"})
+    assert deliver(auto).state == "open"
+    assert (repo.pull_requests[0].parent, queued(auto)) == (repo.head, [])
+
+
+def test_a_pull_request_that_arrives_during_the_checks_is_seen(hub, auto, repo):
+    hub.chaos = lambda route: route == "preupload" and repo.open_pull_request("Add chat template", author="other")
+    assert [deliver(auto).state for _ in range(2)] == ["approved", "skipped"]
+    assert len(repo.pull_requests) == 1
+
+
+def test_a_commit_that_lands_after_the_time_out_is_found(hub, auto, repo, monkeypatch):
+    monkeypatch.setenv("CHATPLATE_HUB_TIMEOUT", "1")
+    hub_client._api.cache_clear()
+    hub.faults["commit"], hub.hang_seconds = [HANG], 2
+    assert deliver(auto).state == "sending"
+    wait_for(lambda: repo.pull_requests)
+    assert (deliver(auto).state, len(repo.pull_requests)) == ("open", 1)
+
+
+def test_the_caps_hold_against_racing_workers_and_lift_after_a_day(hub, registry):
+    capped = in_mode(registry, "auto", bot_daily_cap=3, bot_owner_cap=2)
+    repos = verified(hub, capped, "a/1", "A/2", "a/3", "ab/1", "ab/2", "ab/3")
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(partial(tend, capped), range(1, 7)))
+    counts = [len(repo.pull_requests) for repo in repos]
+    assert sorted([sum(counts[:3]), sum(counts[3:])]) == [1, 2]
+    work(capped)
+    assert all("at most" in one.note for one in all_proposals(capped) if one.state == "approved")
+    with capped.store.write() as session:
+        session.execute(update(Proposal).filter_by(state="open").values(sent_at=now() - timedelta(hours=25)))
+        session.execute(update(Proposal).values(due_at=now()))
+    assert work(capped) == ["open"] * 6
+
+
+def test_a_pause_stops_every_write(hub, auto):
+    first, _ = verified(hub, auto, "a/1", "a/2")
+    deliver(auto)
+    write(auto, bot_controls.set_paused, True, "test")
+    first.commit({"chat_template.jinja": b"theirs"})
+    writes = hub.writes()
+    assert (deliver(auto).state, deliver(auto, 2).state, work(auto)) == ("skipped", "approved", ["skipped", "approved"])
+    assert hub.writes() == writes
+    write(auto, bot_controls.set_paused, False, "test")
+    assert (deliver(auto).state, work(auto)) == ("closed", ["closed", "open"])
+
+
+def test_opt_outs_cover_an_owner_or_a_repository_and_no_more(hub, auto):
+    write(auto, bot_controls.opt_out, "B/One", "test")
+    verified(hub, auto, "a/1", "ab/1", "b/one", "b/one-more")
+    write(auto, bot_controls.opt_out, " https://huggingface.co/A/ ", "test")
+    assert work(auto) == ["skipped", "open", "skipped", "open"]
+    write(auto, bot_controls.opt_in, "a", "test")
+    record(auto, "a/1", commit=hub.repos["a/1"].head)
+    assert deliver(auto).state == "open"
+
+
+def test_a_comment_opts_the_owner_out_even_under_a_closed_pull_request(hub, auto):
+    first, second = verified(hub, auto, "a/1", "a/2")
+    deliver(auto)
+    first.pull_requests[0].status = "closed"
+    assert deliver(auto).state == "closed"
+    first.pull_requests[0].comment("No thanks. `Chatplate opt out`")
+    assert (deliver(auto, 2).note, second.pull_requests) == (bot_controls.OPTED_OUT, [])
+
+
+@pytest.fixture
+def ours(auto, repo):
+    assert deliver(auto).state == "open"
+    return repo.pull_requests[0]
+
+
+def test_a_merge_is_followed(hub, auto, repo, ours):
+    writes = hub.writes()
+    assert deliver(auto).state == "open"
+    repo.merge(ours)
+    assert (deliver(auto).state, hub.writes()) == ("merged", writes)
+
+
+def test_ours_is_closed_once_when_a_template_arrives_another_way(hub, auto, repo, ours):
+    repo.commit({"chat_template.jinja": b"theirs"})
+    hub.faults["status"] = [500, DROP_REPLY]
+    assert [deliver(auto).state for _ in range(3)] == ["open", "open", "closed"]
+    assert (ours.status, len(ours.comments)) == ("closed", 2)
+    assert "has a template now" in ours.comments[1]
+
+
+def test_ours_is_closed_when_its_template_is_yanked(auto, ours):
+    write(auto, TEMPLATES.set_yanked, "chatml@1", "test", yanked=True)
+    assert (deliver(auto).state, ours.status) == ("closed", "closed")
+
+
+def retrain(registry, repo, **result):
+    repo.commit({"model.safetensors": b"retrained"})
+    assert [deliver(registry).state for _ in range(2)] == ["open", "open"]
+    assert queued(registry) == [repo.id]
+    record(registry, repo.id, commit=repo.head, **result)
+
+
+def test_new_weights_in_the_same_format_change_nothing(hub, auto, repo, ours):
+    writes = hub.writes()
+    retrain(auto, repo)
+    assert (deliver(auto).state, deliver(auto).note, hub.writes(), queued(auto)) == ("open", "", writes, [])
+
+
+def test_new_weights_in_another_format_update_ours_once(hub, auto, repo, ours):
+    retrain(auto, repo, template=find_template("zephyr"))
+    hub.faults |= {"commit": [DROP_REPLY], "comment": [DROP_REPLY]}
+    assert [deliver(auto).state for _ in range(4)] == ["approved", "approved", "open", "open"]
+    assert (repo.pull_requests, len(ours.comments)) == ([ours], 2)
+    assert [event["type"] for event in ours.events].count("commit") == 2
+    assert ours.changed["chat_template.jinja"] == find_template("zephyr").source.encode()
+
+
+@pytest.mark.parametrize(("decide", "state"), [(proposals.approve, "open"), (proposals.reject, "closed")])
+def test_an_update_needs_approval_too(hub, auto, repo, ours, decide, state):
+    careful, writes = in_mode(auto, "approve"), hub.writes()
+    retrain(careful, repo, template=find_template("zephyr"))
+    assert (deliver(careful).state, hub.writes()) == ("pending", writes)
+    decide(careful, 1, "test")
+    assert (deliver(careful).state, ours.status) == (state, state)
+
+
+def test_ours_is_closed_when_new_weights_are_not_verified(auto, repo, ours):
+    retrain(auto, repo, verdict="inconclusive")
+    assert (deliver(auto).state, ours.status) == ("closed", "closed")
+    record(auto, repo.id, commit=repo.commit({"model.safetensors": b"again"}))
+    assert (deliver(auto).state, repo.pull_requests) == ("closed", [ours])
+
+
+def test_one_that_its_owner_has_edited_is_left_alone(hub, auto, repo, ours):
+    ours.add_event("commit", "owner", subject="Better", oid="0" * 40)
+    repo.commit({"chat_template.jinja": b"theirs"})
+    assert (deliver(auto).state, ours.status) == ("open", "open")
+
+
+def test_another_bots_pull_request_is_only_watched(hub, auto, repo):
+    repo.open_pull_request(TITLE, author="another-bot")
+    repo.commit({"chat_template.jinja": b"theirs"})
+    assert ([deliver(auto).state for _ in range(2)], hub.writes()) == (["open", "open"], [])
+
+
+def test_a_proposal_with_no_checked_edit_is_verified_again_first(hub, auto, repo):
+    with auto.store.write() as session:
+        session.execute(update(Proposal).values(edit=None, diff=None))
+    assert (deliver(auto).state, queued(auto), hub.writes()) == ("skipped", [repo.id], [])
+    record(auto, repo.id, commit=repo.head)
+    assert deliver(auto).state == "open"

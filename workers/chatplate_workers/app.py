@@ -1,50 +1,101 @@
-"""The Celery app of a worker. torch is imported only inside a task, in a child that runs that one task."""
+"""A Celery worker for one queue.
+
+A message only wakes it. What it does next comes from the store, so work keeps its order and finds a worker with
+enough memory on every broker, and a message that is lost or doubled changes nothing.
+"""
 
 import logging
+import os
 import threading
 import time
+from collections.abc import Callable
+from typing import Protocol
 
-from chatplate.services import jobs, proposals, queue
+from celery import signals
+
+from chatplate.services import leases, queue, workers
 from chatplate.services.registry import Registry
-from chatplate.settings import load_settings
+from chatplate_workers.probes import Pulse
+from chatplate_workers.seat import Seat
 
-SWEEP_SECONDS = 3
-JOB_TIME_LIMIT_SECONDS = 2 * 3600
+POLL_SECONDS = 2
+BEAT_SECONDS = 3
+TIDY_SECONDS = 3600
+STOP_SECONDS = 2
 
 logger = logging.getLogger(__name__)
 
-app = queue.make_celery(load_settings())
-# Messages are acknowledged early: the jobs table, not the broker, brings back lost work.
-app.conf.update(
-    imports=["chatplate_workers.tasks"],
-    worker_prefetch_multiplier=1,
-    worker_pool_start_method="spawn",  # CUDA does not survive a fork
-    worker_proc_alive_timeout=120,
-    task_soft_time_limit=JOB_TIME_LIMIT_SECONDS,
-    task_time_limit=JOB_TIME_LIMIT_SECONDS + 60,
-    worker_log_format="%(asctime)s %(levelname)s %(message)s",
-)
+
+class Work(Protocol):
+    def do_next(self, stopping: threading.Event) -> bool:
+        """False when nothing is due."""
 
 
-def run_worker(queue_name: str) -> None:
-    registry = Registry()
-    threading.Thread(target=_keep_sweeping, args=(registry, queue_name), daemon=True).start()
-    arguments = [
-        f"--queues={queue_name}",
-        f"--hostname={queue_name}@%h",
-        "--concurrency=1",
-        "--loglevel=WARNING",
-    ]
-    if queue_name == "gpu":
-        arguments.append("--max-tasks-per-child=1")  # the one sure way to give a model's memory back
-    app.start(["--quiet", "worker", *arguments, "--without-gossip", "--without-mingle", "--without-heartbeat"])
+def run_worker(registry: Registry, seat: Seat, work: Work, pulse: Pulse) -> None:
+    woken, stopping = threading.Event(), threading.Event()
+    app = registry.celery
+    app.conf.update(worker_prefetch_multiplier=16, worker_redirect_stdouts=False)
+    queue.prepare_embedded(app, registry.settings)
+
+    def wake(_row_id: str | int) -> None:
+        woken.set()
+
+    def keep_working() -> None:
+        while not stopping.is_set():
+            woken.clear()
+            if not _surviving(lambda: work.do_next(stopping)):
+                woken.wait(POLL_SECONDS)
+
+    for task in queue.QUEUES:
+        app.task(name=task, shared=False)(wake)
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # or Celery would replace our log's format
+
+    with registry.store.write() as session:
+        workers.beat(session, seat.name, seat.queue, seat.device, seat.memory_bytes)
+        leases.sweep(session, restarted=seat.name)
+    working = threading.Thread(target=keep_working, daemon=True)
+    working.start()
+    threading.Thread(target=_keep_house, args=(registry, seat, pulse), daemon=True).start()
+    logger.info("Worker ready", extra={"worker": seat.name, "device": seat.device, "memory_bytes": seat.memory_bytes})
+    quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+    try:
+        app.start(["--quiet", "worker", f"--queues={seat.queue}", f"--hostname={seat.name}", "--pool=solo", *quiet])
+    finally:
+        stopping.set()
+        woken.set()
+        working.join(STOP_SECONDS)
+        if working.is_alive():  # in a call to the Hub, whose threads would hold up the exit. Its lease brings it back
+            os._exit(0)
 
 
-def _keep_sweeping(registry: Registry, queue_name: str) -> None:
-    sweep = jobs.sweep if queue_name == "gpu" else proposals.sweep
+def _keep_house(registry: Registry, seat: Seat, pulse: Pulse) -> None:
+    def beat() -> bool:
+        with registry.store.write() as session:
+            workers.beat(session, seat.name, seat.queue, seat.device, seat.memory_bytes)
+            if lost := leases.sweep(session):
+                logger.warning("Took back jobs whose worker died", extra={"count": lost})
+        return True
+
+    def tidy() -> bool:
+        with registry.store.write() as session:
+            workers.forget_old(session)
+        queue.prune_embedded(registry.settings)
+        return True
+
+    tidied = -float("inf")
     while True:
-        time.sleep(SWEEP_SECONDS)
-        try:
-            sweep(registry)
-        except Exception:
-            logger.exception("The sweep failed, and will run again")
+        pulse.beat()
+        time.sleep(BEAT_SECONDS)
+        _surviving(beat)
+        if time.monotonic() - tidied > TIDY_SECONDS:
+            tidied = time.monotonic()
+            _surviving(tidy)
+
+
+def _surviving(step: Callable[[], bool]) -> bool:
+    """The store may be restarting, and a worker outlasts that."""
+    try:
+        return step()
+    except Exception:
+        logger.exception("A step failed, and will run again")
+        return False

@@ -1,4 +1,4 @@
-"""`chatplate tokens`, `audit`, `export` and `import`."""
+"""`chatplate tokens`, `audit`, `migrate`, `export` and `import`."""
 
 from itertools import islice
 from pathlib import Path
@@ -11,7 +11,7 @@ from chatplate.cli.registry import connect, echo_rows
 from chatplate.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from chatplate.db.store import Store
+    from chatplate.services.registry import Registry
 
 _TIME = "%Y-%m-%d %H:%M:%S"
 file_argument = click.argument("file", type=click.Path(path_type=Path, dir_okay=False))
@@ -68,7 +68,7 @@ def audit(limit: int, as_json: bool) -> None:
     )
 
 
-def _own_store(*, must_exist: bool) -> "Store":
+def own_registry(*, must_exist: bool = False) -> "Registry":
     from chatplate.services.registry import Registry
     from chatplate.settings import load_settings
 
@@ -77,7 +77,17 @@ def _own_store(*, must_exist: bool) -> "Store":
         raise InvalidInputError("This works on the store itself. Unset CHATPLATE_URL, and run it where the store is.")
     if must_exist and not settings.has_store():
         raise InvalidInputError("There is no store here. Set CHATPLATE_HOME or CHATPLATE_DATABASE_URL.")
-    return Registry(settings).store
+    return Registry(settings)
+
+
+@click.command()
+def migrate() -> None:
+    """Create the store, or bring it up to date. Any other command would too."""
+    from chatplate.db.store import SCHEMA
+    from chatplate.services.publishing import publish_catalogue
+
+    publish_catalogue(own_registry().store)
+    click.echo(f"The store is at schema {SCHEMA}.")
 
 
 @click.command()
@@ -86,7 +96,7 @@ def export(file: Path) -> None:
     """Write the whole registry to FILE, as gzipped JSON Lines."""
     from chatplate.services.transfer import export_registry
 
-    click.echo(f"Wrote {export_registry(_own_store(must_exist=True), file).total():,} rows to {file}")
+    click.echo(f"Wrote {export_registry(own_registry(must_exist=True).store, file).total():,} rows to {file}")
 
 
 @click.command("import")
@@ -95,4 +105,4 @@ def import_(file: Path) -> None:
     """Load an export into a new store, SQLite or PostgreSQL."""
     from chatplate.services.transfer import import_registry
 
-    click.echo(f"Imported {import_registry(_own_store(must_exist=False), file, 'import (local)').total():,} rows")
+    click.echo(f"Imported {import_registry(own_registry().store, file, 'import (local)').total():,} rows")

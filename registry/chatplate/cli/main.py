@@ -10,10 +10,10 @@ from chatplate.cli.output import printable
 from chatplate.errors import ChatplateError
 
 _COMMANDS = {
-    **{name: f"chatplate.cli.{name}:{name}" for name in ("check", "prs", "render", "serve")},
+    **{name: f"chatplate.cli.{name}:{name}" for name in ("check", "jobs", "prs", "render", "serve")},
     **{name: f"chatplate.cli.versions:{name}" for name in ("templates", "tools")},
     **{name: f"chatplate.cli.lookups:{name}" for name in ("lock", "lookup")},
-    **{name: f"chatplate.cli.admin:{name}" for name in ("audit", "export", "tokens")},
+    **{name: f"chatplate.cli.admin:{name}" for name in ("audit", "export", "migrate", "tokens")},
     "import": "chatplate.cli.admin:import_",
 }
 

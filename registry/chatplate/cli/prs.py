@@ -2,7 +2,7 @@
 
 import click
 
-from chatplate.cli.output import json_option, printable
+from chatplate.cli.output import echo_diff, json_option, printable
 from chatplate.cli.registry import connect, echo_json, echo_rows
 
 id_argument = click.argument("proposal_id", metavar="ID", type=click.IntRange(1))
@@ -10,7 +10,7 @@ id_argument = click.argument("proposal_id", metavar="ID", type=click.IntRange(1)
 
 @click.group()
 def prs() -> None:
-    """Review the bot's proposals and pull requests."""
+    """Review the bot's proposals and pull requests, and hold the bot back."""
 
 
 @prs.command("list")
@@ -33,15 +33,16 @@ def list_all(state: str | None, as_json: bool) -> None:
 @id_argument
 @json_option
 def show(proposal_id: int, as_json: bool) -> None:
-    """Print a proposal's description and template, as they would be sent."""
+    """Print a proposal's description and diff, as they would be sent."""
     from chatplate.schemas import PullRequestDetail
 
     found = connect().ask(PullRequestDetail, "GET", ["pull-requests", proposal_id])
     if as_json:
         echo_json(found)
     else:
-        source = found.template.source if found.template else ""
-        click.echo(printable(f"# {found.title}\n\n{found.description}\n--- chat_template.jinja\n{source}"))
+        state = f"{found.model} is {found.state}. {found.url or ''} {found.note}"
+        click.echo(printable(f"{' '.join(state.split())}\n\n# {found.title}\n\n{found.description}"))
+        echo_diff(found.diff or "There is no diff yet: the checkpoint has to be verified again first.")
 
 
 def _decide(proposal_id: int, decision: str) -> str:
@@ -62,3 +63,64 @@ def approve(proposal_id: int) -> None:
 def reject(proposal_id: int) -> None:
     """Never send a pull request to this proposal's checkpoint."""
     click.echo(f"Rejected: {_decide(proposal_id, 'reject')}")
+
+
+def _echo_status(method: str, body: object = None, *, as_json: bool = False) -> None:
+    from chatplate.schemas import BotStatus
+
+    bot = connect().ask(BotStatus, method, ["bot"], body)
+    if as_json:
+        echo_json(bot)
+    else:
+        click.echo(f"The bot is {'paused' if bot.paused else 'on'}, in {bot.mode} mode.")
+        click.echo(f"Sent in the last 24 hours: {bot.sent_today} of {bot.daily_cap}, at most {bot.owner_cap} an owner.")
+
+
+@prs.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Print the bot's mode, whether it is paused, and its caps."""
+    _echo_status("GET", as_json=as_json)
+
+
+@prs.command()
+def pause() -> None:
+    """Stop all writes to the Hub. Verifications go on."""
+    _echo_status("PUT", {"paused": True})
+
+
+@prs.command()
+def resume() -> None:
+    """Let the bot write to the Hub again."""
+    _echo_status("PUT", {"paused": False})
+
+
+@prs.command("opt-out")
+@click.argument("target", metavar="OWNER[/NAME]")
+@click.option("--reason")
+def opt_out(target: str, reason: str | None) -> None:
+    """Send no pull request to an owner, or to one repository."""
+    from chatplate.schemas import OptOut
+
+    row = connect().ask(OptOut, "POST", ["opt-outs"], {"target": target, "reason": reason})
+    click.echo(f"Opted out: {row.target}")
+
+
+@prs.command("opt-in")
+@click.argument("target", metavar="OWNER[/NAME]")
+def opt_in(target: str) -> None:
+    """Take an opt-out back. A proposal that it stopped needs a new verification."""
+    connect().send("DELETE", ["opt-outs"], target=target)
+    click.echo(printable(f"Opted in: {target}"))
+
+
+@prs.command("opt-outs")
+@json_option
+def opt_outs(as_json: bool) -> None:
+    """List the owners and repositories that get no pull requests."""
+    from chatplate.schemas import OptOut
+
+    rows = connect().every(OptOut, ["opt-outs"])
+    echo_rows(
+        rows, "TARGET BY REASON", lambda row: (row.target, row.actor, " ".join(row.reason.split())), as_json=as_json
+    )

@@ -1,5 +1,7 @@
 """`chatplate serve`."""
 
+import os
+
 import click
 
 from chatplate.cli.requirements import require_worker_extra
@@ -12,8 +14,9 @@ from chatplate.cli.requirements import require_worker_extra
 @click.option("--no-workers", is_flag=True, help="Start the web app alone.")
 @click.option("--example", metavar="MODEL", help="On a new store, infer this Hub model's template.")
 def serve(host: str, port: int, processes: int, no_workers: bool, example: str | None) -> None:
-    """Start the web app and both workers. Ctrl-C stops all of them."""
+    """Start the web app, both workers and, with CHATPLATE_SCAN, the scheduler. Ctrl-C stops all of them."""
     from chatplate.cli.supervisor import Supervisor, free_address
+    from chatplate.hub.tokens import drop_write_token
     from chatplate.services import jobs, queue, tokens
     from chatplate.services.registry import Registry
 
@@ -29,14 +32,17 @@ def serve(host: str, port: int, processes: int, no_workers: bool, example: str |
         commands |= {f"{name} worker": ["chatplate", "worker", "--queue", name] for name in queue.QUEUES.values()}
 
     registry = Registry()
-    if not registry.settings.broker_url:
-        queue.declare_queues(registry.celery)
+    if registry.settings.scan and not no_workers:
+        commands["scheduler"] = ["chatplate", "scheduler"]
+    drop_write_token(readers := dict(os.environ), registry.settings)
+    environments = {name: os.environ if name == "hub worker" else readers for name in commands}
+    queue.prepare_embedded(registry.celery, registry.settings)
     with registry.store.read() as session:
         is_new = not jobs.any_exist(session)
     if example and is_new:
         jobs.submit(registry, example, ignore_template=True, known_public=True)
 
-    with Supervisor(commands) as supervisor:
+    with Supervisor(commands, environments) as supervisor:
         supervisor.wait_until_ready(address, port)
         shown_host = f"[{host}]" if ":" in host else host
         click.echo(f"Chatplate is at http://{shown_host}:{port} (bot mode: {registry.settings.bot_mode})")

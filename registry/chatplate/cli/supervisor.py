@@ -15,7 +15,7 @@ import psutil
 from chatplate.errors import InvalidInputError, UnavailableError
 
 POLL_SECONDS = 0.1
-GRACE_SECONDS = 3  # a job that is cut short runs again, so nothing is worth a longer wait
+GRACE_SECONDS = 5  # a job that is cut short runs again, so nothing is worth a longer wait
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -32,9 +32,9 @@ def free_address(host: str, port: int) -> str:
 
 
 class Supervisor:
-    def __init__(self, commands: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, commands: Mapping[str, Sequence[str]], environments: Mapping[str, Mapping[str, str]]) -> None:
         """Each command is a Python module and its arguments."""
-        self._commands = commands
+        self._commands, self._environments = commands, environments
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._descendants: set[psutil.Process] = set()
 
@@ -42,9 +42,13 @@ class Supervisor:
         for number in _STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 signal.signal(number, signal.default_int_handler)
-        for name, command in self._commands.items():
-            self._children[name] = subprocess.Popen([sys.executable, "-P", "-m", *command], stdin=subprocess.DEVNULL)
+        for name in self._commands:
+            self._start(name)
         return self
+
+    def _start(self, name: str) -> None:
+        command = [sys.executable, "-P", "-m", *self._commands[name]]
+        self._children[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=self._environments[name])
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
         for number in _STOP_SIGNALS:
@@ -80,7 +84,10 @@ class Supervisor:
         self._note_descendants()
         time.sleep(seconds)
         for name, child in self._children.items():
-            if child.poll() is not None:
+            if child.poll() == -signal.SIGKILL and name != "web app":  # whose own children would keep the port
+                print(f"The {name} was killed, and starts again.", file=sys.stderr)
+                self._start(name)
+            elif child.returncode is not None:
                 raise UnavailableError(f"The {name} ended with status {child.returncode}. Its log is above.")
 
     def _note_descendants(self) -> None:

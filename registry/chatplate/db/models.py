@@ -1,31 +1,43 @@
 """The tables. The migrations build them, and a test fails when the two drift apart."""
 
+import json
 from datetime import UTC, datetime
 from enum import StrEnum
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 from uuid import uuid4
 
 from sqlalchemy import (
     BigInteger,
+    ColumnElement,
     DateTime,
     Dialect,
     ForeignKey,
     Index,
     MetaData,
+    SQLColumnExpression,
     String,
     Text,
     TypeDecorator,
     UniqueConstraint,
+    text,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, declared_attr, mapped_column, relationship
 
 from chatplate.chat.template import Template
 from chatplate.report import Report
 
+_BYTE_ORDERED = Text().with_variant(Text(collation="C"), "postgresql")
+UNFINISHED = text("state IN ('queued', 'running')")
+
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+def starts_with(key: SQLColumnExpression[Any], start: str) -> ColumnElement[bool]:
+    """Of a key in ASCII. Unlike LIKE, it uses the index on both databases."""
+    return (key >= start) & (key < start + "\x7f")
 
 
 class UtcTime(TypeDecorator[datetime]):
@@ -152,12 +164,20 @@ class ToolSetVersion(Version):
 
 class Model(Row):
     __tablename__ = "checkpoints"
+    __table_args__ = (Index(None, "verdict", "key", "restricted"),)
 
     # Lower case, since the Hub ignores case. Sorted by bytes, so that its index finds a prefix.
-    key: Mapped[str] = mapped_column(Text().with_variant(Text(collation="C"), "postgresql"), unique=True)
+    key: Mapped[str] = mapped_column(_BYTE_ORDERED, unique=True)
     hub_id: Mapped[str]
     restricted: Mapped[bool]  # private or gated: hidden from anonymous readers
     head: Mapped[str | None]  # the default branch's commit when we last looked
+    verdict: Mapped[str | None]  # the one that stands for that commit, kept here for lists and filters
+    name_key: Mapped[str | None] = mapped_column(_BYTE_ORDERED, index=True)  # the key without its owner
+
+    @classmethod
+    def within(cls, target: str) -> ColumnElement[bool]:
+        """An owner's checkpoints, or the one with this key."""
+        return (cls.key == target) | starts_with(cls.key, f"{target}/")
 
 
 class Revision(Row):
@@ -205,6 +225,10 @@ class Job(Base):
     """The truth about a requested verification, whatever the broker loses or doubles."""
 
     __tablename__ = "jobs"
+    __table_args__ = (
+        Index(None, "state", "place", "created_at"),
+        Index(None, "request_key", unique=True, sqlite_where=UNFINISHED, postgresql_where=UNFINISHED),
+    )
 
     id: Mapped[str] = mapped_column(String(32), primary_key=True, default=lambda: uuid4().hex)
     created_at: Mapped[datetime] = mapped_column(default=now, index=True)
@@ -216,8 +240,13 @@ class Job(Base):
     base: Mapped[str | None]
     restricted: Mapped[bool | None]  # None until the Hub has said
     state: Mapped[str] = mapped_column(default=JobState.QUEUED, index=True)
-    attempts: Mapped[int] = mapped_column(default=0)
-    due_at: Mapped[datetime]  # running: when the lease ends; queued: when to send it again
+    request_key: Mapped[str | None]
+    place: Mapped[int] = mapped_column(BigInteger, server_default="0")  # in the queue: the lowest goes first
+    memory_bytes: Mapped[int] = mapped_column(BigInteger, server_default="0")  # that it is known to need
+    worker: Mapped[str | None]
+    attempts: Mapped[int] = mapped_column(default=0)  # only ever rises
+    failures: Mapped[int] = mapped_column(server_default="0")
+    due_at: Mapped[datetime]  # running: when the lease ends; queued: when it may start
     step: Mapped[str] = mapped_column(default="")
     progress: Mapped[float] = mapped_column(default=0.0)
     error_code: Mapped[str | None]
@@ -226,6 +255,35 @@ class Job(Base):
     template_version: Mapped[TemplateVersion | None] = relationship()
     tool_set_version: Mapped[ToolSetVersion | None] = relationship()
     verification: Mapped[Verification | None] = relationship(viewonly=True)
+
+
+class Worker(Named):
+    __tablename__ = "workers"
+
+    queue: Mapped[str]
+    device: Mapped[str]
+    memory_bytes: Mapped[int] = mapped_column(BigInteger)
+    seen_at: Mapped[datetime]
+
+
+class Scan(Named):
+    """Named by what it asks the Hub for."""
+
+    __tablename__ = "scans"
+
+    next_url: Mapped[str | None]  # where an unfinished one goes on
+    finished_at: Mapped[datetime | None]
+
+
+class Sighting(Row):
+    """A repository whose files a scan has read, or is to read."""
+
+    __tablename__ = "sightings"
+
+    key: Mapped[str] = mapped_column(unique=True)
+    commit: Mapped[str | None]
+    job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"))
+    hinted_at: Mapped[datetime | None] = mapped_column(index=True)  # when to act on a webhook's word of a change
 
 
 class ProposalState(StrEnum):
@@ -242,7 +300,10 @@ class ProposalState(StrEnum):
 
 
 class Proposal(Row):
+    """One with a `number` has a pull request. Until that is merged or closed, the other states are of an update."""
+
     __tablename__ = "proposals"
+    __table_args__ = (Index(None, "state", "number"),)
 
     checkpoint_id: Mapped[int] = mapped_column(ForeignKey("checkpoints.id"), unique=True)
     verification_id: Mapped[int] = mapped_column(ForeignKey("verifications.id"))
@@ -251,9 +312,33 @@ class Proposal(Row):
     url: Mapped[str | None]
     attempts: Mapped[int] = mapped_column(default=0)
     due_at: Mapped[datetime] = mapped_column(default=now)
+    number: Mapped[int | None]
+    sent_at: Mapped[datetime | None] = mapped_column(index=True)  # None with a number: another bot sent it
+    edit: Mapped[str | None]  # as JSON: the hash of each edited file, as transformers loaded it
+    diff: Mapped[str | None]
+    checked_commit: Mapped[str | None]  # the last head that was compared with the verified commit
+    recheck_id: Mapped[str | None]  # the job that verifies that head
 
     model: Mapped[Model] = relationship(lazy="joined", innerjoin=True)
     verification: Mapped[Verification] = relationship(lazy="joined", innerjoin=True)
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        return dict(json.loads(self.edit or "{}"))
+
+
+class OptOut(Row):
+    __tablename__ = "opt_outs"
+
+    target: Mapped[str] = mapped_column(unique=True)  # an owner or a repository, in lower case
+    reason: Mapped[str]
+    actor: Mapped[str]
+
+
+class Switch(Named):
+    __tablename__ = "switches"
+
+    is_on: Mapped[bool]
 
 
 class ApiToken(Row):

@@ -3,18 +3,19 @@
 import sqlite3
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
-from sqlalchemy import Connection, Engine, create_engine, event, func, make_url, select, update
+from sqlalchemy import Connection, Engine, create_engine, event, func, inspect, make_url, select, text, update
 from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
 from sqlalchemy.orm import Session, sessionmaker
 
 from chatplate.db.models import Changes, Row
 from chatplate.errors import InvalidInputError, UnavailableError, summarize
 
+if TYPE_CHECKING:
+    from alembic.config import Config
+
+SCHEMA = "0003"  # the last migration. A store that has it is opened without Alembic, which is slow to import
 _PACKAGED_MIGRATIONS = Path(__file__).parents[1] / "migrations"
 _MIGRATION_LOCK = 0x63686174
 
@@ -30,14 +31,13 @@ class Store:
         event.listen(self._sessions, "before_commit", _count_change)
         event.listen(self._sessions, "after_commit", self._note_change)
         try:
-            self._migrate()
+            if not self._is_current():
+                self._migrate()
         except DBAPIError as error:
             raise UnavailableError(
                 f"Cannot open the store: {summarize(error.orig or error)}. "
                 "Check CHATPLATE_DATABASE_URL and CHATPLATE_HOME."
             ) from None
-        except CommandError as error:
-            raise UnavailableError(f"The store is from a newer Chatplate ({error}). Upgrade this one.") from None
 
     def read(self) -> Session:
         return Session(self.engine)
@@ -59,11 +59,22 @@ class Store:
     def _note_change(self, session: Session) -> None:
         self.own_changes += bool(session.info.get("changed"))
 
+    def _is_current(self) -> bool:
+        with self.engine.connect() as connection:
+            has_version = inspect(connection).has_table("alembic_version")
+            return has_version and connection.scalar(text("SELECT version_num FROM alembic_version")) == SCHEMA
+
     def _migrate(self) -> None:
+        from alembic import command
+        from alembic.util import CommandError
+
         with self._writer.begin() as connection:
             if connection.dialect.name == "postgresql":
                 connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-            command.upgrade(migration_config(connection), "head")
+            try:
+                command.upgrade(migration_config(connection), "head")
+            except CommandError as error:
+                raise UnavailableError(f"The store is from a newer Chatplate ({error}). Upgrade this one.") from None
 
 
 def mark_changed(session: Session) -> None:
@@ -77,7 +88,9 @@ def _count_change(session: Session) -> None:
         session.execute(update(Changes).values(count=Changes.count + 1))
 
 
-def migration_config(connection: Connection) -> Config:
+def migration_config(connection: Connection) -> "Config":
+    from alembic.config import Config
+
     # A wheel carries the migrations inside the package; a checkout has them at its top.
     folder = _PACKAGED_MIGRATIONS if _PACKAGED_MIGRATIONS.is_dir() else Path(__file__).parents[3] / "migrations"
     config = Config(attributes={"connection": connection})
@@ -85,9 +98,9 @@ def migration_config(connection: Connection) -> Config:
     return config
 
 
-def _create_engine(text: str) -> Engine:
+def _create_engine(address: str) -> Engine:
     try:
-        url = make_url(text)
+        url = make_url(address)
         if url.drivername in ("postgres", "postgresql"):
             url = url.set(drivername="postgresql+psycopg")
         if url.get_backend_name() != "sqlite":

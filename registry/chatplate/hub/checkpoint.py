@@ -3,7 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,8 @@ from chatplate.hub.ids import is_hub_id
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
+
+    from chatplate.hub.cache import BoundedCache
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -37,6 +39,8 @@ class Checkpoint:
     revision: str | None = None  # a commit; None for a folder
     private: bool = False
     gated: bool = False
+    downloads: int = 0
+    cache: "BoundedCache | None" = field(default=None, compare=False)  # None for the user's own Hub cache
 
     @property
     def restricted(self) -> bool:
@@ -48,6 +52,8 @@ class Checkpoint:
             return Path(self.name, file)
         # By commit: asked by branch, the client serves a stale cached file when the Hub fails.
         with _hub_api(self.name) as api:
+            if self.cache:
+                return self.cache.download(api, self.name, self.revision, file)
             return Path(api.hf_hub_download(self.name, file, revision=self.revision))
 
     def settings(self, file: str) -> dict[str, Any]:
@@ -69,6 +75,21 @@ class Checkpoint:
     def has_tokenizer(self) -> bool:
         return not self.files.isdisjoint(_TOKENIZER_FILES)
 
+    @property
+    def has_weights(self) -> bool:
+        """By the files' names alone."""
+        stems = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+        return any(file.removesuffix(".index.json") in stems for file in self.files)
+
+    @property
+    def small_files(self) -> frozenset[str]:
+        return self.files & _SMALL_FILES
+
+    @property
+    def template_files(self) -> list[str]:
+        named = (file for file in self.files if file.startswith(f"{NAMED_TEMPLATES_FOLDER}/"))
+        return [*(self.files & {TEMPLATE_FILE}), *sorted(file for file in named if file.endswith(".jinja"))]
+
     def require_config(self) -> None:
         if self.files.isdisjoint({"config.json", ADAPTER_CONFIG}) and not self.has_gguf:
             raise InvalidInputError(
@@ -80,7 +101,6 @@ class Checkpoint:
     @cached_property
     def shipped_template(self) -> str | None:
         """The template that it ships in any place; the one that transformers would use comes first."""
-        named = sorted(file for file in self.files if file.startswith(f"{NAMED_TEMPLATES_FOLDER}/"))
         sources = [
             *(self._text(file) for file in self.files & {TEMPLATE_FILE}),
             *(
@@ -88,7 +108,7 @@ class Checkpoint:
                 for file in CONFIGS_WITH_TEMPLATES
                 for source in named_templates(self.settings(file).get("chat_template")).values()
             ),
-            *(self._text(file) for file in named if file.endswith(".jinja")),
+            *(self._text(file) for file in self.template_files if file != TEMPLATE_FILE),
         ]
         source = next((source for source in sources if source.strip()), None)
         if source and has_unstorable_characters(source):
@@ -100,9 +120,8 @@ class Checkpoint:
 
     def fetch_tokenizer_and_config(self) -> Path:
         """The folder from which transformers can load them."""
-        files = self.files & _SMALL_FILES
-        self._fetch(files)
-        return self.path(min(files)).parent
+        self._fetch(self.small_files)
+        return self.path(min(self.small_files)).parent
 
     def fetch_weights(self) -> None:
         stems = ("adapter_model", "adapter_model") if self.is_adapter else ("model", "pytorch_model")
@@ -146,12 +165,12 @@ def _hub_api(repo_id: str) -> "AbstractContextManager[HfApi]":
     return hub_api(repo_id)
 
 
-def open_on_hub(repo_id: str, revision: str | None = None) -> Checkpoint:
+def open_on_hub(repo_id: str, revision: str | None = None, cache: "BoundedCache | None" = None) -> Checkpoint:
     with _hub_api(repo_id) as api:
         info = api.model_info(repo_id, revision=revision)
     assert info.sha
     files = frozenset(sibling.rfilename for sibling in info.siblings or [])
-    return Checkpoint(info.id, files, info.sha, private=bool(info.private), gated=bool(info.gated))
+    return Checkpoint(info.id, files, info.sha, bool(info.private), bool(info.gated), info.downloads or 0, cache)
 
 
 def open_folder(folder: Path) -> Checkpoint:

@@ -52,7 +52,7 @@ def open_related(checkpoint: Checkpoint, name: str) -> Checkpoint:
     """A checkpoint on the Hub can name only another on the Hub, never a path on this machine."""
     if checkpoint.revision is None:
         return open_checkpoint(name)
-    related = open_on_hub(name)
+    related = open_on_hub(name, cache=checkpoint.cache)
     if related.private and not checkpoint.private:  # our token must not open it to whoever names it
         raise no_such_model(name)
     return related

@@ -1,38 +1,25 @@
-"""Verification jobs. A worker holds one by a lease; the attempt's number fences off a worker that lost it."""
+"""Verification jobs, as those who ask for them see them. `leases` has the workers' side."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import func, select
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import Job, JobState, now
-from chatplate.errors import (
-    ChatplateError,
-    ConflictError,
-    InvalidInputError,
-    NotFoundError,
-    RateLimitError,
-    UnavailableError,
-)
+from chatplate.db.models import UNFINISHED, Job, JobState, now
+from chatplate.errors import ConflictError, InvalidInputError, NotFoundError, RateLimitError
 from chatplate.hub.ids import is_hub_id
 from chatplate.services import audit, queue
+from chatplate.services.paging import Cursor, Page
 from chatplate.services.registry import Registry
 from chatplate.services.versions import TEMPLATES, TOOL_SETS, Shelf
 
-LEASE = timedelta(seconds=20)
-RESEND_AFTER = timedelta(seconds=15)
-MAX_ATTEMPTS = 3
 MAX_QUEUED = 20_000
 ACTIVE = (JobState.QUEUED, JobState.RUNNING)
-
-
-@dataclass(frozen=True)
-class Lease:
-    job_id: str
-    attempt: int
+ASKED_FOR = 0  # the place in the queue of what a person asked for. A scan's jobs come after
 
 
 def submit(
@@ -51,21 +38,16 @@ def submit(
     if not is_hub_id(model) or (base is not None and not is_hub_id(base)):
         raise InvalidInputError("`model` and `base` must be Hub ids, such as owner/name.", code="invalid_model_id")
     with registry.store.write() as session:
-        request = {
-            "model": model,
-            "revision": revision,
-            "template_version_id": _usable(session, TEMPLATES, template),
-            "tool_set_version_id": _usable(session, TOOL_SETS, tools),
-            "base": base,
-            "ignore_template": ignore_template,
-        }
-        if job := session.scalar(select(Job).filter_by(**request).where(Job.state.in_(ACTIVE)).limit(1)):
-            return job
-        if session.scalar(select(Job.id).filter_by(state=JobState.QUEUED).offset(MAX_QUEUED - 1).limit(1)):
-            raise RateLimitError(f"{MAX_QUEUED:,} verifications are waiting already.", retry_after=600)
-        audit.record(session, actor, "verification.request", model, revision)
-        job = Job(**request, restricted=False if known_public else None, due_at=now() + RESEND_AFTER)
-        session.add(job)
+        request = Job(
+            model=model,
+            revision=revision,
+            template_version_id=_usable(session, TEMPLATES, template),
+            tool_set_version_id=_usable(session, TOOL_SETS, tools),
+            base=base,
+            ignore_template=ignore_template,
+            restricted=False if known_public else None,
+        )
+        job = add(session, request, actor)
     queue.send(registry.celery, queue.VERIFY_TASK, job.id)
     return job
 
@@ -77,6 +59,28 @@ def _usable(session: Session, shelf: Shelf[Any], reference: str | None) -> int |
     return row.id if row else None
 
 
+def add(session: Session, job: Job, actor: str, *, place: int = ASKED_FOR, room: int = MAX_QUEUED) -> Job:
+    """The job, or the unfinished one for the same request, which moves up to this place."""
+    asked = (job.model.lower(), job.revision or "main", job.template_version_id, job.tool_set_version_id)
+    job.request_key = json.dumps([*asked, job.base and job.base.lower(), job.ignore_template])
+    while not (twin := _unfinished(session, job.request_key)):
+        if session.scalar(select(Job.id).filter_by(state=JobState.QUEUED).offset(room - 1).limit(1)):
+            raise RateLimitError(f"{room:,} verifications are waiting already.", retry_after=600)
+        job.place, job.due_at = place, now()
+        with suppress(IntegrityError):  # another writer has added it just now
+            with session.begin_nested():
+                session.add(job)
+            audit.record(session, actor, "verification.request", job.model, job.revision)
+            return job
+    twin.place = min(twin.place, place)
+    return twin
+
+
+def _unfinished(session: Session, request_key: str | None) -> Job | None:
+    same = select(Job).where(Job.request_key == request_key, UNFINISHED)
+    return session.scalar(same) if request_key else None
+
+
 def get(session: Session, job_id: str, *, signed_in: bool) -> Job:
     # An id cannot be guessed, so whoever holds it may watch until the Hub says that the model is private.
     job = session.get(Job, job_id) if job_id.isalnum() and job_id.isascii() else None
@@ -85,54 +89,52 @@ def get(session: Session, job_id: str, *, signed_in: bool) -> Job:
     return job
 
 
+def listed(session: Session, cursor: Cursor, *, signed_in: bool, state: str | None = None) -> Page[Job]:
+    """Newest first. Ids are random, so here the cursor counts rows."""
+    query = select(Job) if signed_in else select(Job).filter_by(restricted=False)
+    query = (query.filter_by(state=state) if state else query).order_by(Job.created_at.desc(), Job.id)
+    rows = session.scalars(query.offset(cursor.row_id).limit(cursor.limit + 1)).all()
+    return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
+
+
 def recent_public(session: Session, limit: int) -> Sequence[Job]:
-    query = select(Job).filter_by(restricted=False).order_by(Job.created_at.desc())
-    return session.scalars(query.limit(limit)).all()
+    return listed(session, Cursor(limit=limit), signed_in=False).items
+
+
+def counts(session: Session) -> dict[str, int]:
+    return dict.fromkeys(JobState, 0) | dict(session.execute(select(Job.state, func.count()).group_by(Job.state)).all())
 
 
 def any_exist(session: Session, states: Sequence[JobState] = tuple(JobState)) -> bool:
     return session.scalar(select(Job.id).where(Job.state.in_(states)).limit(1)) is not None
 
 
-def claim(session: Session, job_id: str) -> Lease | None:
-    """None when the message was a double."""
-    attempt = session.scalar(
-        update(Job)
-        .filter_by(id=job_id, state=JobState.QUEUED)
-        .values(state=JobState.RUNNING, attempts=Job.attempts + 1, due_at=now() + LEASE, progress=0.0)
-        .returning(Job.attempts)
-    )
-    return Lease(job_id, attempt) if attempt else None
-
-
-def update_held(session: Session, lease: Lease, **values: Any) -> bool:
-    """Renews the lease and sets these columns. False when the job has passed to another attempt."""
-    held = update(Job).filter_by(id=lease.job_id, attempts=lease.attempt, state=JobState.RUNNING)
-    return session.scalar(held.values({"due_at": now() + LEASE, **values}).returning(Job.id)) is not None
-
-
-def fail(session: Session, lease: Lease, error: ChatplateError) -> None:
-    retry = isinstance(error, UnavailableError) and lease.attempt < MAX_ATTEMPTS
-    state = JobState.QUEUED if retry else JobState.FAILED
-    update_held(session, lease, state=state, step="", error_code=error.code, error=str(error))
-
-
-def sweep(registry: Registry) -> None:
-    """Takes back jobs whose worker died, and sends again those whose message may have been lost."""
+def cancel(registry: Registry, job_id: str, actor: str) -> Job:
+    """It ends as `failed`, which is what those who wait for it look for. Its worker stops it within seconds."""
     with registry.store.write() as session:
-        abandoned = update(Job).where(Job.state == JobState.RUNNING, Job.due_at <= now())
-        session.execute(
-            abandoned.where(Job.attempts >= MAX_ATTEMPTS).values(
-                state=JobState.FAILED,
-                error_code="worker_lost",
-                error=f"Its worker died {MAX_ATTEMPTS} times. Check the worker's log and free memory.",
-            )
-        )
-        waiting = list(session.scalars(abandoned.values(state=JobState.QUEUED).returning(Job.id)))
-        # Behind a running job, waiting is normal. Sending more than the oldest would only pile up messages.
-        if not waiting and not any_exist(session, [JobState.RUNNING]):
-            overdue = select(Job).where(Job.state == JobState.QUEUED, Job.due_at <= now())
-            if oldest := session.scalar(overdue.order_by(Job.created_at).limit(1)):
-                oldest.due_at, waiting = now() + RESEND_AFTER, [oldest.id]
-    for job_id in waiting:
-        queue.send(registry.celery, queue.VERIFY_TASK, job_id)
+        job = _locked(session, job_id)
+        if job.state not in ACTIVE:
+            raise ConflictError(f"This job is {job.state} already, so there is nothing to cancel.")
+        job.state, job.step, job.error_code, job.error = JobState.FAILED, "", "cancelled", "It was cancelled."
+        audit.record(session, actor, "verification.cancel", job.model, job.id)
+    return job
+
+
+def retry(registry: Registry, job_id: str, actor: str) -> Job:
+    """Queues a failed job again, or returns the unfinished one for the same request."""
+    with registry.store.write() as session:
+        job = _locked(session, job_id)
+        if job.state != JobState.FAILED:
+            raise ConflictError(f"This job is {job.state}. Only a failed one can be tried again.")
+        if twin := _unfinished(session, job.request_key):
+            return twin
+        job.state, job.failures, job.memory_bytes, job.progress, job.due_at = JobState.QUEUED, 0, 0, 0.0, now()
+        job.error_code = job.error = None
+        audit.record(session, actor, "verification.retry", job.model, job.id)
+    queue.send(registry.celery, queue.VERIFY_TASK, job.id)
+    return job
+
+
+def _locked(session: Session, job_id: str) -> Job:
+    session.refresh(job := get(session, job_id, signed_in=True), with_for_update=True)
+    return job

@@ -6,20 +6,32 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Row, bindparam, select
+from sqlalchemy import ColumnElement, Row, bindparam, case, func, select, update
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import Job, Model, Revision, TemplateVersion, Verification
+from chatplate.db.models import Job, Model, Revision, TemplateVersion, Verification, starts_with
 from chatplate.errors import NotFoundError
 from chatplate.hub.ids import is_hub_id
 from chatplate.report import Verdict
 from chatplate.services.paging import PAGE_SIZE, Cursor, Page, paged
 
+# Someone's failed try with another template says nothing of the checkpoint.
+_SPEAKS = (Verification.subject != "given") | Verification.verdict.in_((Verdict.VERIFIED, Verdict.NOT_CHAT))
+_IS_YANKED = TemplateVersion.yanked_at.is_not(None)
+# A commit's first verdict in this order stands, unless it is yanked: a yank must not bring back one that it overruled.
+_PRECEDENCE = (
+    Verification.verdict == Verdict.UNSUPPORTED,
+    Verification.verifier_version.desc(),
+    Verification.verdict != Verdict.VERIFIED,
+    _IS_YANKED,
+    case({"shipped": 0, "inferred": 1}, value=Verification.subject, else_=2),
+    Verification.id.desc(),
+)
 # Plain rows and no evidence: a lookup of 1,000 models is one query, and reads only the evidence that it serves.
 _VERDICTS = (
     select(
         *(Model.key, Model.hub_id, Model.restricted, Model.head, Revision.commit, Revision.shipped_sha256),
-        *(Verification.id, Verification.job_id, Verification.subject, Verification.verdict),
+        *(Verification.id, Verification.job_id, Verification.subject, Verification.verdict, _SPEAKS.label("speaks")),
         *(Verification.verifier_version, Verification.created_at, Job.revision.label("asked")),
         *(TemplateVersion.name, TemplateVersion.version, TemplateVersion.yanked_at),
     )
@@ -28,6 +40,16 @@ _VERDICTS = (
     .join(Job, Job.id == Verification.job_id)
     .outerjoin(TemplateVersion, TemplateVersion.id == Verification.template_version_id)
     .where(Model.key.in_(bindparam("keys", expanding=True)))
+    .order_by(*_PRECEDENCE)
+)
+_VERDICT_AT_HEAD = (
+    select(case((~_IS_YANKED, Verification.verdict)))
+    .join_from(Revision, Verification)
+    .outerjoin(TemplateVersion, TemplateVersion.id == Verification.template_version_id)
+    .where(Revision.checkpoint_id == Model.id, Revision.commit == Model.head, _SPEAKS)
+    .order_by(*_PRECEDENCE)
+    .limit(1)
+    .scalar_subquery()
 )
 
 Standing = Row[*tuple[Any, ...]]  # one of those rows
@@ -35,7 +57,7 @@ Standing = Row[*tuple[Any, ...]]  # one of those rows
 
 @dataclass(frozen=True)
 class History:
-    """All the verdicts on one checkpoint."""
+    """All the verdicts on one checkpoint, in order of precedence."""
 
     rows: Sequence[Standing]
 
@@ -47,29 +69,14 @@ class History:
         if not self.rows:
             return None
         on_default = revision in (None, "", "main")
-        if on_default and any(row.commit == self.rows[0].head for row in self._speaking()):
+        if on_default and any(row.speaks and row.commit == row.head for row in self.rows):
             return self.standing(self.rows[0].head)
         asked = [row for row in self.rows if row.asked in ((None, "main") if on_default else (revision,))]
         return self.standing(max(asked, key=lambda row: row.id).commit if asked else (revision or "").lower())
 
     def standing(self, commit: str | None) -> Standing | None:
-        rows = [row for row in self._speaking() if row.commit == commit]
-        # A yank must not bring back a verdict that the yanked one had overruled.
-        best = min(rows, key=_precedence, default=None)
-        peers = [row for row in rows if best and _precedence(row)[:3] == _precedence(best)[:3] and not row.yanked_at]
-        return min(peers, key=_precedence, default=None)
-
-    def _speaking(self) -> list[Standing]:
-        """Someone's failed try with another template says nothing of the checkpoint."""
-        return [
-            row for row in self.rows if row.subject != "given" or row.verdict in (Verdict.VERIFIED, Verdict.NOT_CHAT)
-        ]
-
-
-def _precedence(row: Standing) -> tuple[int, ...]:
-    """Of the verified ones, the owner's template comes first, and one that a writer supplied comes last."""
-    subject = ("shipped", "inferred", "given").index(row.subject)
-    return row.verdict == Verdict.UNSUPPORTED, -row.verifier_version, row.verdict != Verdict.VERIFIED, subject, -row.id
+        best = next((row for row in self.rows if row.speaks and row.commit == commit), None)
+        return None if best is None or best.yanked_at else best
 
 
 def histories(session: Session, hub_ids: Collection[str], *, signed_in: bool) -> dict[str, History]:
@@ -118,15 +125,37 @@ def history(session: Session, model: Model) -> Sequence[Verification]:
 
 
 def models(
-    session: Session, cursor: Cursor, prefix: str = "", *, signed_in: bool
-) -> Page[tuple[Model, Standing | None]]:
-    """Each with the verdict that speaks for its default branch."""
-    query = select(Model) if signed_in else select(Model).where(~Model.restricted)
-    if prefix := re.sub(r"\s", "", prefix.lower()):
-        query = query.where(Model.key >= prefix, Model.key < prefix + "\x7f")
-    page = paged(session, query, cursor, Model.key)
-    known = histories(session, [model.key for model in page.items], signed_in=True)
-    return Page([(model, known[model.key].standing(model.head)) for model in page.items], page.next_page)
+    session: Session, cursor: Cursor, search: str = "", *, signed_in: bool, verdict: str | None = None
+) -> Page[Model]:
+    """`search` is the start of an id, or of a name without its owner."""
+    visible = select(Model) if signed_in else select(Model).where(~Model.restricted)
+    query = visible.filter_by(verdict=verdict) if verdict else visible
+    if start := re.sub(r"\s", "", search.lower()):
+        # A page of each, so that neither many ids nor many names make the other slow.
+        first = session.scalar(visible.with_only_columns(Model.key).where(Model.id == cursor.row_id)) or ""
+        ids = query.with_only_columns(Model.id).order_by(Model.key).limit(cursor.limit + 1)
+        matches = (ids.where(starts_with(key, start), Model.key >= first) for key in (Model.key, Model.name_key))
+        query = visible.where(Model.id.in_([one for match in matches for one in session.scalars(match)]))
+    return paged(session, query, cursor, Model.key, among=visible)
+
+
+def coverage(session: Session) -> dict[str, int]:
+    """How many public checkpoints have each verdict."""
+    counted = select(Model.verdict, func.count()).where(~Model.restricted).group_by(Model.verdict)
+    return {verdict: count for verdict, count in session.execute(counted) if verdict}
+
+
+def refresh_verdicts(session: Session, which: ColumnElement[bool]) -> None:
+    """Call this for the checkpoints whose head, verdicts or template have changed."""
+    session.flush()
+    session.execute(
+        update(Model).where(which).values(verdict=_VERDICT_AT_HEAD), execution_options={"synchronize_session": False}
+    )
+
+
+def verified_with(version: TemplateVersion) -> ColumnElement[bool]:
+    users = select(Revision.checkpoint_id).join(Verification).where(Verification.template_version_id == version.id)
+    return Model.id.in_(users)
 
 
 def users_of(session: Session, sha256: str, cursor: Cursor, *, signed_in: bool) -> Page[Revision]:

@@ -1,32 +1,39 @@
 """Proposals: at most one for a checkpoint, ever, and written before the Hub is called."""
 
+import json
 from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import Select, func, select, update
 from sqlalchemy.orm import Session
 
 from chatplate.chat.checks.findings import Finding
 from chatplate.db.models import Model, Proposal, Verification, now
 from chatplate.db.models import ProposalState as State
 from chatplate.errors import ConflictError, NotFoundError
+from chatplate.hub.edit import EditRecord
 from chatplate.report import Verdict
-from chatplate.services import audit, lookups, queue
+from chatplate.services import audit, bot_controls, lookups, queue
 from chatplate.services.paging import Cursor, Page, paged
 from chatplate.services.registry import Registry
 from chatplate.settings import BotMode
 
-RETRY_AFTER = timedelta(seconds=60)
-_NEVER_SENT = (State.PENDING, State.APPROVED, State.SKIPPED, State.FAILED)
-_APPROVABLE = (State.PENDING, State.FAILED, State.UNCONFIRMED)
-_WAITING_NOTES = {"dry-run": "Dry run: nothing is sent.", "approve": "It waits for approval.", "auto": ""}
+LEASE = timedelta(seconds=20)
+APPROVABLE = (State.PENDING, State.FAILED, State.UNCONFIRMED)
+REJECTABLE = (*APPROVABLE, State.APPROVED, State.SKIPPED)
+DRY_RUN = "Dry run: nothing is sent."
+HAS_TEMPLATE = "The repository has a template now."
+NO_LONGER_VERIFIED = "A later verification did not confirm the template."
+_RENEWABLE = (State.PENDING, State.APPROVED, State.SKIPPED, State.FAILED, State.OPEN)
+_WAITING_NOTES = {"dry-run": DRY_RUN, "approve": "It waits for approval.", "auto": ""}
+_IS_FOLLOWED = (Proposal.number > 0) & Proposal.state.in_((*_RENEWABLE, State.REJECTED))
 
 
 def follow_verification(
-    session: Session, verification: Verification, faults: Sequence[Finding], mode: BotMode
+    session: Session, verification: Verification, edit: EditRecord | None, faults: Sequence[Finding], mode: BotMode
 ) -> Proposal | None:
-    """Creates, renews or withdraws the checkpoint's proposal, and returns it when it is to be sent now.
+    """Creates, renews or withdraws the checkpoint's proposal, and returns it when the hub worker has work to do.
 
     The caller holds the lock on the checkpoint's row.
     """
@@ -35,30 +42,39 @@ def follow_verification(
     if revision.commit != model.head:
         return None
     proposal = session.scalar(select(Proposal).filter_by(checkpoint_id=model.id).with_for_update(of=Proposal))
-    if proposal and proposal.state not in _NEVER_SENT:
+    if proposal and (proposal.state not in _RENEWABLE or (proposal.number and not proposal.sent_at)):
         return None
     standing = lookups.standing_at_head(session, model)
     if revision.shipped_template or not standing or standing.verdict != Verdict.VERIFIED:
         if proposal:
-            proposal.state, proposal.note = State.SKIPPED, "A later verification found nothing to propose."
+            cause = HAS_TEMPLATE if revision.shipped_template else NO_LONGER_VERIFIED
+            proposal.state, proposal.note, proposal.due_at = State.SKIPPED, cause, now()
+        return proposal if proposal and proposal.number else None
+    if standing is not verification or edit is None:
         return None
-    if standing is not verification:
-        return None
-    proposal = proposal or Proposal(checkpoint_id=model.id)
-    proposal.verification = verification
-    proposal.state = State.APPROVED if mode == "auto" else State.PENDING
-    proposal.note, proposal.attempts, proposal.due_at = _WAITING_NOTES[mode], 0, now() + RETRY_AFTER
-    if objection := objection_to_template(verification, faults):
-        proposal.state, proposal.note = State.SKIPPED, objection
+    proposal = proposal or Proposal(model=model)
+    is_sent_already = proposal.state == State.OPEN and proposal.hashes == edit.hashes
+    proposal.verification, proposal.edit, proposal.diff = verification, json.dumps(edit.hashes), edit.diff
+    proposal.checked_commit, proposal.recheck_id, proposal.attempts, proposal.due_at = None, None, 0, now()
+    proposal.state = State.OPEN if is_sent_already else State.APPROVED if mode == "auto" else State.PENDING
+    proposal.note = "" if is_sent_already else _WAITING_NOTES[mode]
     session.add(proposal)
-    return proposal if proposal.state == State.APPROVED else None
+    if against := edit.fault or objection(session, proposal, faults):
+        proposal.state, proposal.note = State.SKIPPED, against
+    return proposal if proposal.state == State.APPROVED or proposal.number else None
 
 
-def objection_to_template(verification: Verification, faults: Sequence[Finding]) -> str | None:
-    """`faults` are the errors that the checks find in it."""
+def objection(session: Session, proposal: Proposal, faults: Sequence[Finding]) -> str | None:
+    """What the store says against offering it. `faults` are the errors that the checks find in its template."""
+    verification, key = proposal.verification, proposal.model.key
     if verification.template_version and verification.template_version.yanked:
         return f"{verification.template_version.reference} is yanked."
-    return f"The template has errors: {', '.join(fault.code for fault in faults)}." if faults else None
+    if faults:
+        return f"The template has errors: {', '.join(fault.code for fault in faults)}."
+    standing = lookups.histories(session, [key], signed_in=True)[key].standing(verification.revision.commit)
+    if not standing or standing.verdict != Verdict.VERIFIED:
+        return NO_LONGER_VERIFIED
+    return bot_controls.OPTED_OUT if not proposal.number and bot_controls.opt_out_of(session, key) else None
 
 
 def get(session: Session, proposal_id: int, *, signed_in: bool = True) -> Proposal:
@@ -68,20 +84,44 @@ def get(session: Session, proposal_id: int, *, signed_in: bool = True) -> Propos
     return proposal
 
 
-def newest(session: Session, cursor: Cursor, *, signed_in: bool, state: str | None = None) -> Page[Proposal]:
-    query = select(Proposal).filter_by(state=state) if state else select(Proposal)
-    visible = query if signed_in else query.join(Model).where(~Model.restricted)
-    return paged(session, visible, cursor, Proposal.id, descending=True)
+def of_model(session: Session, model: Model) -> Proposal | None:
+    return session.scalar(select(Proposal).filter_by(checkpoint_id=model.id))
+
+
+def _visible(*, signed_in: bool) -> Select[Proposal]:
+    query = select(Proposal).join(Model)
+    return query if signed_in else query.where(~Model.restricted)
+
+
+def newest(
+    session: Session, cursor: Cursor, *, signed_in: bool, state: str | None = None, search: str = ""
+) -> Page[Proposal]:
+    query = _visible(signed_in=signed_in)
+    query = query.where(Proposal.state == state) if state else query
+    query = query.where(Model.key.contains(search.strip().lower(), autoescape=True)) if search else query
+    return paged(session, query, cursor, Proposal.id, descending=True)
+
+
+def counts(session: Session, *, signed_in: bool) -> dict[str, int]:
+    counted = _visible(signed_in=signed_in).with_only_columns(Proposal.state, func.count()).group_by(Proposal.state)
+    return dict.fromkeys(State, 0) | dict(session.execute(counted).all())
+
+
+def sent_to(session: Session, owner: str, limit: int) -> Sequence[Proposal]:
+    """Our latest pull requests in this owner's repositories."""
+    ours = _visible(signed_in=True).where(Model.within(owner), Proposal.number > 0, Proposal.sent_at.is_not(None))
+    return session.scalars(ours.order_by(Proposal.sent_at.desc()).limit(limit)).all()
 
 
 def move(session: Session, proposal: Proposal, allowed: Collection[str], state: str, **values: Any) -> bool:
     """Changes state in one statement, so that of two racing callers only one succeeds."""
     unchanged = update(Proposal).filter_by(id=proposal.id, verification_id=proposal.verification_id)
-    change = unchanged.where(Proposal.state.in_(allowed)).values(state=state, due_at=now() + RETRY_AFTER, **values)
+    change = unchanged.where(Proposal.state.in_(allowed)).values({"state": state, "due_at": now(), **values})
     return session.scalar(change.returning(Proposal.id)) is not None
 
 
-def approve(registry: Registry, proposal_id: int, actor: str) -> Proposal:
+def approve(registry: Registry, proposal_id: int, actor: str, *, seen: int | None = None) -> Proposal:
+    """`seen` is the `verification_id` of what the approver was shown."""
     with registry.store.write() as session:
         proposal = get(session, proposal_id)
         if registry.settings.bot_mode == "dry-run":
@@ -89,7 +129,9 @@ def approve(registry: Registry, proposal_id: int, actor: str) -> Proposal:
                 "The bot is in dry-run mode and sends nothing. Set CHATPLATE_BOT_MODE=approve.",
                 code="dry_run",
             )
-        if not move(session, proposal, _APPROVABLE, State.APPROVED, note="", attempts=0):
+        if seen not in (None, proposal.verification_id):
+            raise ConflictError(f"Proposal {proposal_id} has changed since you read it. Read it again.", code="stale")
+        if not move(session, proposal, APPROVABLE, State.APPROVED, note="", attempts=0):
             raise ConflictError(f"Proposal {proposal_id} is {proposal.state}, so it cannot be approved.")
         audit.record(session, actor, "proposal.approve", proposal.model.hub_id)
     queue.send(registry.celery, queue.PROPOSE_TASK, proposal.id)
@@ -97,18 +139,27 @@ def approve(registry: Registry, proposal_id: int, actor: str) -> Proposal:
 
 
 def reject(registry: Registry, proposal_id: int, actor: str) -> Proposal:
+    """To reject an update closes the pull request, which no longer says what we believe."""
     with registry.store.write() as session:
         proposal = get(session, proposal_id)
-        if not move(session, proposal, (*_NEVER_SENT, State.UNCONFIRMED), State.REJECTED, note=""):
+        if not move(session, proposal, REJECTABLE, State.REJECTED, note=""):
             raise ConflictError(f"Proposal {proposal_id} is {proposal.state}, so it cannot be rejected.")
         audit.record(session, actor, "proposal.reject", proposal.model.hub_id)
     return proposal
 
 
-def sweep(registry: Registry) -> None:
-    """Wakes the hub worker for each proposal that is overdue."""
-    overdue = update(Proposal).where(Proposal.state.in_((State.APPROVED, State.SENDING)), Proposal.due_at <= now())
-    with registry.store.write() as session:
-        ids = session.scalars(overdue.values(due_at=now() + RETRY_AFTER).returning(Proposal.id)).all()
-    for proposal_id in ids:
-        queue.send(registry.celery, queue.PROPOSE_TASK, proposal_id)
+def claim_next(session: Session) -> int | None:
+    """The proposal that has waited longest for the hub worker. Should that die, it is due again soon."""
+    states = [State.SENDING, State.UNCONFIRMED, *([] if bot_controls.is_paused(session) else [State.APPROVED])]
+    due = select(Proposal.id).where(Proposal.state.in_(states) | _IS_FOLLOWED, Proposal.due_at <= now())
+    if first := session.scalar(due.order_by(Proposal.due_at).limit(1).with_for_update(skip_locked=True)):
+        session.execute(update(Proposal).filter_by(id=first).values(due_at=now() + LEASE))
+    return first
+
+
+def look_soon(session: Session, hub_id: str) -> None:
+    """At this repository's pull request, if we follow one."""
+    here = Proposal.checkpoint_id.in_(select(Model.id).filter_by(key=hub_id.lower()))
+    session.execute(
+        update(Proposal).where(here, _IS_FOLLOWED | (Proposal.state == State.UNCONFIRMED)).values(due_at=now())
+    )

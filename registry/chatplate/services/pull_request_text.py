@@ -2,45 +2,78 @@
 
 import re
 
-from chatplate.report import Report
+from chatplate.db.models import Proposal
+from chatplate.hub.checkpoint import GENERATION_CONFIG
+from chatplate.hub.edit import stops_left, stops_to_add
+from chatplate.settings import Settings
 
 # The bot knows its own pull requests by this title. Changing it would make the bot repeat them.
 TITLE = "Add a chat template, verified against the weights"
+OPT_OUT_WORDS = "chatplate opt-out"
+MAX_QUOTED_CHARS = 1500
+_TRY_IT = """\
+from transformers import pipeline
+
+chat = pipeline("text-generation", {model!r}, revision="refs/pr/N")  # N is this pull request's number
+print(chat([{{"role": "user", "content": "What is the capital of France?"}}])[0]["generated_text"][-1])"""
 
 
-def describe(report: Report) -> str:
+def describe(proposal: Proposal, settings: Settings) -> str:
+    report, model = proposal.verification.report, proposal.model.hub_id
     assert report.template
-    sample = report.samples[0]
+    sample = min(report.samples, key=lambda sample: not sample.stopped)
+    added = stops_to_add(report) if GENERATION_CONFIG in proposal.hashes else {}
+    unmended = stops_left(report, proposal.hashes)
+    evidence = f"{(settings.public_url or '').rstrip('/')}/models/{model}?revision={report.revision}"
     sections = [
-        "This checkpoint ships no chat template, so `apply_chat_template` fails on it and servers have to "
-        f"guess its prompt format. This adds the **{report.template.name}** format as `chat_template.jinja`, "
-        "and the same text under `chat_template` in `tokenizer_config.json`. Tools differ in which copy they "
-        "read, so keep the two equal.",
-        f"### Evidence\n\nVerdict: **{report.verdict}**, from the weights at commit `{report.revision}`.",
-        _fenced(_bullets(report.reasons)),
+        "This checkpoint has no chat template, so `apply_chat_template` fails on it and servers have to guess its "
+        f"prompt format. This adds the `{report.template.name}` format as `chat_template.jinja`, and the same text in "
+        "`tokenizer_config.json`. Tools differ in which copy they read, so keep the two equal.",
+        added
+        and f"It also adds the end-of-turn id ({', '.join(map(str, added.values()))}) to `eos_token_id` in "
+        "`generation_config.json`. Without that, generation runs past the end of a reply.",
+        f"### Why this format\n\nIt was verified against the weights at commit `{report.revision}`."
+        + (f" [See all the evidence]({evidence})." if settings.public_url else ""),
+        _bullets(report.reasons),
         "A prompt in this format, and the model's reply:",
-        _fenced(sample.prompt + sample.reply),
+        _quoted(sample.prompt + sample.reply),
+        report.tool_trial
+        and f"### Tool trial\n\nThis does not bear on the verdict.\n\n{_quoted(report.tool_trial.summary())}",
+        "### Not tested",
+        _bullets([*report.undetermined, "The quality of the model's answers, and any runtime but transformers."]),
+        unmended and "Generation does not stop by itself at the following. Pass it as a stop string.",
+        unmended and _bullets(unmended),
+        "### Try it",
+        _fenced(_TRY_IT.format(model=model), "python"),
+        "---\nOpened by Chatplate, a bot that tests chat templates against model weights. It is run by "
+        f"{settings.bot_operator or 'the account that opened this'}. To decline, close this: the bot opens no second "
+        f"one here. To keep it from all your repositories, comment `{OPT_OUT_WORDS}`.",
     ]
-    if report.tool_trial:
-        sections += [
-            "### Tool trial\n\nThe tools were described in the prompt. This does not bear on the verdict.",
-            _fenced(report.tool_trial.summary()),
-        ]
-    if report.warnings():
-        sections += ["### Also worth fixing", _fenced(_bullets(report.warnings()))]
-    if report.undetermined:
-        sections += ["### Not determined", _fenced(_bullets(report.undetermined))]
-    sections.append(
-        "---\nOpened automatically by Chatplate, a bot that tests chat templates against model weights. "
-        "To decline, close this pull request: the bot opens no second one for a repository."
-    )
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join(section for section in sections if section and isinstance(section, str)) + "\n"
+
+
+def farewell(reason: str) -> str:
+    return f"The bot is closing this pull request, and will open no other here.\n\n{_quoted(reason)}\n"
+
+
+def asks_to_opt_out(comment: str) -> bool:
+    """A quotation of our own description does not."""
+    own = (line for line in comment.splitlines() if not line.lstrip().startswith(">") and "To keep it" not in line)
+    return any(re.search(r"chatplate\W{0,3}opt\W?out", line, re.IGNORECASE) for line in own)
 
 
 def _bullets(lines: list[str]) -> str:
-    return "\n".join(f"- {line}" for line in lines)
+    return _fenced("\n".join(f"- {_shortened(line)}" for line in lines), "text")
 
 
-def _fenced(text: str) -> str:
+def _quoted(text: str) -> str:
+    return _fenced(_shortened(text), "text")
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= MAX_QUOTED_CHARS else f"{text[:MAX_QUOTED_CHARS]} [...]"
+
+
+def _fenced(text: str, language: str) -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}text\n{text}\n{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,6 +1,9 @@
-"""The broker. Tasks are sent by name and carry only a row's id."""
+"""The broker. A message carries only a row's id, and wakes a worker. The tables say what that does next."""
 
+import fcntl
 import logging
+import sqlite3
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from chatplate.errors import summarize
@@ -28,21 +31,33 @@ def make_celery(settings: Settings) -> "Celery":
         task_ignore_result=True,
         task_publish_retry=False,
         broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        broker_transport_options={"max_retries": 0} if settings.broker_url else {},  # a sender must not wait
         worker_enable_remote_control=False,
     )
     return app
 
 
 def send(app: "Celery", task: str, row_id: str | int) -> None:
-    """Call this after the row is committed. If the broker is down, a worker's sweep sends the task later."""
+    """Call this after the row is committed. If the broker is down, a worker finds the row within seconds anyway."""
     try:
         app.send_task(task, args=[row_id])
     except Exception as error:
-        logger.warning("The broker did not take %s(%s): %s", task, row_id, summarize(error))
+        logger.warning("The broker did not take a message", extra={"task": task, "cause": summarize(error)})
 
 
-def declare_queues(app: "Celery") -> None:
+def prepare_embedded(app: "Celery", settings: Settings) -> None:
     """The embedded broker makes its tables on first use, and processes that race to do so fail."""
-    with app.connection_for_write() as connection:
+    if settings.broker_url:
+        return
+    with settings.in_home("broker.lock").open("w") as lock, app.connection_for_write() as connection:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         for queue in QUEUES.values():
             app.amqp.queues[queue](connection.default_channel).declare()
+
+
+def prune_embedded(settings: Settings) -> None:
+    """It never deletes a message that it has delivered."""
+    if not settings.broker_url:
+        with closing(sqlite3.connect(settings.in_home("broker.sqlite"), isolation_level=None)) as connection:
+            connection.execute("DELETE FROM kombu_message WHERE NOT visible")

@@ -24,7 +24,7 @@ from chatplate.services import audit
 
 FORMAT = "chatplate-export"
 BATCH_ROWS = 1000
-_REMADE_AT_ANY_START = {"templates", "template_facts", "changes"}
+_REMADE_AT_ANY_START = {"templates", "template_facts", "changes", "workers"}
 
 
 def export_registry(store: Store, path: Path) -> Counter[str]:

@@ -8,8 +8,9 @@ from sqlalchemy.orm import Session
 from chatplate.chat.template import sha256_of
 from chatplate.db.models import Job, JobState, Model, Revision, Verification
 from chatplate.db.store import lock_or_create, mark_changed
+from chatplate.hub.edit import EditRecord
 from chatplate.report import Report
-from chatplate.services import audit, jobs, proposals, queue
+from chatplate.services import audit, jobs, leases, lookups, proposals, queue
 from chatplate.services.facts import facts_of
 from chatplate.services.registry import Registry
 from chatplate.services.versions import TEMPLATES
@@ -26,13 +27,19 @@ class Inspection:
     shipped_template: str | None
 
 
-def record(registry: Registry, lease: jobs.Lease, inspection: Inspection, report: Report) -> None:
+def record(
+    registry: Registry, lease: leases.Lease, inspection: Inspection, report: Report, edit: EditRecord | None = None
+) -> None:
+    """`edit` is what a pull request would change, for a verified template that the checkpoint lacks."""
     faults = facts_of(registry.store, report.template.source).errors if report.template else []
     with registry.store.write() as session:
+        # The checkpoint before the job, as in `note_sighting`, so that neither waits on the other.
+        # Others may have looked at the Hub since this job did, so it does not put back what it saw.
+        model = _model(session, inspection.hub_id, restricted=inspection.restricted, head=inspection.head)
         done = {"state": JobState.DONE, "progress": 1.0, "step": "", "error": None, "error_code": None}
-        if not jobs.update_held(session, lease, **done):
+        if not leases.update_held(session, lease, **done):
             return
-        revision, job = _revision(session, inspection), session.get_one(Job, lease.job_id)
+        revision, job = _revision(session, model, inspection), session.get_one(Job, lease.job_id)
         job.restricted, template_version_id = revision.model.restricted, job.template_version_id
         # A template read from a private or gated checkpoint stays in its report, which is hidden.
         is_public = report.template_origin in ("catalogue", "registry") or not job.restricted
@@ -51,18 +58,16 @@ def record(registry: Registry, lease: jobs.Lease, inspection: Inspection, report
             evidence=report.model_dump_json(),
         )
         session.add(verification)
-        session.flush()
+        lookups.refresh_verdicts(session, Model.id == revision.checkpoint_id)
         audit.record(
             session, "worker", "verification.record", f"{inspection.hub_id}@{inspection.commit}", report.verdict
         )
-        to_send = proposals.follow_verification(session, verification, faults, registry.settings.bot_mode)
+        to_send = proposals.follow_verification(session, verification, edit, faults, registry.settings.bot_mode)
     if to_send:
         queue.send(registry.celery, queue.PROPOSE_TASK, to_send.id)
 
 
-def _revision(session: Session, inspection: Inspection) -> Revision:
-    # Others may have looked at the Hub since this job did, so it does not put back what it saw.
-    model = _model(session, inspection.hub_id, restricted=inspection.restricted, head=inspection.head)
+def _revision(session: Session, model: Model, inspection: Inspection) -> Revision:
     key = {"checkpoint_id": model.id, "commit": inspection.commit}
     revision = lock_or_create(session, Revision, key)
     # An earlier look, before access to a gated repository was granted, could not read it.
@@ -72,19 +77,24 @@ def _revision(session: Session, inspection: Inspection) -> Revision:
 
 
 def _model(session: Session, hub_id: str, **first_seen: object) -> Model:
-    return lock_or_create(session, Model, {"key": hub_id.lower()}, hub_id=hub_id, **first_seen)
+    key = hub_id.lower()
+    return lock_or_create(session, Model, {"key": key}, hub_id=hub_id, name_key=key.rpartition("/")[2], **first_seen)
 
 
 def note_sighting(session: Session, hub_id: str, *, restricted: bool, head: str | None = None) -> None:
     """What the Hub says of a repository now. If it has turned private, its verdicts and jobs are hidden too."""
     key = hub_id.lower()
+    if head:
+        _model(session, hub_id, restricted=restricted)
+    model = session.scalar(select(Model).filter_by(key=key).with_for_update())
+    if model and model.restricted == restricted and head in (None, model.head):
+        return
     unfinished = Job.state.in_((*jobs.ACTIVE, JobState.FAILED)) & (func.lower(Job.model) == key)
     # One that the Hub has said nothing of stays with whoever holds its id, who must learn why it failed.
     session.execute(update(Job).where(unfinished, Job.restricted.is_not(None)).values(restricted=restricted))
-    if head:
-        model = _model(session, hub_id, restricted=restricted)
-        model.hub_id, model.head = hub_id, head
-    session.execute(update(Model).filter_by(key=key).values(restricted=restricted))
-    verified = select(Verification.job_id).join(Revision).join(Model).where(Model.key == key)
-    session.execute(update(Job).where(Job.id.in_(verified)).values(restricted=restricted))
-    mark_changed(session)
+    if model:
+        model.restricted, model.head, model.hub_id = restricted, head or model.head, hub_id if head else model.hub_id
+        verified = select(Verification.job_id).join(Revision).where(Revision.checkpoint_id == model.id)
+        session.execute(update(Job).where(Job.id.in_(verified)).values(restricted=restricted))
+        lookups.refresh_verdicts(session, Model.id == model.id)
+        mark_changed(session)

@@ -12,7 +12,7 @@ from chatplate.db.models import Named, Tag, TemplateName, TemplateVersion, ToolS
 from chatplate.db.store import lock_or_create
 from chatplate.errors import ConflictError, InvalidInputError, NotFoundError
 from chatplate.schemas import is_sha256
-from chatplate.services import audit
+from chatplate.services import audit, lookups
 from chatplate.services.paging import Cursor, Page, paged
 
 _NAME = r"[a-z0-9][a-z0-9._-]{0,99}"
@@ -118,6 +118,8 @@ class Shelf(Generic[VersionT]):
         if row.yanked != yanked:
             row.yanked_at, row.yank_reason = (now(), reason) if yanked else (None, None)
             audit.record(session, actor, f"{self.kind}.{'yank' if yanked else 'restore'}", row.reference, reason)
+            if isinstance(row, TemplateVersion):
+                lookups.refresh_verdicts(session, lookups.verified_with(row))
         return row
 
     def set_tag(self, session: Session, reference: str, tag: str, actor: str) -> VersionT:

@@ -7,7 +7,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 from chatplate.services.publishing import publish_catalogue
 from chatplate.services.registry import Registry
 from chatplate.web import context, health, problems
-from chatplate.web.api import admin, models, proposals, reference, rendering, spec, verifications, versions
+from chatplate.web.api import admin, bot, models, proposals, reference, rendering, spec, verifications, versions
 from chatplate.web.dashboard.views import pages
 from chatplate.web.limits import Allowances
 from chatplate.web.lookup_cache import LookupCache
@@ -34,7 +34,7 @@ def create_app(registry: Registry | None = None) -> Flask:
 
     app.register_blueprint(pages)
     app.register_blueprint(health.routes)
-    for module in (models, versions, rendering, verifications, proposals, admin, reference):
+    for module in (models, versions, rendering, verifications, proposals, bot, admin, reference):
         app.register_blueprint(module.routes, url_prefix="/api/v1")
     app.before_request(spec.guard)
     app.after_request(_finish)

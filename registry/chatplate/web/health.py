@@ -1,11 +1,17 @@
 """Probes and metrics, at the root."""
 
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
 from flask import Blueprint, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
 from sqlalchemy import func, select
 
-from chatplate.db.models import Job, JobState, Proposal, ProposalState
-from chatplate.web.context import session
+from chatplate.db.models import Job, JobState, now
+from chatplate.services import bot_controls, jobs, lookups, proposals, workers
+from chatplate.services.queue import QUEUES
+from chatplate.web.context import registry, session
 
 routes = Blueprint("health", __name__)
 
@@ -24,10 +30,32 @@ def ready() -> dict[str, str]:
 @routes.get("/metrics")
 def metrics() -> Response:
     """From the store, so that every web process gives the same."""
-    collected = CollectorRegistry()
-    for name, column, states in (("jobs", Job.state, JobState), ("proposals", Proposal.state, ProposalState)):
-        gauge = Gauge(f"chatplate_{name}", f"The number of {name} in each state.", ["state"], registry=collected)
-        counts = dict(session().execute(select(column, func.count()).group_by(column)).all())
-        for state in states:
-            gauge.labels(state).set(counts.get(state, 0))
+    collected, store = CollectorRegistry(), session()
+
+    def gauge(name: str, meaning: str, label: str, values: Mapping[Any, int]) -> None:
+        metric = Gauge(f"chatplate_{name}", meaning, [label], registry=collected)
+        for key, value in values.items():
+            metric.labels(key).set(value)
+
+    failures = select(Job.error_code, func.count()).filter_by(state=JobState.FAILED).group_by(Job.error_code)
+    alive_by_queue = Counter(dict.fromkeys(QUEUES.values(), 0))
+    alive_by_queue.update(worker.queue for worker in workers.alive(store))
+    gauge("jobs", "Jobs in each state.", "state", jobs.counts(store))
+    gauge("failed_jobs", "Failed jobs, by their error's code.", "code", dict(store.execute(failures).all()))
+    gauge("proposals", "Proposals in each state.", "state", proposals.counts(store, signed_in=True))
+    gauge("checkpoints", "Public checkpoints with each verdict.", "verdict", lookups.coverage(store))
+    gauge("workers", "Workers that are alive.", "queue", alive_by_queue)
+
+    bot = bot_controls.status(store, registry().settings)
+    oldest = store.scalar(select(func.min(Job.created_at)).filter_by(state=JobState.QUEUED))
+    for name, meaning, value in (
+        (
+            "oldest_queued_job_seconds",
+            "How long the oldest job has waited.",
+            (now() - (oldest or now())).total_seconds(),
+        ),
+        ("bot_paused", "1 while the bot is paused.", bot.paused),
+        ("pull_requests_sent_today", "Pull requests sent in the last 24 hours.", bot.sent_today),
+    ):
+        Gauge(f"chatplate_{name}", meaning, registry=collected).set(max(value, 0))
     return Response(generate_latest(collected), content_type=CONTENT_TYPE_LATEST)

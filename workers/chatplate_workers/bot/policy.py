@@ -1,16 +1,27 @@
-"""What the Hub says, right now, against opening a pull request. A failed read raises: it is never a yes."""
+"""What the Hub says, right now, for or against a pull request. A failed read raises: it is never a yes."""
 
 import re
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
-from huggingface_hub import Discussion
+from huggingface_hub import Discussion, DiscussionComment, DiscussionWithDetails, hf_hub_url
 
 from chatplate.errors import InvalidInputError, NotFoundError
+from chatplate.hub import gguf
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
-from chatplate.hub.client import hub_api
-from chatplate.services.pull_request_text import TITLE
+from chatplate.hub.client import hub_api, streamed
+from chatplate.hub.lineage import read_card
+from chatplate.services.proposals import HAS_TEMPLATE
+from chatplate.services.pull_request_text import TITLE, asks_to_opt_out
 
-_ABOUT_A_TEMPLATE = re.compile(r"chat[\s_-]*template", re.IGNORECASE)
+GGUF_HEADER_BYTES = 32 * 2**20
+MAX_GGUFS = 4
+_ABOUT_A_TEMPLATE = re.compile(r"(chat|prompt)[\s_-]*template", re.IGNORECASE)
+_NOT_THE_MODEL = re.compile(
+    r"(.*/)?(\.gitattributes|licen[cs]e[^/]*|notice|events\.out\.[^/]*)|.*\.(md|pdf|png|jpe?g|gif|svg|webp)",
+    re.IGNORECASE,
+)
 
 
 def pull_requests(repo_id: str) -> list[Discussion]:
@@ -19,25 +30,78 @@ def pull_requests(repo_id: str) -> list[Discussion]:
         return list(api.get_repo_discussions(repo_id, discussion_type="pull_request"))
 
 
+def details(repo_id: str, number: int) -> DiscussionWithDetails:
+    with hub_api(repo_id) as api:
+        return api.get_discussion_details(repo_id, number)
+
+
 def ours_among(listed: list[Discussion]) -> Discussion | None:
     """By title and not by author, so that a new bot account or another Chatplate does not repeat one."""
     return next((pull_request for pull_request in listed if pull_request.title == TITLE), None)
 
 
-def objection(head: Checkpoint, verified_commit: str, listed: list[Discussion]) -> str | None:
-    if head.shipped_template:
-        return "The repository has a template now."
-    if head.revision != verified_commit:
-        return "The repository has changed since it was verified. Verify it again."
+def objection(head: Checkpoint, listed: list[Discussion]) -> str | None:
+    if has_template(head):
+        return HAS_TEMPLATE
+    if read_card(head).metadata.get("chatplate") is False:
+        return "Its card opts out."
     for pull_request in listed:
-        if pull_request.status in ("open", "draft") and _adds_template(head.name, pull_request):
+        if pull_request.status in ("open", "draft") and _adds_template(head, pull_request):
             return f"Pull request #{pull_request.num} already offers a template."
     return None
 
 
-def _adds_template(repo_id: str, pull_request: Discussion) -> bool:
+def _adds_template(head: Checkpoint, pull_request: Discussion) -> bool:
     if _ABOUT_A_TEMPLATE.search(pull_request.title):
         return True
-    with suppress(NotFoundError, InvalidInputError):  # its ref was deleted, or its files do not parse
-        return open_on_hub(repo_id, f"refs/pr/{pull_request.num}").shipped_template is not None
-    return False
+    try:
+        return open_on_hub(head.name, f"refs/pr/{pull_request.num}", head.cache).shipped_template is not None
+    except NotFoundError as error:
+        if error.code != "revision_not_found":  # its ref can be deleted
+            raise
+        return False
+    except InvalidInputError:  # its files do not parse
+        return "chat_template" in (details(head.name, pull_request.num).diff or "")
+
+
+def has_template(checkpoint: Checkpoint) -> bool:
+    """In any place where one can live."""
+    ggufs = sorted(file for file in checkpoint.files if file.lower().endswith(".gguf"))
+    return bool(checkpoint.shipped_template) or any(_gguf_has_one(checkpoint, file) for file in ggufs[:MAX_GGUFS])
+
+
+def _gguf_has_one(checkpoint: Checkpoint, file: str) -> bool:
+    url = hf_hub_url(checkpoint.name, file, revision=checkpoint.revision)
+    with tempfile.NamedTemporaryFile() as start:
+        with hub_api(checkpoint.name), streamed(url) as response:
+            start.write(next(response.iter_bytes(GGUF_HEADER_BYTES), b""))
+        start.flush()
+        with suppress(InvalidInputError):
+            return bool(gguf.templates_in(gguf.read_metadata(Path(start.name))))
+    return True  # one that cannot be read may hold one
+
+
+def is_same_model(head: Checkpoint, commit: str) -> bool:
+    """Whether nothing but the card, pictures and logs have changed since that commit."""
+    if head.revision == commit:
+        return True
+    try:
+        then = open_on_hub(head.name, commit)
+    except NotFoundError as error:
+        if error.code != "revision_not_found":  # its history was rewritten
+            raise
+        return False
+    files, old_files = ({file for file in one.files if not _NOT_THE_MODEL.fullmatch(file)} for one in (head, then))
+    return files == old_files and all((etag := _etag(head, file)) and etag == _etag(then, file) for file in files)
+
+
+def _etag(checkpoint: Checkpoint, file: str) -> str | None:
+    with hub_api(checkpoint.name) as api:
+        return api.get_hf_file_metadata(url=hf_hub_url(checkpoint.name, file, revision=checkpoint.revision)).etag
+
+
+def who_opted_out(pull_request: DiscussionWithDetails) -> str | None:
+    """Anyone's word is taken: the Hub does not say who speaks for an organisation, and to stay away harms nobody."""
+    comments = (event for event in pull_request.events if isinstance(event, DiscussionComment) and not event.hidden)
+    others = (comment for comment in comments if comment.author != pull_request.author)
+    return next((comment.author for comment in others if asks_to_opt_out(comment.content)), None)

@@ -4,115 +4,122 @@ The commit call has no idempotency key, and its reply can be lost. So the propos
 the call, and from then on the bot only looks for the pull request.
 """
 
-import logging
-from typing import Any
+from contextlib import suppress
 
+import httpx2
 from huggingface_hub import CommitOperationAdd, Discussion, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from chatplate.db.models import Proposal, Verification
+from chatplate.db.models import Proposal, now
 from chatplate.db.models import ProposalState as State
-from chatplate.errors import ChatplateError, UnauthorizedError, UnavailableError
-from chatplate.hub.checkpoint import open_on_hub
+from chatplate.errors import ForbiddenError, NotFoundError, UnauthorizedError, UnavailableError
+from chatplate.hub.checkpoint import Checkpoint
 from chatplate.hub.client import hub_api
-from chatplate.hub.edit import files_with_template
-from chatplate.services import audit, proposals
-from chatplate.services.facts import facts_of
+from chatplate.services import bot_controls, proposals
 from chatplate.services.pull_request_text import TITLE, describe
-from chatplate.services.registry import Registry
 from chatplate_workers.bot import policy
+from chatplate_workers.bot.errand import Errand
+from chatplate_workers.bot.follower import FIRST_LOOK_SECONDS
 
-MAX_ATTEMPTS = 10
+CAPPED_SECONDS = 600
+EARLIER_PULL_REQUESTS = 20  # of one owner, read for an opt-out before the next is sent
 
-logger = logging.getLogger(__name__)
+
+def find_lost(errand: Errand) -> None:
+    if not _adopt(errand, policy.pull_requests(errand.repo_id)):
+        raise UnavailableError("The Hub's reply was lost, and no pull request has shown up.")
 
 
-class Delivery:
-    def __init__(self, registry: Registry, proposal_id: int) -> None:
-        self._registry = registry
-        with registry.store.read() as session:
-            self._proposal: Proposal = proposals.get(session, proposal_id)
-        self._repo_id = self._proposal.model.hub_id
-        self._state = self._proposal.state
+def send(errand: Errand) -> None:
+    if _is_held_back(errand):
+        return
+    head = errand.open_head()
+    listed = policy.pull_requests(head.name)
+    if _adopt(errand, listed):
+        return
+    _read_earlier_answers(errand)
+    if head.name.lower() != errand.repo_id.lower():
+        errand.move(State.SKIPPED, note=f"The repository is now {head.name}. Verify it under that name.")
+    elif objection := errand.objection() or policy.objection(head, listed):
+        errand.move(State.SKIPPED, note=objection)
+    elif (files := errand.verified_files(head)) is None:
+        errand.verify_again()
+        errand.move(State.SKIPPED, note="The repository has changed since it was verified. It is being verified again.")
+    else:
+        _open(errand, head, listed, files)
 
-    def run(self) -> None:
-        if self._state == State.APPROVED and self._registry.settings.bot_mode == "dry-run":
-            self._move(State.PENDING, note="Dry run: nothing is sent.")
-        elif self._state in (State.APPROVED, State.SENDING):
-            try:
-                self._deliver()
-            except ChatplateError as error:
-                self._try_later(str(error), hopeless=not isinstance(error, UnavailableError))
-            except Exception:
-                logger.exception("Proposal %s failed", self._proposal.id)
-                self._try_later("The hub worker failed. The cause is in its log.")
 
-    def _deliver(self) -> None:
-        head = open_on_hub(self._repo_id)
-        listed = policy.pull_requests(head.name)
-        if ours := policy.ours_among(listed):
-            self._adopt(ours)
-        elif self._state == State.SENDING:
-            self._try_later("The Hub's reply was lost, and no pull request has shown up.")
-        elif objection := self._objection_to_template() or policy.objection(
-            head, self._proposal.verification.revision.commit, listed
+def _is_held_back(errand: Errand) -> bool:
+    """What can be known without asking the Hub."""
+    settings = errand.registry.settings
+    with errand.store.read() as session:
+        wait = bot_controls.reason_to_wait(session, settings, errand.repo_id)
+    if settings.bot_mode == "dry-run":
+        errand.move(State.PENDING, note=proposals.DRY_RUN)
+    elif wait:
+        errand.move(State.APPROVED, note=wait, after=0 if wait == bot_controls.PAUSED else CAPPED_SECONDS)
+    return bool(wait) or settings.bot_mode == "dry-run"
+
+
+def _read_earlier_answers(errand: Errand) -> None:
+    """An owner may opt out under a pull request that is closed, and that we no longer follow."""
+    with errand.store.read() as session:
+        earlier = proposals.sent_to(session, bot_controls.owner_of(errand.repo_id), EARLIER_PULL_REQUESTS)
+    for proposal in earlier:
+        assert proposal.number
+        with suppress(NotFoundError, ForbiddenError):
+            errand.heed_opt_out(policy.details(proposal.model.hub_id, proposal.number))
+
+
+def _open(errand: Errand, head: Checkpoint, listed: list[Discussion], files: dict[str, bytes]) -> None:
+    if not get_token():
+        raise UnauthorizedError("The hub worker has no Hub token. Set HF_TOKEN, then approve this again.")
+    additions = [CommitOperationAdd(path, content) for path, content in files.items()]
+    with hub_api(head.name) as api:
+        api.preupload_lfs_files(head.name, additions, create_pr=True, free_memory=False)  # it can still fail safely
+        # The reads above may have waited out an outage. If anything has moved since, all of them are done again.
+        if errand.open_head().revision != head.revision or policy.pull_requests(head.name) != listed:
+            errand.move(State.APPROVED, after=1)
+            return
+        description = describe(errand.proposal, errand.registry.settings)
+        if not _begin_sending(errand):
+            return
+        try:
+            commit = api.create_commit(
+                head.name,
+                additions,
+                commit_message=TITLE,
+                commit_description=description,
+                create_pr=True,
+                parent_commit=head.revision,
+            )
+        except (HfHubHTTPError, httpx2.ConnectError, httpx2.ConnectTimeout) as error:
+            # Only a plain refusal, or a call that never left, proves that no pull request was made.
+            status = error.response.status_code if isinstance(error, HfHubHTTPError) else 400
+            if 400 <= status < 500 and status != 408:
+                errand.move(State.APPROVED, sent_at=errand.proposal.sent_at, after=proposals.LEASE.seconds)
+            raise
+    if commit.pr_url:
+        errand.move(State.OPEN, url=commit.pr_url, number=commit.pr_num, note="", attempts=0, after=FIRST_LOOK_SECONDS)
+    else:
+        errand.move(State.SKIPPED, note=proposals.HAS_TEMPLATE, sent_at=None)
+
+
+def _begin_sending(errand: Errand) -> bool:
+    with errand.store.write() as session:
+        bot_controls.lock(session)
+        proposal = session.get_one(Proposal, errand.proposal.id)
+        if proposals.objection(session, proposal, []) or bot_controls.reason_to_wait(
+            session, errand.registry.settings, errand.repo_id
         ):
-            self._move(State.SKIPPED, note=objection)
-        elif not get_token():
-            raise UnauthorizedError("The hub worker has no Hub token. Set HF_TOKEN, then approve this again.")
-        else:
-            template = self._proposal.verification.report.template
-            assert template
-            files = files_with_template(head, template.source)
-            if self._move(State.SENDING, note="", attempts=0):
-                self._commit(head.name, files)
+            errand.move_in(session, State.APPROVED)  # the next visit says why
+            return False
+        return errand.move_in(session, State.SENDING, note="", sent_at=now(), after=proposals.LEASE.seconds)
 
-    def _objection_to_template(self) -> str | None:
-        """It may have been yanked since, or the checks may have grown."""
-        store = self._registry.store
-        with store.read() as session:
-            verification = session.get_one(Verification, self._proposal.verification_id)
-            assert verification.report.template
-            faults = facts_of(store, verification.report.template.source).errors
-            return proposals.objection_to_template(verification, faults)
 
-    def _commit(self, repo_id: str, files: dict[str, bytes]) -> None:
-        verification = self._proposal.verification
-        with hub_api(repo_id) as api:
-            try:
-                commit = api.create_commit(
-                    repo_id,
-                    [CommitOperationAdd(path, content) for path, content in files.items()],
-                    commit_message=TITLE,
-                    commit_description=describe(verification.report),
-                    create_pr=True,
-                    parent_commit=verification.revision.commit,
-                )
-            except HfHubHTTPError as error:
-                # Only a plain refusal proves that no pull request was made.
-                if error.response.is_client_error and error.response.status_code != 408:
-                    self._move(State.APPROVED)
-                raise
-        self._move(State.OPEN if commit.pr_url else State.SKIPPED, url=commit.pr_url, note="")
-
-    def _adopt(self, pull_request: Discussion) -> None:
-        state = State.OPEN if pull_request.status == "draft" else State(pull_request.status)
-        self._move(state, url=pull_request.url, note="")
-
-    def _try_later(self, note: str, *, hopeless: bool = False) -> None:
-        attempts = self._proposal.attempts + 1
-        state = self._state
-        if hopeless or attempts >= MAX_ATTEMPTS:
-            state = State.UNCONFIRMED if state == State.SENDING else State.FAILED
-        self._move(state, note=note, attempts=attempts)
-
-    def _move(self, state: str, **values: Any) -> bool:
-        with self._registry.store.write() as session:
-            moved = proposals.move(session, self._proposal, [self._state], state, **values)
-            if moved and state != self._state:
-                audit.record(
-                    session, "bot", f"proposal.{state}", self._repo_id, values.get("url") or values.get("note")
-                )
-        if moved:
-            self._state = state
-        return moved
+def _adopt(errand: Errand, listed: list[Discussion]) -> bool:
+    """The follower takes it from here. With no `sent_at` it is another bot's, and is only watched."""
+    if found := policy.ours_among(listed):
+        state = State.OPEN if found.status == "draft" else State(found.status)
+        errand.move(state, url=found.url, number=found.num, note="", attempts=0)
+    return found is not None

@@ -31,8 +31,9 @@ def infer(
     """
     require_worker_extra()
     from chatplate.hub.checkpoint import open_checkpoint
-    from chatplate.hub.edit import write_template
+    from chatplate.hub.edit import stops_left, write_files
     from chatplate.report import Verdict
+    from chatplate_workers.bot.rehearsal import rehearsed_files
     from chatplate_workers.cli.report_view import finish
     from chatplate_workers.verify import pipeline
     from chatplate_workers.verify.clues import Options
@@ -45,7 +46,9 @@ def infer(
             raise InvalidInputError(f"--write would replace the template in {model}. Remove it first.")
         options = common.with_registry(Options(weights_only, base, progress=progress))
         report = pipeline.infer(checkpoint, options, ignore_template=ignore_template)
-    if write and report.template and report.verdict == Verdict.VERIFIED:
-        for path in write_template(checkpoint, report.template.source):
+    if write and report.verdict == Verdict.VERIFIED:
+        files = rehearsed_files(checkpoint, report)
+        for path in write_files(checkpoint, files):
             click.echo(f"Wrote {path}", err=True)
+        report.unconfigured_stop_tokens = stops_left(report, files)
     finish(report, as_json=as_json)

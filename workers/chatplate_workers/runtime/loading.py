@@ -23,6 +23,7 @@ from chatplate.errors import (
 )
 from chatplate.hub.checkpoint import ADAPTER_CONFIG, TOKENIZER_CONFIG, Checkpoint
 from chatplate.hub.lineage import open_related
+from chatplate.settings import load_settings
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.runtime.vocabulary import Vocabulary
 
@@ -184,21 +185,33 @@ def _load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     return Vocabulary(tokenizer)
 
 
-def _choose_dtype(checkpoint: Checkpoint, config: PreTrainedConfig, *, on_gpu: bool) -> torch.dtype:
-    """The best precision that fits in memory. Known before any weights are downloaded."""
+def memory_needed(checkpoint: Checkpoint) -> int:
+    """In half precision, which is the least that it runs in."""
+    whole = adapted_model(checkpoint) if checkpoint.is_adapter else checkpoint
+    return _count_parameters(whole, _load_config(whole)) * torch.bfloat16.itemsize + WORKING_MEMORY_BYTES
+
+
+def _count_parameters(checkpoint: Checkpoint, config: PreTrainedConfig) -> int:
     if getattr(config.get_text_config(), "num_hidden_layers", 0) > MAX_LAYERS:
         raise UnsupportedModelError(f"{checkpoint.name} is too large: it has over {MAX_LAYERS} layers.")
     with _blaming(checkpoint, "config"), torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+        return int(AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters())
+
+
+def _choose_dtype(checkpoint: Checkpoint, config: PreTrainedConfig, *, on_gpu: bool) -> torch.dtype:
+    """The best precision that fits in memory. Known before any weights are downloaded."""
+    parameters = _count_parameters(checkpoint, config)
     if on_gpu:
         free = sum(torch.cuda.mem_get_info(device)[0] for device in range(torch.cuda.device_count()))
         dtypes = [torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16]
     else:
         free, dtypes = psutil.virtual_memory().available, [torch.float32, torch.bfloat16]
+        if limit := load_settings().memory_limit:
+            free = min(free, limit - psutil.Process().memory_info().rss)
     for dtype in dtypes:
         if (needed := parameters * dtype.itemsize + WORKING_MEMORY_BYTES) <= free:
             return dtype
     raise UnsupportedModelError(
         f"{checkpoint.name} is too large for this machine: it needs {needed / 2**30:.1f} GiB and "
-        f"{free / 2**30:.1f} GiB are free. Use a machine with more memory."
+        f"{max(free, 0) / 2**30:.1f} GiB are free. Use a machine with more memory."
     )

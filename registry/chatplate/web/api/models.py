@@ -7,6 +7,7 @@ from sqlalchemy import select
 from chatplate import schemas
 from chatplate.db.models import TemplateVersion
 from chatplate.errors import NotFoundError
+from chatplate.report import Verdict
 from chatplate.services import lookups
 from chatplate.services.answers import answers
 from chatplate.services.facts import facts_of
@@ -17,6 +18,10 @@ from chatplate.web.limits import rate_limited
 
 routes = Blueprint("models", __name__)
 TAG = "Lookup"
+
+
+class ModelQuery(SearchQuery):
+    verdict: Verdict | None = None
 
 
 class RevisionQuery(BaseModel):
@@ -73,12 +78,10 @@ def look_up_many(json: schemas.LookupRequest) -> schemas.Lookups:
 
 @routes.get("/models")
 @endpoint(TAG, None, HTTP_200=schemas.ModelList)
-def list_models(query: SearchQuery) -> schemas.ModelList:
-    """The known checkpoints, by id. `q` is the start of an id."""
-    page = lookups.models(session(), query.cursor, query.q, signed_in=signed_in())
-    items = [
-        {"model": model.hub_id, "revision": model.head, "verdict": row and row.verdict} for model, row in page.items
-    ]
+def list_models(query: ModelQuery) -> schemas.ModelList:
+    """The known checkpoints, by id. `q` is the start of an id or of a name."""
+    page = lookups.models(session(), query.cursor, query.q, signed_in=signed_in(), verdict=query.verdict)
+    items = [{"model": model.hub_id, "revision": model.head, "verdict": model.verdict} for model in page.items]
     return schemas.ModelList.model_validate({"items": items, "next_page": page.next_page})
 
 

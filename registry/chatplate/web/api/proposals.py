@@ -1,6 +1,9 @@
 """Proposals, and the pull requests that they become."""
 
+from functools import partial
+
 from flask import Blueprint, url_for
+from pydantic import BaseModel, Field
 
 from chatplate.db.models import Proposal, ProposalState
 from chatplate.schemas import PullRequest, PullRequestDetail, PullRequestList
@@ -15,6 +18,10 @@ TAG = "Pull requests"
 
 class StateQuery(PageQuery):
     state: ProposalState | None = None
+
+
+class SeenQuery(BaseModel):
+    seen: int | None = Field(default=None, description="From the proposal as you read it.")
 
 
 def _pull_request(proposal: Proposal) -> PullRequest:
@@ -42,16 +49,17 @@ def list_all(query: StateQuery) -> PullRequestList:
 @routes.get("/pull-requests/<int:proposal_id>")
 @endpoint(TAG, None, HTTP_200=PullRequestDetail)
 def read(proposal_id: int) -> PullRequestDetail:
-    """One proposal, with the words that are sent."""
+    """One proposal, with the words and the diff that are sent."""
     proposal = proposals.get(session(), proposal_id, signed_in=signed_in())
+    words = {"title": TITLE, "description": describe(proposal, registry().settings)}
     return PullRequestDetail(
-        **dict(_pull_request(proposal)), title=TITLE, description=describe(proposal.verification.report)
+        **dict(_pull_request(proposal)), **words, diff=proposal.diff, seen=proposal.verification_id
     )
 
 
 @routes.post("/pull-requests/<int:proposal_id>/<any(approve, reject):decision>")
 @endpoint(TAG, "admin", HTTP_200=PullRequest)
-def decide(proposal_id: int, decision: str) -> PullRequest:
+def decide(proposal_id: int, decision: str, query: SeenQuery) -> PullRequest:
     """Send a proposal to the Hub, or reject it for good. Needs the admin scope."""
-    act = proposals.approve if decision == "approve" else proposals.reject
+    act = partial(proposals.approve, seen=query.seen) if decision == "approve" else proposals.reject
     return _pull_request(act(registry(), proposal_id, authorize("admin").actor))

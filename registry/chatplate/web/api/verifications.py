@@ -1,13 +1,13 @@
-"""Queueing a verification, and following it."""
+"""Queueing a verification, following it, and the workers that run it."""
 
 from typing import Any
 
 from flask import Blueprint, url_for
 
 from chatplate.db.models import Job, JobState
-from chatplate.schemas import JobStatus, NewVerification
-from chatplate.services import jobs
-from chatplate.web.api.spec import endpoint
+from chatplate.schemas import JobList, JobStatus, NewVerification, WorkerList
+from chatplate.services import jobs, workers
+from chatplate.web.api.spec import PageQuery, endpoint
 from chatplate.web.context import authorize, registry, session, signed_in
 from chatplate.web.limits import rate_limited
 
@@ -15,10 +15,14 @@ routes = Blueprint("verifications", __name__)
 TAG = "Verifications"
 
 
-def _status(job: Job, report: dict[str, Any]) -> JobStatus:
+class JobQuery(PageQuery):
+    state: JobState | None = None
+
+
+def _status(job: Job, **report: Any) -> JobStatus:
     error = {"code": job.error_code, "message": job.error} if job.error else None
-    status = {"id": job.id, "state": str(job.state), "model": job.model, "step": job.step, "progress": job.progress}
-    return JobStatus.model_validate({**status, "error": error, **report})
+    status = {key: getattr(job, key) for key in ("id", "model", "step", "progress", "created_at", "attempts")}
+    return JobStatus.model_validate({**status, "state": str(job.state), "error": error, **report})
 
 
 @routes.post("/verifications")
@@ -27,7 +31,7 @@ def _status(job: Job, report: dict[str, Any]) -> JobStatus:
 def submit(json: NewVerification) -> tuple[JobStatus, int, dict[str, str]]:
     """Queue a verification. It tests the given template, else the shipped one, else it infers one."""
     job = jobs.submit(registry(), **json.model_dump(), actor=authorize("write").actor)
-    return _status(job, {}), 202, {"Location": url_for(".read", job_id=job.id)}
+    return _status(job), 202, {"Location": url_for(".read", job_id=job.id)}
 
 
 @routes.get("/verifications/<job_id>")
@@ -35,4 +39,27 @@ def submit(json: NewVerification) -> tuple[JobStatus, int, dict[str, str]]:
 def read(job_id: str) -> JobStatus:
     """A verification's progress, and then its verdict and evidence."""
     job = jobs.get(session(), job_id, signed_in=signed_in())
-    return _status(job, job.verification.report.model_dump() if job.state == JobState.DONE and job.verification else {})
+    finished = job.verification if job.state == JobState.DONE else None
+    return _status(job, **(finished.report.model_dump() if finished else {}))
+
+
+@routes.get("/verifications")
+@endpoint(TAG, None, HTTP_200=JobList)
+def list_all(query: JobQuery) -> JobList:
+    """Jobs, newest first, without their evidence. With no token, only those of checkpoints known to be public."""
+    page = jobs.listed(session(), query.cursor, signed_in=signed_in(), state=query.state)
+    return JobList(items=[_status(job) for job in page.items], next_page=page.next_page)
+
+
+@routes.post("/verifications/<job_id>/<any(cancel, retry):action>")
+@endpoint(TAG, "write", HTTP_200=JobStatus)
+def act(job_id: str, action: str) -> JobStatus:
+    """Cancel an unfinished job, which then is `failed` with the code `cancelled`, or queue a failed one again."""
+    return _status((jobs.cancel if action == "cancel" else jobs.retry)(registry(), job_id, authorize("write").actor))
+
+
+@routes.get("/workers")
+@endpoint(TAG, "read", HTTP_200=WorkerList)
+def list_workers() -> WorkerList:
+    """The workers that are alive."""
+    return WorkerList.model_validate({"items": workers.alive(session()), "next_page": None}, from_attributes=True)

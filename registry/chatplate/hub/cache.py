@@ -1,0 +1,74 @@
+"""Downloads that stay within a disk budget. It has a folder of its own, so it never deletes from the user's cache."""
+
+import hashlib
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from huggingface_hub import HfApi, try_to_load_from_cache
+
+from chatplate.errors import UnsupportedModelError
+
+KEPT_FREE_BYTES = 2**28  # the store may be on the same disk
+SCRATCH_BYTES = 2**28
+
+
+class BoundedCache:
+    """For one job in one process. It makes room by deleting the commits that were used longest ago."""
+
+    def __init__(self, folder: Path, budget: int) -> None:
+        self._folder, self._budget = folder, budget
+        self._in_use: set[Path] = set()
+        self._lock = threading.Lock()
+
+    def download(self, api: HfApi, repo_id: str, commit: str, file: str) -> Path:
+        shelf = self._folder / hashlib.sha256(f"{repo_id}@{commit}".encode()).hexdigest()[:24]
+        with self._lock:
+            shelf.mkdir(parents=True, exist_ok=True)
+            shelf.touch()
+            self._in_use.add(shelf)
+        if isinstance(cached := try_to_load_from_cache(repo_id, file, shelf, commit), str):
+            return Path(cached)
+        size = api.hf_hub_download(repo_id, file, revision=commit, cache_dir=shelf, dry_run=True).file_size
+        with self._lock:
+            self._make_room(shelf, size or 0, repo_id)
+        return Path(api.hf_hub_download(repo_id, file, revision=commit, cache_dir=shelf))
+
+    @cached_property
+    def _sizes(self) -> dict[Path, int]:
+        """Oldest first. A download counts in full from when it starts."""
+        shelves = sorted(self._folder.iterdir(), key=lambda shelf: shelf.stat().st_mtime)
+        for partial in self._folder.glob("*/*/blobs/*.incomplete"):  # left by a job that was killed
+            partial.unlink()
+        return {shelf: sum(file.lstat().st_size for file in shelf.glob("*/blobs/*")) for shelf in shelves}
+
+    @cached_property
+    def _room(self) -> int:
+        return min(self._budget, sum(self._sizes.values()) + shutil.disk_usage(self._folder).free - KEPT_FREE_BYTES)
+
+    def _make_room(self, shelf: Path, size: int, repo_id: str) -> None:
+        sizes = self._sizes
+        if size + sum(sizes.get(one, 0) for one in self._in_use) > self._room:
+            raise UnsupportedModelError(
+                f"The files of {repo_id} do not fit in the {self._room / 2**30:.2f} GiB of disk that this worker may "
+                "use. Raise CHATPLATE_DISK_BUDGET, or free some space.",
+                code="disk_budget",
+            )
+        sizes[shelf] = sizes.get(shelf, 0) + size
+        excess = sum(sizes.values()) - self._room
+        for old in [one for one in sizes if one not in self._in_use]:
+            if excess <= 0:
+                break
+            shutil.rmtree(old)
+            excess -= sizes.pop(old)
+
+
+@contextmanager
+def scratch_cache() -> Iterator[BoundedCache]:
+    """For small files that are read once."""
+    with tempfile.TemporaryDirectory(prefix="chatplate-") as folder:
+        yield BoundedCache(Path(folder), SCRATCH_BYTES)

@@ -1,0 +1,99 @@
+"""What holds the bot back: the pause switch, the caps and the opt-outs."""
+
+from datetime import timedelta
+
+from sqlalchemy import delete, func, select, update
+from sqlalchemy.orm import Session
+
+from chatplate.db.models import Model, OptOut, Proposal, Switch, now
+from chatplate.db.models import ProposalState as State
+from chatplate.db.store import lock_or_create
+from chatplate.errors import InvalidInputError, NotFoundError
+from chatplate.hub.ids import is_hub_id
+from chatplate.schemas import BotStatus
+from chatplate.services import audit
+from chatplate.services.paging import Cursor, Page, paged
+from chatplate.settings import Settings
+
+DAY = timedelta(days=1)
+PAUSED = "The bot is paused."
+OPTED_OUT = "Its owner has opted out."
+
+
+def lock(session: Session) -> Switch:
+    """Whoever sends, pauses or opts out holds this, so that none of them acts on an old answer."""
+    return lock_or_create(session, Switch, {"name": "paused"}, is_on=False)
+
+
+def is_paused(session: Session) -> bool:
+    return bool(session.scalar(select(Switch.is_on).filter_by(name="paused")))
+
+
+def set_paused(session: Session, paused: bool, actor: str) -> None:
+    if (switch := lock(session)).is_on != paused:
+        switch.is_on = paused
+        audit.record(session, actor, "bot.pause" if paused else "bot.resume", "bot")
+
+
+def status(session: Session, settings: Settings) -> BotStatus:
+    return BotStatus(
+        mode=settings.bot_mode,
+        paused=is_paused(session),
+        sent_today=_sent_today(session),
+        daily_cap=settings.bot_daily_cap,
+        owner_cap=settings.bot_owner_cap,
+    )
+
+
+def reason_to_wait(session: Session, settings: Settings, hub_id: str) -> str | None:
+    """Why no new pull request may go to this repository just now."""
+    if is_paused(session):
+        return PAUSED
+    if _sent_today(session) >= settings.bot_daily_cap:
+        return f"It waits: the bot opens at most {settings.bot_daily_cap} a day."
+    if _sent_today(session, owner_of(hub_id)) >= settings.bot_owner_cap:
+        return f"It waits: an owner gets at most {settings.bot_owner_cap} a day."
+    return None
+
+
+def _sent_today(session: Session, owner: str | None = None) -> int:
+    sent = select(func.count()).select_from(Proposal).where(Proposal.sent_at > now() - DAY)
+    return session.scalars(sent.join(Model).where(Model.within(owner)) if owner else sent).one()
+
+
+def owner_of(hub_id: str) -> str:
+    return hub_id.lower().partition("/")[0]
+
+
+def opt_out(session: Session, target: str, actor: str, reason: str | None = None) -> OptOut:
+    """Of an owner, or of one repository. A pull request that is open already stays for its owner to decide."""
+    lock(session)
+    if row := session.scalar(select(OptOut).filter_by(target=(target := _target(target)))):
+        return row
+    session.add(row := OptOut(target=target, reason=reason or "", actor=actor))
+    affected = Proposal.checkpoint_id.in_(select(Model.id).where(Model.within(target)))
+    unsent = Proposal.state.in_((State.PENDING, State.APPROVED, State.FAILED)) & Proposal.number.is_(None)
+    session.execute(update(Proposal).where(affected, unsent).values(state=State.SKIPPED, note=OPTED_OUT))
+    audit.record(session, actor, "bot.opt_out", target, reason)
+    return row
+
+
+def opt_in(session: Session, target: str, actor: str) -> None:
+    if session.scalar(delete(OptOut).filter_by(target=(target := _target(target))).returning(OptOut.id)) is None:
+        raise NotFoundError(f"{target} has not opted out. `chatplate prs opt-outs` lists those who have.")
+    audit.record(session, actor, "bot.opt_in", target)
+
+
+def _target(text: str) -> str:
+    target = text.strip().lower().removeprefix("https://huggingface.co/").removesuffix("/*").strip("/")
+    if not is_hub_id(target):
+        raise InvalidInputError("Give an owner, or a repository as owner/name.", code="invalid_model_id")
+    return target
+
+
+def opt_outs(session: Session, cursor: Cursor) -> Page[OptOut]:
+    return paged(session, select(OptOut), cursor, OptOut.id, descending=True)
+
+
+def opt_out_of(session: Session, hub_id: str) -> OptOut | None:
+    return session.scalar(select(OptOut).where(OptOut.target.in_((owner_of(hub_id), hub_id.lower()))).limit(1))

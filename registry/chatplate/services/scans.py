@@ -1,0 +1,66 @@
+"""What scans remember: how far each has come, and the commit at which each repository was last read."""
+
+from collections.abc import Collection
+from datetime import datetime, timedelta
+
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from chatplate.db.models import Job, JobState, Model, Revision, Scan, Sighting, now
+from chatplate.db.store import lock_or_create
+from chatplate.hub.checkpoint import Checkpoint
+from chatplate.services import jobs, proposals
+
+MAX_QUEUED = jobs.MAX_QUEUED - 5000  # the rest of the queue is kept for people
+LAST_PLACE = 2**62
+HINT_LEASE = timedelta(minutes=1)
+
+
+def progress(session: Session, name: str) -> Scan | None:
+    return session.scalar(select(Scan).filter_by(name=name))
+
+
+def save_progress(session: Session, name: str, next_url: str | None) -> None:
+    """With no `next_url`, the scan has come to its end."""
+    scan = lock_or_create(session, Scan, {"name": name})
+    scan.next_url, scan.finished_at = next_url, scan.finished_at if next_url else now()
+
+
+def settled(session: Session, keys: Collection[str]) -> set[tuple[str, str | None]]:
+    """The commits of these repositories that need no other look. A job that an outage ended is worth one."""
+    was_unlucky = (Job.state == JobState.FAILED) & Job.error_code.in_(("unavailable", "worker_lost"))
+    read = select(Sighting.key, Sighting.commit).outerjoin(Job).where(Sighting.key.in_(keys))
+    verified = select(Model.key, Revision.commit).join(Revision).where(Model.key.in_(keys), Model.verdict.is_not(None))
+    rows = [*session.execute(read.where(Job.id.is_(None) | ~was_unlucky)), *session.execute(verified)]
+    return {(key, commit) for key, commit in rows}
+
+
+def note_read(session: Session, hub_id: str, commit: str | None, job: Job | None = None) -> None:
+    sighting = lock_or_create(session, Sighting, {"key": hub_id.lower()})
+    sighting.commit, sighting.job_id = commit, job.id if job else None
+
+
+def queue_job(session: Session, checkpoint: Checkpoint, downloads: int) -> None:
+    request = Job(model=checkpoint.name, ignore_template=False, restricted=checkpoint.restricted)
+    job = jobs.add(session, request, "scan", place=LAST_PLACE - min(downloads, LAST_PLACE - 1), room=MAX_QUEUED)
+    note_read(session, checkpoint.name, checkpoint.revision, job)
+
+
+def take_hint(session: Session, hub_id: str, *, has_new_commit: bool) -> None:
+    """A webhook's word only makes the bot look sooner. What it then does follows from what the Hub says."""
+    proposals.look_soon(session, hub_id)
+    if has_new_commit:
+        lock_or_create(session, Sighting, {"key": hub_id.lower()}).hinted_at = now()
+
+
+def claim_hint(session: Session) -> tuple[str, datetime] | None:
+    due = select(Sighting).where(Sighting.hinted_at <= now()).order_by(Sighting.hinted_at).limit(1)
+    if (sighting := session.scalar(due.with_for_update(skip_locked=True))) is None:
+        return None
+    sighting.hinted_at = until = now() + HINT_LEASE
+    return sighting.key, until
+
+
+def finish_hint(session: Session, key: str, until: datetime) -> None:
+    """Unless another has come meanwhile."""
+    session.execute(update(Sighting).filter_by(key=key, hinted_at=until).values(hinted_at=None))

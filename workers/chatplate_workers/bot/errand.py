@@ -1,0 +1,89 @@
+"""One visit to the Hub for one proposal: what sending and following share."""
+
+import logging
+from datetime import timedelta
+from typing import Any
+
+from huggingface_hub import DiscussionWithDetails
+from prometheus_client import Counter
+from sqlalchemy.orm import Session
+
+from chatplate.db.models import Job, Proposal, now
+from chatplate.db.models import ProposalState as State
+from chatplate.errors import ConflictError
+from chatplate.hub.cache import BoundedCache
+from chatplate.hub.checkpoint import Checkpoint, open_on_hub
+from chatplate.hub.edit import edited_files, hashes_of
+from chatplate.services import audit, bot_controls, jobs, proposals, queue, verifications
+from chatplate.services.facts import facts_of
+from chatplate.services.registry import Registry
+from chatplate_workers.bot import policy
+
+_MOVES = Counter("chatplate_worker_proposals", "Proposals that this worker has moved to each state.", ["state"])
+
+logger = logging.getLogger(__name__)
+
+
+class Errand:
+    def __init__(self, registry: Registry, proposal_id: int, cache: BoundedCache) -> None:
+        self.registry, self.store, self._cache = registry, registry.store, cache
+        with self.store.read() as session:
+            self.proposal = proposals.get(session, proposal_id)
+        self.state = self.proposal.state
+        self.repo_id = self.proposal.model.hub_id
+        self.report = self.proposal.verification.report
+        self.commit = self.proposal.verification.revision.commit
+
+    def open_head(self) -> Checkpoint:
+        head = open_on_hub(self.repo_id, cache=self._cache)
+        with self.store.write() as session:
+            verifications.note_sighting(session, self.repo_id, restricted=head.restricted, head=head.revision)
+        return head
+
+    def objection(self) -> str | None:
+        """The template may have been yanked since, or the checks may have grown."""
+        assert self.report.template
+        faults = facts_of(self.store, self.report.template.source).errors
+        with self.store.read() as session:
+            return proposals.objection(session, session.get_one(Proposal, self.proposal.id), faults)
+
+    def verified_files(self, head: Checkpoint) -> dict[str, bytes] | None:
+        """The very bytes that transformers has loaded. None when the checkpoint must be verified again first."""
+        if self.proposal.edit is None or not policy.is_same_model(head, self.commit):
+            return None
+        files = edited_files(head, self.report)
+        if hashes_of(files) != self.proposal.hashes:
+            raise ConflictError("The edit is not the one that was checked. Upgrade all workers, and verify it again.")
+        return files
+
+    def verify_again(self) -> Job:
+        """As it was asked the first time, but at the default branch."""
+        with self.store.write() as session:
+            first = session.get_one(Job, self.proposal.verification.job_id)
+            kept = ("template_version_id", "tool_set_version_id", "base", "ignore_template", "restricted")
+            job = jobs.add(session, Job(model=self.repo_id, **{key: getattr(first, key) for key in kept}), "bot")
+        queue.send(self.registry.celery, queue.VERIFY_TASK, job.id)
+        return job
+
+    def heed_opt_out(self, pull_request: DiscussionWithDetails) -> None:
+        if author := policy.who_opted_out(pull_request):
+            with self.store.write() as session:
+                owner = bot_controls.owner_of(pull_request.repo_id)
+                bot_controls.opt_out(session, owner, "bot", f"{author} asked at {pull_request.url}")
+
+    def move(self, state: str, *, after: float = 0, **values: Any) -> bool:
+        """False when someone else has moved it meanwhile. It is next due `after` so many seconds."""
+        with self.store.write() as session:
+            return self.move_in(session, state, after=after, **values)
+
+    def move_in(self, session: Session, state: str, *, after: float = 0, **values: Any) -> bool:
+        due = now() + timedelta(seconds=after)
+        if not proposals.move(session, self.proposal, [self.state], state, due_at=due, **values):
+            return False
+        if state != self.state:
+            audit.record(session, "bot", f"proposal.{state}", self.repo_id, values.get("url") or values.get("note"))
+            _MOVES.labels(state).inc()
+            facts = {"proposal": self.proposal.id, "model": self.repo_id, "state": state, "note": values.get("note")}
+            logger.info("Proposal moved", extra=facts)
+        self.state = State(state)
+        return True

@@ -1,0 +1,114 @@
+"""The Hub's listing of models, a page at a time, and what it alone rules out."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from chatplate.errors import InvalidInputError, UnavailableError
+from chatplate.hub.checkpoint import ADAPTER_CONFIG, TOKENIZER_CONFIG, Checkpoint, named_templates
+from chatplate.hub.client import hub_api, streamed
+from chatplate.hub.ids import is_hub_id
+
+PAGE_SIZE = 500
+_EXPAND = ("sha", "downloads", "private", "gated", "disabled", "pipeline_tag", "config", "gguf", "siblings")
+_TEXT_TASKS = (None, "text-generation", "text2text-generation", "conversational")
+_NOT_CAUSAL = ("Classification", "MaskedLM", "QuestionAnswering", "CTC", "MultipleChoice", "PreTraining")
+
+
+@dataclass(frozen=True)
+class Query:
+    author: str | None = None
+    search: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.author is not None and ("/" in self.author or not is_hub_id(self.author)):
+            raise InvalidInputError(f"{self.author[:100]!r} is not a Hub user or organisation. Give its name alone.")
+
+    @classmethod
+    def parse_all(cls, setting: str) -> list["Query"]:
+        """Such as `author:acme,search:instruct`, or `all`."""
+        queries = []
+        for part in filter(None, map(str.strip, setting.split(","))):
+            kind, _, value = map(str.strip, part.partition(":"))
+            if part.lower() != "all" and not (kind.lower() in ("author", "search") and value):
+                raise InvalidInputError(f"CHATPLATE_SCAN: {part!r} is not `author:NAME`, `search:WORDS` or `all`.")
+            queries.append(cls(**{kind.lower(): value}) if value else cls())
+        return queries
+
+    @property
+    def name(self) -> str:
+        return urlencode({key: value for key, value in vars(self).items() if value}) or "all"
+
+    def first_page(self) -> str:
+        asked = {key: value for key, value in vars(self).items() if value}
+        return urlencode(asked | {"sort": "downloads", "limit": PAGE_SIZE, "expand": _EXPAND}, doseq=True)
+
+
+class _Sibling(BaseModel):
+    rfilename: str
+
+
+class Listed(BaseModel):
+    """A field that the listing leaves out rules nothing out. `config` is its owner's, so it can hold anything."""
+
+    id: str
+    sha: str | None = None
+    downloads: int | None = None
+    private: Any = None
+    gated: Any = None
+    disabled: Any = None
+    pipeline_tag: Any = None
+    config: Any = None
+    gguf: Any = None
+    siblings: list[_Sibling] | None = None
+
+    def ruled_out_as(self) -> str | None:
+        templates = [
+            _dig(self.config, "tokenizer_config", "chat_template"),
+            _dig(self.config, "processor_config", "chat_template"),
+            _dig(self.config, "chat_template_jinja"),
+            _dig(self.gguf, "chat_template"),
+        ]
+        files = Checkpoint(self.id, frozenset(one.rfilename for one in self.siblings)) if self.siblings else None
+        if any(map(named_templates, templates)) or (files and files.template_files):
+            return "has_template"
+        if self.private or self.gated or self.disabled or not is_hub_id(self.id):
+            return "restricted"
+        is_other_task = self.pipeline_tag not in _TEXT_TASKS
+        return "unsupported" if is_other_task or cannot_run(self.config) or (files and lacks_files(files)) else None
+
+
+def cannot_run(config: object) -> bool:
+    """Only what is plain without transformers. The worker decides the rest."""
+    architectures = _dig(config, "architectures")
+    is_other_head = isinstance(architectures, list) and str(architectures[:1]).strip("[]'").endswith(_NOT_CAUSAL)
+    return is_other_head or bool(_dig(config, "quantization_config") or _dig(config, "is_encoder_decoder"))
+
+
+def lacks_files(checkpoint: Checkpoint) -> bool:
+    has_config = not checkpoint.files.isdisjoint({"config.json", ADAPTER_CONFIG})
+    has_tokenizer = checkpoint.has_tokenizer or TOKENIZER_CONFIG in checkpoint.files
+    return not (has_config and checkpoint.has_weights and has_tokenizer)
+
+
+def _dig(value: object, *keys: str) -> object:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+_PAGE = TypeAdapter(list[Listed])
+
+
+def read_page(query_string: str) -> tuple[list[Listed], str | None]:
+    """With the next page's query. `list_models` hides that, and so could not be resumed."""
+    # Only the query is taken from a link, so the token goes nowhere but to the Hub.
+    with hub_api("the list of models") as api, streamed(f"{api.endpoint}/api/models?{query_string}") as response:
+        response.read()
+    try:
+        page = _PAGE.validate_json(response.content)
+    except ValidationError as error:
+        raise UnavailableError("The Hub's answer is not a list of models. Check HF_ENDPOINT.") from error
+    return page, response.links.get("next", {}).get("url", "").partition("?")[2] or None

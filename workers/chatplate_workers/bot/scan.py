@@ -1,0 +1,138 @@
+"""Finds checkpoints with no template. The listing shortlists them, and the files at one commit decide."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from chatplate.errors import ChatplateError, ForbiddenError, RateLimitError, UnavailableError
+from chatplate.hub.cache import scratch_cache
+from chatplate.hub.checkpoint import open_on_hub
+from chatplate.hub.client import seconds_until_allowed
+from chatplate.services import bot_controls, scans
+from chatplate.services.registry import Registry
+from chatplate_workers.bot import listing, policy
+from chatplate_workers.bot.listing import Listed, Query
+
+MAX_TRIES = 6
+
+T = TypeVar("T")
+Ending = Literal["finished", "limit", "queue_full"]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Scan:
+    """It holds one page at a time, and saves its place after each."""
+
+    registry: Registry
+    query: Query
+    limit: int | None = None  # of jobs to queue
+    min_downloads: int = 0
+    dry_run: bool = False  # nothing is queued or remembered
+    on_queued: Callable[[Listed], None] = lambda _: None
+    on_progress: Callable[[str], None] = lambda _: None
+    on_step: Callable[[], None] = lambda: None  # a sign of life
+    outcomes: Counter[str] = field(default_factory=Counter)
+
+    def run(self, *, restart: bool = False) -> Ending:
+        name = self.query.name + (f"&downloads={self.min_downloads}" if self.min_downloads else "")
+        with self.registry.store.read() as session:
+            saved = scans.progress(session, name)
+        place = saved.next_url if saved and not restart else None
+        try:
+            page, place = self._read(place or self.query.first_page())
+        except ForbiddenError:  # the saved cursor has expired
+            page, place = self._read(self.query.first_page())
+        while True:
+            wanted = [one for one in page if (one.downloads or 0) >= self.min_downloads]
+            if ending := self._go_through(wanted):
+                return ending
+            place = place if len(wanted) == len(page) else None  # the most downloaded come first
+            if not self.dry_run:
+                with self.registry.store.write() as session:
+                    scans.save_progress(session, name, place)
+            self.on_progress(f"{self.outcomes.total():,} listed, {self.outcomes['queued']:,} queued")
+            if place is None:
+                return "finished"
+            page, place = self._read(place)
+
+    def _read(self, place: str) -> tuple[list[Listed], str | None]:
+        return self._patiently(lambda: listing.read_page(place))
+
+    def _go_through(self, page: list[Listed]) -> Ending | None:
+        ruled_out = [one.ruled_out_as() for one in page]
+        keys = [one.id.lower() for one, cause in zip(page, ruled_out, strict=True) if not cause]
+        with self.registry.store.read() as session:
+            settled = scans.settled(session, keys)
+        for one, cause in zip(page, ruled_out, strict=True):
+            if self.outcomes["queued"] == self.limit:
+                return "limit"
+            try:
+                outcome = cause or (
+                    "unchanged" if one.sha and (one.id.lower(), one.sha) in settled else self._look(one)
+                )
+            except RateLimitError:
+                return "queue_full"
+            self.outcomes[outcome] += 1
+            if outcome == "queued":
+                self.on_queued(one)
+        return None
+
+    def _look(self, one: Listed) -> str:
+        return self._patiently(lambda: look_at(self.registry, one.id, one.downloads, dry_run=self.dry_run))
+
+    def _patiently(self, step: Callable[[], T]) -> T:
+        tries, wait = 0, 0.0
+        while True:
+            if (wait := max(wait, seconds_until_allowed())) > 0:
+                self.on_progress(f"Waiting {wait:.0f} s for the Hub")
+            deadline = time.monotonic() + wait
+            self.on_step()
+            while (left := deadline - time.monotonic()) > 0:
+                time.sleep(min(left, 10))
+                self.on_step()
+            try:
+                return step()
+            except UnavailableError as error:
+                if (tries := tries + 1) == MAX_TRIES:
+                    raise UnavailableError(f"{error} The same command goes on from where this stopped.") from error
+                wait = 2 ** (tries - 1)
+
+
+def look_at(registry: Registry, hub_id: str, downloads: int | None = None, *, dry_run: bool = False) -> str:
+    """Queues the repository if its files call for that, and names the outcome. An outage raises."""
+    with registry.store.read() as session:
+        if bot_controls.opt_out_of(session, hub_id):
+            return "opted_out"
+    with scratch_cache() as cache:
+        checkpoint = None
+        try:
+            checkpoint = open_on_hub(hub_id, cache=cache)
+            with registry.store.read() as session:
+                key = checkpoint.name.lower()
+                if (key, checkpoint.revision) in scans.settled(session, [key]):
+                    return "unchanged"
+            if checkpoint.restricted:  # not remembered, since that can change with no commit
+                return "restricted"
+            if policy.has_template(checkpoint):
+                outcome = "has_template"
+            elif listing.lacks_files(checkpoint) or listing.cannot_run(checkpoint.settings("config.json")):
+                outcome = "unsupported"
+            else:
+                outcome = "queued"
+        except UnavailableError:
+            raise
+        except ChatplateError as error:
+            logger.info("A repository cannot be read", extra={"model": hub_id, "cause": str(error)})
+            outcome = "unreadable"
+    if checkpoint and not dry_run:
+        with registry.store.write() as session:
+            if outcome == "queued":
+                scans.queue_job(session, checkpoint, downloads or checkpoint.downloads)
+            else:
+                scans.note_read(session, checkpoint.name, checkpoint.revision)
+    return outcome
