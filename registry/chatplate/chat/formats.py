@@ -11,7 +11,8 @@ from chatplate.chat.template import Template
 # and `{round}` for the number of the exchange, counted from 1.
 Markers = tuple[str, str]
 
-_PLACEHOLDERS = {"{bos}": "bos_token", "{eos}": "eos_token", "{round}": "((loop.index + 1) // 2) | string"}
+_ROUND = "((loop.index + 1) / 2) | int | string"  # llama.cpp's Jinja has no `//`
+_PLACEHOLDERS = {"{bos}": "bos_token", "{eos}": "eos_token", "{round}": _ROUND}
 _ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
 
 # OpenAI-style servers pass content as a list of parts.
