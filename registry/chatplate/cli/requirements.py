@@ -11,6 +11,6 @@ _WORKER_MODULES = ("torch", "transformers", "llguidance", "accelerate", "peft", 
 def require_worker_extra(alternative: str = "") -> None:
     if missing := [name for name in _WORKER_MODULES if not find_spec(name)]:
         raise InvalidInputError(
-            f"Running models needs {missing[0]}. Install Chatplate with its worker extra, chatplate[worker] "
+            f"Running models needs {missing[0]}. Install Chatplate with its worker extra "
             f"(in a checkout: pip install '.[worker]'){alternative}."
         )

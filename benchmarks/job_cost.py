@@ -1,0 +1,64 @@
+"""What one verification costs: bytes downloaded, forward passes, tokens, CPU time and memory.
+
+OMP_NUM_THREADS=1 HF_HUB_CACHE=$(mktemp -d) python -m benchmarks.job_cost MODEL
+
+It does what a job does: a new process downloads the checkpoint and its parent, infers a template and runs the tool
+trial. The counts do not depend on the device, so they can size one that is not here.
+"""
+
+import resource
+import sys
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from huggingface_hub.constants import HF_HUB_CACHE
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from transformers import PreTrainedModel
+
+from chatplate.hub.checkpoint import open_on_hub
+from chatplate_workers.verify import pipeline
+from chatplate_workers.verify.clues import Options
+
+
+def meter_passes() -> dict[str, Counter]:
+    """By repository. Tokens include padding, which costs as much."""
+    meters: dict[str, Counter] = defaultdict(Counter)
+
+    def meter(module):
+        if isinstance(module, PreTrainedModel) and module.base_model is module:
+            return meters[Path(module.name_or_path).parents[1].name]
+        return None
+
+    def before(module, _inputs):
+        if (counts := meter(module)) is not None:
+            counts["seconds"] -= time.process_time()
+
+    def after(module, _inputs, output):
+        if (counts := meter(module)) is not None:
+            counts.update(seconds=time.process_time(), passes=1, tokens=output[0].shape[:2].numel())
+
+    register_module_forward_pre_hook(before)
+    register_module_forward_hook(after)
+    return meters
+
+
+def main(model: str) -> None:
+    cache = Path(HF_HUB_CACHE)
+    if any(cache.glob("models--*")):
+        sys.exit("Set HF_HUB_CACHE to an empty folder, so that the downloads can be counted.")
+    meters = meter_passes()
+    report = pipeline.infer(open_on_hub(model), Options(), ignore_template=True)
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    print(f"{model}: {report.verdict} on {report.device}")
+    print(f"  {time.process_time():.0f} s of CPU in all, {usage.ru_maxrss / 2**20:.1f} GiB at the peak")
+    for folder in sorted(cache.glob("models--*")):
+        sizes, counts = [path.stat().st_size for path in folder.glob("blobs/*")], meters[folder.name]
+        print(
+            f"  {folder.name.removeprefix('models--')}: {sum(sizes) / 1e6:,.0f} MB in {len(sizes)} files, "
+            f"{counts['tokens']:,} tokens in {counts['passes']:,} passes, which took {counts['seconds']:.1f} s of CPU"
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
