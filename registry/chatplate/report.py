@@ -34,6 +34,31 @@ class CandidateResult(BaseModel):
     objection: str | None = None  # why it is ruled out; None when nothing speaks against it
 
 
+class ReadToken(BaseModel):
+    text: str
+    kind: Literal["message", "marker", "control"]  # a control token is a marker that was added to the vocabulary
+    surprise: float | None = None  # in nats; only for the markers between messages
+    expected: str | None = None  # the model's own first choice, where that is another token
+
+
+class Reading(BaseModel):
+    """One short conversation in a candidate's format, as the model read it."""
+
+    candidate: str
+    strength: float  # by the contest's measure
+    skipped_tokens: int = 0  # left off the start of a long opening
+    tokens: list[ReadToken]
+
+
+class Contest(BaseModel):
+    """The leading format and its closest rival. It illustrates the verdict, and has no part in reaching it."""
+
+    measure: Literal["score", "imprint", "share"]  # the field of the candidates that sets them apart
+    variants: list[str] = []  # the candidates that have the leader's own markers, and so are no rivals
+    leader: Reading
+    rival: Reading | None = None  # after a `mismatch`, the template under test
+
+
 class Sample(BaseModel):
     prompt: str
     reply: str
@@ -109,6 +134,7 @@ class Report(BaseModel):
     reasons: list[str]
     undetermined: list[str] = []
     candidates: list[CandidateResult] = []
+    contest: Contest | None = None
     samples: list[Sample] = []
     tool_trial: ToolTrial | None = None
     verifier_version: int

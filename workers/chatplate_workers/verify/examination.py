@@ -17,6 +17,7 @@ from chatplate_workers.tooldec.trial import run_trial
 from chatplate_workers.verify import candidates, explanation
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.clues import Clues, Options, Subject
+from chatplate_workers.verify.contest import read_contest
 from chatplate_workers.verify.fits import Fit
 from chatplate_workers.verify.generation import generate_under
 from chatplate_workers.verify.identify import Finding, identify
@@ -82,11 +83,13 @@ class Examination:
             *explanation.card(scorer.candidates, winner),
             *self._notes,
         ]
+        refuted = tested if outcome.verdict == Verdict.MISMATCH else None
         return {
             "verdict": outcome.verdict,
             "base_model": self._compared_with,
             "reasons": reasons,
             "candidates": scorer.results(fit.candidate if fit else winner),
+            "contest": read_contest(scorer, finding, fit or finding.winner, refuted),
             "samples": finding.generation.samples if finding.generation else [],
             **(self._verified(scorer, finding, fit) if fit else {}),
         }

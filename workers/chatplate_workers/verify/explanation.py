@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from chatplate.hub.lineage import Parent
 from chatplate_workers.verify.candidates import Candidate
+from chatplate_workers.verify.contest import rivals_of
 from chatplate_workers.verify.fits import Fit
 from chatplate_workers.verify.identify import Finding
 from chatplate_workers.verify.marker_tokens import describe_marker_tokens
@@ -34,10 +35,8 @@ def weights(scorer: Scorer, finding: Finding) -> Iterator[str]:
             )
         return
     winner, candidate = finding.winner, finding.winner.candidate
-    rivals = [fit for fit in scorer.screened if fit.candidate.markers[:2] != candidate.markers[:2]]
-    rivals = [next((full for full in scorer.measured if full.candidate is fit.candidate), fit) for fit in rivals]
     if finding.road == "markers":
-        yield from _markers(scorer, winner, rivals)
+        yield from _markers(scorer, winner, rivals_of(scorer, candidate))
     else:
         yield from _imprint(scorer, winner)
     yield f"After a complete reply it gives {candidate.stop.text} a probability of {_percent(winner.end_of_turn)}."
