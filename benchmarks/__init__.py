@@ -1,1 +1,10 @@
-"""Benchmarks. docs/verification.md has their current figures."""
+"""Benchmarks. `python -m benchmarks` times every feature, and docs/performance.md has the current figures."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+CACHE = user_cache_path("chatplate-benchmarks")
+DATA = Path(os.environ.get("CHATPLATE_TEST_DATA", "../shared/data"))
+SMOL, SMOL_CHAT, GPT2 = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2"

@@ -5,7 +5,7 @@ import random
 import re
 from dataclasses import dataclass
 
-from benchmarks.finetunes import DATA
+from benchmarks import DATA
 from chatplate.tools.schemas import Tool, parse_tools
 
 TYPES = {"dict": "object", "float": "number", "tuple": "array"}

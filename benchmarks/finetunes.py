@@ -4,23 +4,19 @@ python -m benchmarks.finetunes [NAME...]
 """
 
 import json
-import os
 import random
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from platformdirs import user_cache_path
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
+from benchmarks import CACHE, DATA, GPT2, SMOL, SMOL_CHAT
 from chatplate.chat.catalogue import formats
 from chatplate.chat.formats import ChatFormat
 
-CACHE = user_cache_path("chatplate-benchmarks")
-DATA = Path(os.environ.get("CHATPLATE_TEST_DATA", "../shared/data"))
-SMOL, SMOL_CHAT, GPT2 = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2"
 STEPS = 120
 
 MADE_UP = {

@@ -1,164 +1,180 @@
-"""Lookups under wrk on loopback, with 10,000 and with 1,000,000 checkpoints, beside two plain Flask routes.
+"""The rows for reading a registry: lookups, locks, lists, and moving it through a file."""
 
-python -m benchmarks.lookups [CHECKPOINTS...]     Set CHATPLATE_DATABASE_URL to an empty database for PostgreSQL.
-"""
+import json
+from functools import partial
 
-import os
-import re
-import subprocess
-import sys
-import tempfile
-import time
-from itertools import islice
-from pathlib import Path
-
-import httpx2
-import psutil
-from flask import Flask
-from sqlalchemy import func, insert, select
-
+from benchmarks import peers
+from benchmarks.stores import CHECKPOINTS_FOR_A_TEMPLATE, model_id
+from benchmarks.timing import Row
 from chatplate.chat.catalogue import find_template
-from chatplate.db.models import Job, Model, Revision, Verification, now
-from chatplate.report import Report
-from chatplate.services.publishing import publish_catalogue
-from chatplate.services.registry import Registry
-from chatplate.services.versions import TEMPLATES
-from tests.support.servers import free_port, wait_for
 
-SECONDS = 3
-HOT_MODELS = 100
+USUAL = 10_000
+STORES = 100, USUAL, 10 * USUAL
+MODELS, TEMPLATES = (1, 50, 500), tuple(size // CHECKPOINTS_FOR_A_TEMPLATE for size in STORES)
+MOVED = 100, 2000, 20_000
+HOT = "id(math.random(1, 100))"
 
 
-def model_id(number):
-    return f"owner-{number * 7919 % 9973}/model-{number}"
+def draw(bench, count, checkpoints=USUAL):
+    """Others at each call, so that few are in a cache."""
+    return [model_id(number) for number in bench.chooser.sample(range(1, checkpoints + 1), count)]
 
 
-# wrk's own spelling of the same ids. `cold` never asks for one twice within a run.
-PATHS = {
-    "hot": "'/api/v1/models/' .. id(math.random(1, HOT)) .. '/template'",
-    "cold": "'/api/v1/models/' .. id(math.random(1, COUNT)) .. '/template?unique=' .. math.random(1, 1e9)",
-    "list": "'/api/v1/models?page=' .. math.random(2, COUNT)",
-    "page": "'/models?page=' .. math.random(2, COUNT)",
-    "bare": "'/bare/' .. id(math.random(1, HOT))",
-    "orm": "'/orm/' .. id(math.random(1, HOT))",
-}
+def on_the_hub(bench, count):
+    """Each ships its template, which is the peer's best case."""
+    config = json.loads((bench.real_model / "tokenizer_config.json").read_bytes())
+    files = {"tokenizer_config.json": json.dumps(config | {"chat_template": find_template("chatml").source}).encode()}
+    return [bench.hub.add(files, model).id for model in draw(bench, count)]
 
 
-def fill(registry, count):
-    """Each checkpoint has a job and a verdict. The evidence is cut to what a lookup serves, to spare the disk."""
-    publish_catalogue(registry.store)
-    template, commit, made = find_template("chatml"), "c" * 40, {"created_at": now()}
-    evidence = Report(
-        model="", verdict="verified", template=template, stop_tokens=["<|im_end|>"], reasons=[], verifier_version=2
+def fetch_by_script(bench, count):
+    return bench.script(peers.fetch_listed, bench.inputs.file("\n".join(on_the_hub(bench, count))), bench.new_path())
+
+
+def fetch_in_python(bench, count):
+    bench.apart(peers.fetching, on_the_hub(bench, 1), bench.new_path())  # its first call imports more
+    return bench.apart(peers.fetching, on_the_hub(bench, count), bench.new_path())
+
+
+def one(fetch):
+    return lambda bench, _checkpoints: fetch(bench, 1)
+
+
+def look_up_locally(bench, checkpoints):
+    bench.service(checkpoints).client.lookup(model_id(1))  # a registry has checked the templates that it serves
+    return bench.chatplate("lookup", *draw(bench, 1, checkpoints), home=bench.home(checkpoints))
+
+
+def look_up_remotely(bench, checkpoints):
+    return bench.chatplate("lookup", *draw(bench, 1, checkpoints), CHATPLATE_URL=bench.service(checkpoints).url)
+
+
+def look_up_by_client(bench, checkpoints):
+    server = bench.service(checkpoints)  # its token takes it past the cache
+    return server.time(lambda: server.client.lookup(*draw(bench, 1, checkpoints)))
+
+
+def cold(checkpoints):
+    return f"id(math.random(1, {checkpoints}))"
+
+
+def look_up_hot(bench, checkpoints):
+    return bench.load(bench.service(checkpoints), f"'/api/v1/models/' .. {HOT} .. '/template'", 16)
+
+
+def look_up_cold(bench, checkpoints):
+    path = (
+        f"'/api/v1/models/' .. {cold(checkpoints)} .. '/template?unique={bench.chooser.random()}' .. math.random(1e9)"
     )
-    verdict = {
-        "subject": "inferred",
-        "verdict": "verified",
-        "verifier_version": 2,
-        "evidence": evidence.model_dump_json(),
-    }
-    job = {"ignore_template": False, "restricted": False, "state": "done", "due_at": now()}
-    with registry.store.write() as session:
-        verdict["template_version_id"] = TEMPLATES.get(session, "chatml").id
-        numbers = iter(range((session.scalar(select(func.max(Model.id))) or 0) + 1, count + 1))
-        while batch := list(islice(numbers, 20_000)):
-            for table, row in (
-                (
-                    Model,
-                    lambda n: {"id": n, "key": model_id(n), "hub_id": model_id(n), "restricted": False, "head": commit},
-                ),
-                (Revision, lambda n: {"id": n, "checkpoint_id": n, "commit": commit}),
-                (Job, lambda n: {"id": f"{n:032}", "model": model_id(n), **job}),
-                (Verification, lambda n: {"id": n, "revision_id": n, "job_id": f"{n:032}", **verdict}),
-            ):
-                session.connection().execute(insert(table), [row(number) | made for number in batch])
+    return bench.load(bench.service(checkpoints), path, 1)
 
 
-def plain_app():
-    app, store, body = Flask(__name__), Registry().store, b"x" * int(os.environ["BODY_BYTES"])
-
-    @app.get("/bare/<owner>/<name>")
-    def bare(owner, name):
-        return body
-
-    @app.get("/orm/<owner>/<name>")
-    def orm(owner, name):
-        with store.read() as session:
-            return body if session.scalar(select(Model).filter_by(key=f"{owner}/{name}")) else b""
-
-    return app
+def plain(bench, checkpoints):
+    size = len(bench.service().get(f"/api/v1/models/{model_id(1)}/template").content)
+    return bench.plain_server("lookup_app", BODY_BYTES=str(size), CHATPLATE_HOME=str(bench.home(checkpoints)))
 
 
-def serve(target, processes=1, **environment):
-    """As `chatplate serve` starts it."""
-    port = free_port()
-    options = ["--interface=wsgi", "--factory", f"--port={port}", f"--workers={processes}", "--blocking-threads=4"]
-    command = [sys.executable, "-m", "granian", *options, "--log-level=error", target]
-    server = psutil.Popen(command, env=os.environ | environment)
-
-    def answers():
-        try:
-            return httpx2.get(f"http://127.0.0.1:{port}/healthz")
-        except httpx2.TransportError:
-            return None
-
-    wait_for(answers)
-    return server, f"http://127.0.0.1:{port}"
+def bare_route(bench, checkpoints):
+    return bench.load(plain(bench, checkpoints), f"'/bare/' .. {HOT}", 16)
 
 
-def wrk(url, kind, count, folder, connections):
-    script = folder / "paths.lua"
-    script.write_text(
-        f"COUNT, HOT = {count}, {HOT_MODELS}\n"
-        "function id(n) return string.format('owner-%d/model-%d', n * 7919 % 9973, n) end\n"
-        f"function request() return wrk.format('GET', {PATHS[kind]}) end\n"
-    )
-    command = ["wrk", "-t1", f"-c{connections}", f"-d{SECONDS}s", "--latency", "-s", script, url]
-    output = subprocess.check_output(command, text=True)
-    assert "Non-2xx" not in output, output
-    rate, median = (re.search(f"{label} +(.+)", output)[1].strip() for label in ("Requests/sec:", "50%"))
-    return f"{kind}: {float(rate):,.0f}/s, median {median}"
+def orm_route(bench, checkpoints):
+    return bench.load(plain(bench, checkpoints), f"'/orm/' .. {cold(checkpoints)}", 1)
 
 
-def time_to_show(registry):
-    """From a yank to the last answer that a server of two processes gives as before."""
-    server, url = serve("chatplate.web.app:create_app", processes=2)
-    path = f"{url}/api/v1/models/{model_id(1)}/template"
-    for _ in range(60):
-        httpx2.get(path)
-    with registry.store.write() as session:
-        TEMPLATES.set_yanked(session, "chatml@1", "benchmark", yanked=True)
-    started = stale = time.perf_counter()
-    with httpx2.Client(headers={"Connection": "close"}) as client:
-        while time.perf_counter() - started < 2:
-            stale = time.perf_counter() if client.get(path).status_code == 200 else stale
-    server.terminate()
-    print(f"a yank showed in both processes within {stale - started:.2f} s")
+def model_page(bench, checkpoints):
+    server = bench.service(checkpoints)
+    return server.time(lambda: server.get(f"/models/{draw(bench, 1, checkpoints)[0]}"))
 
 
-def main(counts, folder):
-    os.environ["CHATPLATE_HOME"] = str(folder)
-    registry = Registry()
-    for count in counts:
-        fill(registry, count)
-        server, url = serve("chatplate.web.app:create_app")
-        size = len(httpx2.get(f"{url}/api/v1/models/{model_id(1)}/template").content)
-        plain, plain_url = serve("benchmarks.lookups:plain_app", BODY_BYTES=str(size))
-        print(f"{count:,} checkpoints on {registry.store.engine.name}; an answer has {size:,} bytes")
-        for where, kind, connections in (
-            *((plain_url, "bare", 16), (plain_url, "orm", 16), (url, "hot", 16)),
-            *((url, "cold", 1), (url, "list", 1), (url, "page", 1)),
-        ):
-            print(f"  {wrk(where, kind, count, folder, connections)}", flush=True)
-        started, many = time.perf_counter(), [model_id(number) for number in range(1, count, count // 1000)][:1000]
-        httpx2.post(f"{url}/api/v1/lookup", json={"models": many}).raise_for_status()
-        print(f"  1,000 in one request: {time.perf_counter() - started:.2f} s")
-        print(f"  the web process: {max(child.memory_info().rss for child in server.children()) / 1e6:.0f} MB")
-        server.terminate()
-        plain.terminate()
-    time_to_show(registry)
+def look_up_many_by_rest(bench, count):
+    server = bench.service(USUAL)
+    return server.time(lambda: server.post("/api/v1/lookup", models=draw(bench, count)))
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main([int(text) for text in sys.argv[1:]] or [10_000, 1_000_000], Path(temporary))
+def look_up_many_by_client(bench, count):
+    server = bench.service(USUAL)
+    return server.time(lambda: server.client.lookup_many(draw(bench, count)))
+
+
+def lock(bench, count):
+    models = bench.inputs.file("\n".join(draw(bench, count)), ".txt")
+    return bench.chatplate("lock", models, CHATPLATE_URL=bench.service(USUAL).url)
+
+
+def random_page(path, bench, checkpoints, server=None):
+    server = server or bench.service(checkpoints)
+    return server.time(lambda: server.get(path, page=bench.chooser.randint(2, checkpoints)))
+
+
+def page_by_offset(bench, checkpoints):
+    return random_page("/api/v1/models", bench, checkpoints, plain(bench, checkpoints))
+
+
+def first_page(path, bench, checkpoints):
+    server = bench.service(checkpoints)
+    return server.time(lambda: server.get(path))
+
+
+def first_templates(path, bench, templates):
+    return first_page(path, bench, templates * CHECKPOINTS_FOR_A_TEMPLATE)
+
+
+def list_by_command(bench, templates):
+    return bench.chatplate("templates", "list", home=bench.home(templates * CHECKPOINTS_FOR_A_TEMPLATE))
+
+
+def list_by_client(bench, templates):
+    server = bench.service(templates * CHECKPOINTS_FOR_A_TEMPLATE)
+    return server.time(lambda: list(server.client.templates.latest()))
+
+
+def export(bench, checkpoints):
+    return bench.chatplate("export", bench.folder / f"{checkpoints}.jsonl.gz", home=bench.home(checkpoints))
+
+
+def dump(bench, checkpoints):
+    database = bench.home(checkpoints) / "store.sqlite"
+    return bench.script(peers.dump_database, database, bench.folder / f"{checkpoints}.sql.gz")
+
+
+def import_(bench, checkpoints):
+    if not (file := bench.folder / f"{checkpoints}.jsonl.gz").exists():
+        export(bench, checkpoints)
+    return bench.chatplate("import", file, home=bench.new_path())
+
+
+def restore(bench, checkpoints):
+    if not (file := bench.folder / f"{checkpoints}.sql.gz").exists():
+        dump(bench, checkpoints)
+    return bench.script(peers.restore_database, file, bench.new_path())
+
+
+def rows():
+    script, library = "a huggingface_hub script", "huggingface_hub"
+    for feature, interface, ours, *peer in (
+        ("lookup", "command, local store", look_up_locally, script, one(fetch_by_script)),
+        ("lookup", "command, server", look_up_remotely, script, one(fetch_by_script)),
+        ("lookup", "REST, repeated", look_up_hot, "a bare Flask route", bare_route),
+        ("lookup", "REST, first", look_up_cold, "a Flask route with one ORM query", orm_route),
+        ("lookup", "client", look_up_by_client, library, one(fetch_in_python)),
+        ("lookup", "page", model_page),
+        ("list models", "REST", partial(random_page, "/api/v1/models"), "a Flask route with OFFSET", page_by_offset),
+        ("list models", "page", partial(random_page, "/models")),
+        ("list pull requests", "REST", partial(first_page, "/api/v1/pull-requests")),
+        ("list pull requests", "page", partial(first_page, "/pull-requests")),
+        ("overview", "page", partial(first_page, "/")),
+    ):
+        yield Row(feature, interface, "checkpoints", STORES, ours, *peer)
+    yield Row("export", "command", "checkpoints", MOVED, export, "sqlite3's dump", dump)
+    yield Row("import", "command", "checkpoints", MOVED, import_, "sqlite3's restore", restore)
+    yield Row("bulk lookup", "REST", "models", MODELS, look_up_many_by_rest)
+    yield Row("bulk lookup", "client", "models", MODELS, look_up_many_by_client, library, fetch_in_python)
+    yield Row("lock", "command, server", "models", MODELS, lock, script, fetch_by_script)
+    for interface, ours in (
+        ("command", list_by_command),
+        ("REST", partial(first_templates, "/api/v1/templates")),
+        ("client", list_by_client),
+        ("page", partial(first_templates, "/templates")),
+    ):
+        yield Row("list templates", interface, "published", TEMPLATES, ours)

@@ -6,10 +6,12 @@ Both use one loaded model and the same rules to reach a verdict, and neither run
 """
 
 import sys
-import time
+from functools import partial
 
 import torch
 
+from benchmarks import SMOL_CHAT
+from benchmarks.timing import timed
 from chatplate.hub.checkpoint import open_checkpoint
 from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.runtime.model import LanguageModel
@@ -42,22 +44,26 @@ class Unpruned(Scorer):
         return measured
 
 
-def timed(model: LanguageModel, scorer_type: type[Scorer]) -> tuple[float, str]:
-    start = time.perf_counter()
+def load(model: object) -> LanguageModel:
+    return load_model(open_checkpoint(str(model)))
+
+
+def verdict_on(model: LanguageModel, *, plainly: bool) -> str:
+    model = OneAtATime(model.network, model.vocabulary) if plainly else model
     pool = candidates.distinct(candidates.from_catalogue(model.vocabulary))
-    finding = identify(scorer_type(model, pool, None), lambda *_: None, parents_compared=False)
-    name = finding.winner.candidate.name if finding.winner else ""
-    return time.perf_counter() - start, f"{finding.verdict} {name}".strip()
+    finding = identify((Unpruned if plainly else Scorer)(model, pool, None), lambda *_: None, parents_compared=False)
+    return f"{finding.verdict} {finding.winner.candidate.name if finding.winner else ''}".strip()
 
 
 def main() -> None:
-    for name in sys.argv[1:] or ["HuggingFaceTB/SmolLM2-135M-Instruct"]:
-        model = load_model(open_checkpoint(name))
-        ours, our_verdict = timed(model, Scorer)
-        plain, plain_verdict = timed(OneAtATime(model.network, model.vocabulary), Unpruned)
+    for name in sys.argv[1:] or [SMOL_CHAT]:
+        model = load(name)
+        (ours, our_verdict), (plain, plain_verdict) = (
+            timed(partial(verdict_on, model, plainly=plainly)) for plainly in (False, True)
+        )
         print(
-            f"{name} on {model.device}, {torch.get_num_threads()} threads: {ours:.1f} s ({our_verdict}) "
-            f"against {plain:.1f} s ({plain_verdict}): {plain / ours:.1f} times as fast"
+            f"{name} on {model.device}, {torch.get_num_threads()} threads: {ours.seconds:.1f} s ({our_verdict}) "
+            f"against {plain.seconds:.1f} s ({plain_verdict}): {plain.seconds / ours.seconds:.1f} times as fast"
         )
 
 

@@ -9,21 +9,15 @@ import time
 
 import torch
 import xgrammar
-from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import GenerationConfig
 from xgrammar.contrib.hf import LogitsProcessor
 
 from benchmarks import bfcl
 from benchmarks.llama_cpp import LlamaServer
-from benchmarks.tool_calls import MODEL, distinct_tools
-from chatplate.hub.checkpoint import open_checkpoint
-from chatplate_workers.runtime.loading import load_model
-from chatplate_workers.tooldec.decoder import ToolDecoder
+from benchmarks.tool_calls import BOUNDED, distinct_tools, load_decoder, requests_for, warmed
 from chatplate_workers.tooldec.guide import Request
-from chatplate_workers.tooldec.reply import Decoding
 from chatplate_workers.tooldec.schema_forms import closed
 
-MAX_NEW_TOKENS = 128
 SAMPLE = 16  # a peer answers this many of the 64 questions, and its time is scaled up
 
 
@@ -53,7 +47,9 @@ class Baseline:
             prompts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt"
         )
         eos = self.tokenizer.eos_token_id
-        config = GenerationConfig(do_sample=False, max_new_tokens=MAX_NEW_TOKENS, eos_token_id=eos, pad_token_id=eos)
+        config = GenerationConfig(
+            do_sample=False, max_new_tokens=BOUNDED.max_new_tokens, eos_token_id=eos, pad_token_id=eos
+        )
         output = self.model.network.generate(
             **inputs.to(self.model.device), generation_config=config, logits_processor=[LogitsProcessor(grammar)]
         )
@@ -85,20 +81,17 @@ def main():
     parser.add_argument("--llama-server", metavar="PROGRAM", help="the path of llama.cpp's llama-server")
     parser.add_argument("--batch-sizes", type=int, nargs="*", default=[1, 4, 16], help="to try for the baseline")
     arguments = parser.parse_args()
-    disable_progress_bars()
-    checkpoint = open_checkpoint(MODEL)
-    model = load_model(checkpoint)
-    decoder = ToolDecoder(model, checkpoint.shipped_template)
+    model, decoder = load_decoder()
     baseline = Baseline(model, decoder.guide)
     server = arguments.llama_server and LlamaServer(arguments.llama_server, model, decoder.guide, call_schema)
     print(f"{model.device}, {torch.get_num_threads()} threads, {model.network.dtype}")
 
     def ours(requests):
-        return decoder.complete(requests, Decoding(max_new_tokens=MAX_NEW_TOKENS))
+        return decoder.complete(requests, BOUNDED)
 
-    warm_up, *singles = [Request.asking(case.question, case.tools) for case in bfcl.load("simple_python")[:17]]
+    singles = requests_for(bfcl.load("simple_python")[1:17])
     for complete in (ours, baseline.complete, *([server.complete] if server else [])):
-        complete([warm_up])
+        warmed(complete)
     if "single" in arguments.parts:
         list(map(baseline.compile, singles))  # not timed, though ours is
         label, mine = f"{len(singles)} calls, one at a time, each with its own tool", timed(ours, singles, 1)

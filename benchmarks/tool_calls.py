@@ -13,8 +13,7 @@ from dataclasses import replace
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from jsonschema import validate
 
-from benchmarks import bfcl
-from benchmarks.finetunes import DATA
+from benchmarks import DATA, bfcl
 from chatplate.hub.checkpoint import open_checkpoint
 from chatplate.tools.schemas import parse_tools
 from chatplate_workers.runtime.loading import load_model
@@ -25,6 +24,23 @@ from tests.support.walks import random_walk
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FREE = Decoding(constrained=False, max_new_tokens=96)
+BOUNDED = Decoding(max_new_tokens=128)  # for the timings
+
+
+def load_decoder(name=MODEL):
+    disable_progress_bars()
+    checkpoint = open_checkpoint(str(name))
+    model = load_model(checkpoint)
+    return model, ToolDecoder(model, checkpoint.shipped_template)
+
+
+def requests_for(cases, **options):
+    return [Request.asking(case.question, case.tools, **options) for case in cases]
+
+
+def warmed(complete):
+    complete([Request.asking("What time is it?", parse_tools({"name": "clock"}))])
+    return complete
 
 
 def report(label, cases, completions):
@@ -37,8 +53,7 @@ def report(label, cases, completions):
 
 
 def run(decoder, label, cases, decoding=None, **options):
-    requests = [Request.asking(case.question, case.tools, **options) for case in cases]
-    report(label, cases, decoder.complete(requests, decoding or Decoding()))
+    report(label, cases, decoder.complete(requests_for(cases, **options), decoding or Decoding()))
 
 
 def accuracy(decoder):
@@ -71,7 +86,7 @@ def selection(decoder):
     guide.matcher(Request.asking("?", tools[:1]), "\n")
     for count in (10, 100, 1000):
         asked = [replace(case, tools=tools[:count]) for case in cases[:count][:: max(count // 20, 1)]]
-        requests = [Request.asking(case.question, case.tools) for case in asked]
+        requests = requests_for(asked)
         started = time.perf_counter()
         guide.matcher(requests[0], guide.prompt(requests[0])).compute_logit_bias()
         print(f"{count} tools: prompt and grammar in {(time.perf_counter() - started) * 1000:.0f} ms", flush=True)
@@ -101,9 +116,7 @@ def walks(decoder):
 
 
 if __name__ == "__main__":
-    disable_progress_bars()
-    checkpoint = open_checkpoint(MODEL)
-    loaded = ToolDecoder(load_model(checkpoint), checkpoint.shipped_template)
+    _, loaded = load_decoder()
     parts = {part.__name__: part for part in (accuracy, irrelevance, selection, walks)}
     for name in sys.argv[1:] or parts:
         parts[name](loaded)
