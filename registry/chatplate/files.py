@@ -2,10 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from chatplate.errors import InvalidInputError, summarize
 
@@ -52,11 +53,22 @@ def read_lines(path: Path, errors: str = "strict") -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
+def json_fault(error: ValueError | RecursionError) -> str:
+    """With the text at the fault, since Python's words for it do not show a comment, a fence or a last comma."""
+    if not isinstance(error, json.JSONDecodeError):
+        return summarize(error)
+    near = " ".join(error.doc[max(error.pos - 20, 0) : error.pos + 20].split())
+    return f"{error.msg.removesuffix(' at')} near {near!r}" if error.doc.strip() else "it is empty"
+
+
 def read_json(path: Path, label: str | None = None) -> Any:
     try:
         return json.loads(read_text(path, label))
     except (ValueError, RecursionError) as error:
-        raise InvalidInputError(f"{label or path} is not valid JSON: {error}. Mend it and try again.") from error
+        where = f", at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise InvalidInputError(
+            f"{label or path} is not valid JSON{where}: {json_fault(error)}. Mend it and try again."
+        ) from error
 
 
 def read_document(path: Path) -> Any:
@@ -69,6 +81,34 @@ def read_document(path: Path) -> Any:
         return load_yaml(read_text(path))
     except ValueError as error:
         raise InvalidInputError(f"{path} is not valid YAML: {summarize(error)}. Mend it and try again.") from error
+
+
+class Rows(NamedTuple):
+    unit: Literal["line", "row"]  # what the numbers count
+    texts: Iterator[tuple[int, str]]
+
+
+def read_rows(path: Path, is_row: Callable[[list[Any]], bool] = lambda _: False) -> Rows:
+    """JSON Lines, which stream, or one JSON list, whatever the file's name. Each row is left to be parsed alone.
+
+    `is_row` tells a list that is one row from a list of rows. Bytes that are not UTF-8 come as lone surrogates.
+    """
+    lines = read_lines(path, "surrogateescape")
+    if (first := next(lines, None)) is None:
+        raise InvalidInputError(f"{path} is empty. Put a row of JSON on each line.")
+    start = first[1].strip()
+    if not start.startswith(("{", "[")):
+        raise InvalidInputError(
+            f"{path} is not JSON in UTF-8: it starts with {start[:20]!r}. Save it so, with a row on each line."
+        )
+    with suppress(ValueError, RecursionError):
+        if start.startswith("{") or is_row(json.loads(start)):
+            return Rows("line", chain([first], lines))
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InvalidInputError(f"{path} is a JSON list of over {MAX_FILE_BYTES >> 20} MiB. Put a row on each line.")
+    if not (document := read_json(path)):
+        raise InvalidInputError(f"{path} is an empty list. Add its rows.")
+    return Rows("row", enumerate(map(json.dumps, [document] if is_row(document) else document), 1))
 
 
 def replace_files(files: Mapping[Path, bytes]) -> None:

@@ -38,6 +38,16 @@ class Lock(BaseModel):
             if fault := _fault(pin):
                 yield fault
 
+    def cache_notes(self) -> Iterator[str]:
+        """Where loading a model as it is listed would, with no network, give other weights than the pinned ones."""
+        from huggingface_hub import try_to_load_from_cache
+
+        for pin in self.models:
+            model, _, revision = pin.asked.partition("@")
+            cached = try_to_load_from_cache(model, "config.json", revision=revision or None)
+            if isinstance(cached, str) and (commit := Path(cached).parent.name) != pin.revision:
+                yield f"This machine's cache has {pin.asked} at {commit[:12]}. Load it with revision={pin.revision}."
+
 
 def _fault(pin: Pin) -> str | None:
     if pin.sha256 != (None if pin.template is None else sha256_of(pin.template)):
@@ -50,11 +60,16 @@ def _fault(pin: Pin) -> str | None:
     return None
 
 
+def without_address(text: str) -> str:
+    """People paste a model's page for its id."""
+    return text.removeprefix("https://huggingface.co/").removesuffix("/")
+
+
 def read_model_list(path: Path) -> list[str]:
     """One `owner/name[@revision]` a line. `#` starts a comment."""
     asked: dict[str, str] = {}
     for number, line in read_lines(path):
-        if entry := line.partition("#")[0].strip().removeprefix("https://huggingface.co/").removesuffix("/"):
+        if entry := without_address(line.partition("#")[0].strip()):
             model, _, revision = entry.partition("@")
             if not is_hub_id(model) or len(revision.split()) > 1 or len(entry) > 300:
                 raise InvalidInputError(f"{path}, line {number}: {entry[:80]!r} is not owner/name[@revision]. Mend it.")
@@ -67,7 +82,7 @@ def read_model_list(path: Path) -> list[str]:
 def obstacle(asked: str, lookup: Lookup) -> str | None:
     """Why a lookup cannot be relied on for what was asked."""
     if lookup.verdict is None:
-        return f"{asked} has no verdict. Queue a verification."
+        return f"{asked} has no verdict in the registry. Queue a verification with `chatplate jobs submit`."
     if lookup.moved_on and asked.partition("@")[2] in ("", "main"):
         return (
             f"{asked} has changed since it was verified. Verify it again, or ask for {lookup.model}@{lookup.revision}."
@@ -91,9 +106,9 @@ def read_lock(path: Path) -> Lock:
     try:
         return Lock.model_validate_json(read_text(path))
     except ValidationError as error:
-        raise InvalidInputError(
-            f"{path} is not a lock file ({error.errors()[0]['msg']}). Run `chatplate lock`."
-        ) from error
+        first = error.errors()[0]
+        cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        raise InvalidInputError(f"{path} is not a lock file ({cause}). Run `chatplate lock`.") from error
 
 
 def pinned(path: Path, model: str, revision: str | None) -> Pin:

@@ -23,6 +23,8 @@ for _tag, _pattern in {
 
 
 def load_yaml(text: str) -> Any:
+    if not text.strip():
+        raise ValueError("it is empty")
     room = MAX_VALUES
 
     def plain(value: Any) -> Any:

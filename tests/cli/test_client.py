@@ -4,11 +4,13 @@ import json
 import threading
 
 import pytest
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 from werkzeug.serving import make_server
 
 import chatplate as library
 from chatplate.chat.catalogue import find_template
+from chatplate.cli.references import resolve_tools
 from chatplate.services import tokens, verifications
 from chatplate.services.registry import Registry
 from chatplate.web.app import create_app
@@ -63,6 +65,7 @@ def test_a_tool_set_diff_fails_when_calls_break(served, tmp_path):
         chatplate("tools", "push", "set", file)
     result = chatplate("tools", "diff", "set@1")
     assert (result.exit_code, "f: removed" in result.stdout) == (1, True)
+    assert [[tool.name for tool in resolve_tools(name)] for name in ("set@1", "set")] == [["f"], ["g"]]
 
 
 def test_lookup_and_lock(served, tmp_path):
@@ -110,6 +113,19 @@ def test_attach_gives_a_tokenizer_the_template_of_its_own_commit(served, hub, tm
         library.attach(tokenizer)
     library.attach(tokenizer, lock=tmp_path / "models.lock")
     assert tokenizer.chat_template == CHATML.source
+
+
+def test_checking_a_lock_notes_a_cached_model_of_another_commit(hub, tmp_path):
+    repo = hub.add({"config.json": b"{}"})
+    record(Registry(), repo.id, commit=repo.head)
+    (models := tmp_path / "models.txt").write_text(f"https://huggingface.co/{repo.id}/")
+    chatplate("lock", models)
+    hf_hub_download(repo.id, "config.json")
+    assert chatplate("lock", models, "--check").stderr == ""
+    moved = repo.commit({"README.md": b"New"})
+    hf_hub_download(repo.id, "config.json")
+    result = chatplate("lock", models, "--check")
+    assert (result.exit_code, f"cache has {repo.id} at {moved[:12]}" in result.stderr) == (0, True)
 
 
 def test_tokens_are_listed_and_revoked(served):

@@ -96,6 +96,86 @@ def test_a_training_set_streams_and_its_bad_rows_are_listed(tmp_path):
     assert sorted(found) == [("data_row_fails", [3]), ("data_row_fails", [5]), ("data_text_lost", [4])]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\n".join(map(json.dumps, [CHAT, CHAT[:1]])),
+        json.dumps([{"messages": CHAT}, {"conversations": CHAT[:1]}], indent=2),
+        json.dumps([CHAT, CHAT[:1]]),
+    ],
+    ids=["lines", "a list of objects", "a list of lists"],
+)
+def test_a_training_set_is_lines_or_one_list(tmp_path, text):
+    (data := tmp_path / "train.jsonl").write_text(text)
+    rows = [json.loads(line) for line in chatplate("render", "chatml", data).stdout.splitlines()]
+    assert [(row["line"], "Hello" in row["prompt"]) for row in rows] == [(1, True), (2, False)]
+    [result] = checked("chatml", "--data", data.rename(tmp_path / "train.json"))
+    assert (codes(result), result["data_chats"]) == ([], 2)
+
+
+def test_render_tells_a_list_of_chats_from_a_list_of_messages(tmp_path):
+    (data := tmp_path / "train.json").write_text(json.dumps([{"messages": CHAT}, {"text": "Hi"}]))
+    first, second = map(json.loads, chatplate("render", "chatml", data).stdout.splitlines())
+    assert ("Grüß" in first["prompt"], "It has `text`, but no `messages`" in second["error"]) == (True, True)
+    assert "train.json, row 2:" in checked("chatml", "--data", data)[0]["findings"][0]["message"]
+
+
+def test_both_chats_of_a_preference_row_are_checked(tmp_path):
+    row = {"prompt": CHAT[:1], "chosen": CHAT[1:], "rejected": [{"role": "assistant", "content": None}]}
+    (data := tmp_path / "pairs.jsonl").write_text(json.dumps(row))
+    [result] = checked("chatml", "--data", data)
+    assert (codes(result), result["findings"][0]["rows"], result["data_chats"]) == (["data_text_lost"], [1], 2)
+
+
+def test_a_lost_tool_call_or_thought_is_found_wherever_the_template_puts_the_rest(tmp_path):
+    call = {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    reply = {"role": "assistant", "content": "Wait.", "reasoning_content": "Hmm.", "tool_calls": [call]}
+    (data := tmp_path / "train.jsonl").write_text(json.dumps({"messages": [CHAT[0], reply], "tools": [call]}))
+
+    def lost(each, end=""):
+        (file := tmp_path / "t.jinja").write_text("{% for m in messages | reverse %}" + each + "{% endfor %}" + end)
+        return [
+            one["message"].partition(": ")[2][:13]
+            for one in checked(file, "--data", data)[0]["findings"]
+            if one["rows"]
+        ]
+
+    assert lost("{{ m | tojson }}", "{{ tools }}") == []
+    assert lost("{{ m | tojson }}") == ["A tool's defi"]
+    assert lost("{{ m.content }}", "weather weather") == ["A tool call's", "A turn's reas"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("chat.json", b"", "it is empty"),
+        ("chat.json", b"```json\n[]\n```", "line 1: Expecting value near '```json"),
+        ("chat.json", b'[{"role": "user"},\n]', '"user"}, ]'),
+        ("chat.json", b'[{"from": "human", "value": "Hi"}]', "ShareGPT"),
+        ("chat.json", b'{"instruction": "Hi", "output": "Hello"}', "It has `instruction`, `output`, but no `messages`"),
+        ("train.jsonl", b"prompt,completion\nHi,Hello", "it starts with 'prompt,completion'"),
+        ("train.jsonl", json.dumps(CHAT).encode("utf-16"), "is not JSON in UTF-8"),
+    ],
+)
+def test_a_file_in_another_form_is_refused_with_the_cause(tmp_path, name, content, cause):
+    (file := tmp_path / name).write_bytes(content)
+    result = chatplate("render", "chatml", file)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert cause in result.stderr
+
+
+def test_a_doubtful_template_is_never_guessed(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.jinja").write_text("\n", "utf-8-sig")
+    assert "is empty" in chatplate("render", "empty.jinja", "chat.json").stderr
+    assert "Did you mean chatml@1?" in chatplate("render", "chat-ml", "chat.json").stderr
+    folder = folder.rename("alpaca")
+    assert "### Instruction" in chatplate("render", "alpaca", "chat.json", "--var", "eos_token=.").stdout
+    (folder / "chat_template.jinja").write_text(CHATML)
+    assert "Write ./alpaca or alpaca@1." in chatplate("render", "alpaca", "chat.json").stderr
+    assert "<|im_start|>" in chatplate("render", "./alpaca", "chat.json").stdout
+
+
 def test_check_reads_every_kind_of_target(folder, tmp_path, hub):
     edit_json(folder / "tokenizer_config.json", chat_template=NO_PROMPT)
     remote = hub.add({file.name: file.read_bytes() for file in folder.iterdir()}).id

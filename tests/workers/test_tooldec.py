@@ -170,6 +170,9 @@ def test_call_takes_a_batch_whose_rows_have_their_own_tools(tiny_chatml, tmp_pat
         [{"name": "g", "arguments": {"x": 7}}],
     ]
     assert "line 1: No tools are given" in chatplate("call", tiny_chatml, *options).stderr
+    batch.write_text(json.dumps(rows, indent=2))
+    cut_off = chatplate("call", tiny_chatml, "--tools", tools, *options, "--max-new-tokens", 2)
+    assert (cut_off.exit_code, "No valid call for question 2 (length)" in cut_off.stderr) == (1, True)
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 3}])

@@ -10,6 +10,7 @@ from chatplate.chat.template import Template
 # The text before and after a message. `{bos}` and `{eos}` stand for the tokenizer's own tokens,
 # and `{round}` for the number of the exchange, counted from 1.
 Markers = tuple[str, str]
+MARKER = re.compile(r"<[^<>\s{}]{1,60}>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]")  # what looks like a control token
 
 _ROUND = "((loop.index + 1) / 2) | int | string"  # llama.cpp's Jinja has no `//`
 _PLACEHOLDERS = {"{bos}": "bos_token", "{eos}": "eos_token", "{round}": _ROUND}

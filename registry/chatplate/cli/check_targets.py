@@ -29,6 +29,7 @@ class Fix(BaseModel):
 class TargetResult(CheckResult):
     target: str
     fix: Fix | None = None
+    data_chats: int | None = None  # how many of the training set's were tried
 
 
 def check_target(files: TemplateFiles, table: TokenTable | None, data: Path | None, *, fix: bool) -> list[TargetResult]:
@@ -48,7 +49,8 @@ def check_target(files: TemplateFiles, table: TokenTable | None, data: Path | No
     findings = results[0].findings
     findings += files.disagreements()
     if data and not any(finding.code in ("syntax_error", "template_limit") for finding in findings):
-        findings += check_data(files.templates, data, dict(table.special_tokens) if table else {})
+        in_data, results[0].data_chats = check_data(files.templates, data, dict(table.special_tokens) if table else {})
+        findings += in_data
     findings.sort(key=lambda finding: list(Severity).index(finding.severity))
     return results
 

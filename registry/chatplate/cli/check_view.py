@@ -26,6 +26,8 @@ def show(result: TargetResult, *, verbose: bool) -> None:
     for support, heading in (("yes", "Supports"), ("refused", "Refuses"), ("no", "Lacks")):
         if names := [name.replace("_", " ") for name, value in result.capabilities if value == support]:
             click.echo(f"  {heading:10}{', '.join(names)}")
+    if count := result.data_chats:
+        click.echo(f"  {'Data':10}{count:,} chat{'s' * (count > 1)} tried")
     click.echo()
 
 

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 @json_option
 def lookup(subject: str, as_json: bool) -> None:
     """Show a model's verified template and how to serve with it, or who uses a template."""
-    from chatplate.pinning import obstacle
+    from chatplate.pinning import obstacle, without_address
     from chatplate.schemas import is_sha256
 
     if is_sha256(subject):
         (echo_json if as_json else _show_hash)(connect().lookup_hash(subject))
         return
-    [found] = connect().lookup_many([subject.removeprefix("https://huggingface.co/")])
+    [found] = connect().lookup_many([subject := without_address(subject)])
     (echo_json if as_json else _show_model)(found)
     if problem := obstacle(subject, found):
         click.echo(printable(problem), err=True)
@@ -81,6 +81,8 @@ def lock(models: Path, output: Path | None, check: bool, as_json: bool) -> None:
     if check:
         made = pinning.read_lock(path)
         problems = list(made.faults(asked))
+        for note in [] if problems else made.cache_notes():
+            click.echo(printable(f"Note: {note}"), err=True)
     else:
         found = list(zip(asked, connect().lookup_many(asked), strict=True))
         problems = list(filter(None, (pinning.obstacle(*pair) for pair in found)))
@@ -95,4 +97,4 @@ def lock(models: Path, output: Path | None, check: bool, as_json: bool) -> None:
     if as_json:
         echo_json(made)
     else:
-        click.echo(f"{path} pins {len(made.models):,} models" + ", and is sound" * check)
+        click.echo(f"{path} pins {len(made.models):,} model{'s' * (len(made.models) != 1)}" + ", as listed" * check)

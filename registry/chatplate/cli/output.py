@@ -7,19 +7,21 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, to stdout.")
 
 
 def printable(text: str) -> str:
     """Model output and checkpoints' text must not reach the terminal as escape sequences."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def echo_table(headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
     lines = [list(headings), *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for number, line in enumerate(lines):
-        click.secho(indent + "  ".join(map(str.ljust, line, widths)).rstrip(), dim=number == 0 or None)
+    heading, *body = (indent + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    click.echo("\n".join([click.style(heading, dim=True), *body]))
 
 
 def echo_paragraph(text: str, bullet: str) -> None:

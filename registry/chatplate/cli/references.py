@@ -1,12 +1,13 @@
 """What TEMPLATE, --tokenizer and --tools stand for on a command line."""
 
-import json
 import os
+from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from chatplate.chat.template import Template
-from chatplate.errors import NotFoundError
+from chatplate.errors import InvalidInputError, NotFoundError
 from chatplate.files import BOM, read_document
 from chatplate.hub.checkpoint import open_checkpoint
 from chatplate.hub.template_files import Copy, TemplateFiles, in_checkpoint, in_file
@@ -14,8 +15,10 @@ from chatplate.library import load_tokenizer
 
 if TYPE_CHECKING:
     from chatplate.chat.tokens import TokenTable
+    from chatplate.client import Client
     from chatplate.tools.schemas import Tool
 
+RowT = TypeVar("RowT")
 _FILE_SUFFIXES = (".jinja", ".j2", ".json", ".gguf")
 
 
@@ -23,24 +26,20 @@ def find_template_files(reference: str) -> TemplateFiles:
     """A file, NAME[@VERSION] in the registry or the catalogue, or a model that ships a template."""
     if named := _named_template(reference):
         return TemplateFiles(reference, [Copy(named.name, "default", named.source)])
-    if (files := _open(reference)).copies:
-        return files
-    raise NotFoundError(f"{reference} ships no template. Give a file or a template's name, or find one with `infer`.")
+    return _shipped(reference)
 
 
 def resolve_template(reference: str) -> Template:
+    """As `find_template_files`, for the one template that plain chats use."""
     if named := _named_template(reference):
         return named
-    templates = find_template_files(reference).templates
+    templates, path = _shipped(reference).templates, _path(reference)
     source = templates.get("default") or next(iter(templates.values()))
-    path = Path(os.path.expanduser(reference))
-    name = path.stem if os.path.isfile(path) else path.resolve().name
-    return Template(name=name, source=source.removeprefix(BOM))
+    return Template(name=path.stem if os.path.isfile(path) else path.resolve().name, source=source.removeprefix(BOM))
 
 
 def resolve_tokenizer(reference: str) -> "TokenTable":
-    path = Path(os.path.expanduser(reference))
-    if not os.path.isfile(path):
+    if not os.path.isfile(path := _path(reference)):
         return load_tokenizer(reference)
     return (path.name != "tokenizer.json" and in_file(path).load_tokenizer()) or load_tokenizer(str(path.parent))
 
@@ -49,58 +48,76 @@ def resolve_tools(reference: str) -> "list[Tool]":
     """A file, or NAME[@VERSION] in the registry."""
     from chatplate.tools.schemas import parse_tools
 
-    path = Path(os.path.expanduser(reference))
-    is_name = "/" not in reference and not os.path.exists(path)
-    stored = _published("tools", reference) if is_name else None
-    return parse_tools(json.loads(stored.source) if stored else read_document(path))
+    is_name = "/" not in reference and not os.path.exists(_path(reference))
+    published = _published(lambda client: client.tools.get(reference)) if is_name else None
+    return parse_tools(published.tools if published else read_document(_path(reference)))
 
 
-def _published(kind: str, reference: str) -> Template | None:
-    """From CHATPLATE_URL, or from this machine's store if it has one. These commands never create it."""
-    from chatplate.settings import load_settings
-
-    settings = load_settings()
-    try:
-        if settings.url:
-            from chatplate.client import Client
-
-            with Client() as client:
-                row = getattr(client, kind).get(reference)
-            return Template(
-                name=row.name, version=row.version, source=row.source if kind == "templates" else json.dumps(row.tools)
-            )
-        if settings.has_store():
-            from chatplate.services.registry import Registry
-            from chatplate.services.versions import SHELVES
-
-            with Registry().store.read() as session:
-                row = SHELVES[kind].get(session, reference)
-            return Template(name=row.name, version=row.version, source=row.source)
-    except NotFoundError as error:
-        if error.code == "yanked":  # the catalogue must not stand in for it
-            raise
-    return None
-
-
-def _open(reference: str) -> TemplateFiles:
-    path = Path(os.path.expanduser(reference))
-    if os.path.exists(path) and not os.path.isdir(path):
-        return in_file(path)
-    if os.path.isdir(path) or ("/" in reference and path.suffix.lower() not in _FILE_SUFFIXES):
-        return in_checkpoint(open_checkpoint(reference))
-    raise NotFoundError(
-        f"{reference!r} is neither a file nor a template's name. `chatplate templates list` has the names."
-    )
+def _path(reference: str) -> Path:
+    return Path(os.path.expanduser(reference))
 
 
 def _named_template(reference: str) -> Template | None:
-    path = os.path.expanduser(reference)
+    path = _path(reference)
     if "/" in reference or (os.path.exists(path) and not os.path.isdir(path)):
         return None
+    if published := _published(lambda client: client.templates.get(reference)):
+        named: Template | None = Template(name=published.name, version=published.version, source=published.source)
+    else:
+        named = _catalogued(reference)
+    if named and os.path.isdir(path) and in_checkpoint(open_checkpoint(reference)).copies:
+        raise InvalidInputError(
+            f"{reference} is both a folder with a template and a template's name. "
+            f"Write ./{reference} or {reference}@{named.version}."
+        )
+    return named
+
+
+def _published(read: "Callable[[Client], RowT]") -> RowT | None:
+    """From CHATPLATE_URL, or from this machine's store if it has one. These commands never create it."""
+    from chatplate.settings import load_settings
+
+    if not ((settings := load_settings()).url or settings.has_store()):
+        return None
+    from chatplate.client import Client
+
+    try:
+        with Client() as client:
+            return read(client)
+    except NotFoundError as error:
+        if error.code == "yanked":  # the catalogue must not stand in for it
+            raise
+        return None
+
+
+def _catalogued(reference: str) -> Template | None:
     from chatplate.chat.catalogue import find_template
 
-    if published := _published("templates", reference):
-        return published
     name, _, version = reference.lower().partition("@")
     template = find_template(name)
-    return template if template and version in ("", str(template.version)) else None
+    return template if template and version in ("", "latest", str(template.version)) else None
+
+
+def _shipped(reference: str) -> TemplateFiles:
+    path = _path(reference)
+    if os.path.exists(path) and not os.path.isdir(path):
+        files = in_file(path)
+    elif os.path.isdir(path) or ("/" in reference and path.suffix.lower() not in _FILE_SUFFIXES):
+        files = in_checkpoint(open_checkpoint(reference))
+    else:
+        raise NotFoundError(f"{reference!r} is neither a file nor a template's name. {_advice(reference)}")
+    if not files.copies:
+        raise NotFoundError(
+            f"{reference} ships no template. Give a file or a template's name, or find one with `infer`."
+        )
+    return files
+
+
+def _advice(reference: str) -> str:
+    from chatplate.chat.catalogue import formats
+
+    if reference.lower().endswith(_FILE_SUFFIXES):
+        return "Check the path."
+    alike = get_close_matches(reference.lower().partition("@")[0], formats(), n=1, cutoff=0.8)
+    guess = "".join(f"Did you mean {name}@{formats()[name].version}? " for name in alike)
+    return f"{guess}`chatplate templates list` has the names."

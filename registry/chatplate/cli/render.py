@@ -2,23 +2,15 @@
 
 import json
 import re
-import sys
-from collections.abc import Iterator
-from dataclasses import asdict
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from chatplate.cli.output import echo_table, json_option, printable
-from chatplate.errors import InvalidInputError, TemplateLimitError
-
-if TYPE_CHECKING:
-    from chatplate.chat.rendering import Chat
-    from chatplate.chat.sandbox import Output
-    from chatplate.chat.tokens import TokenTable
+from chatplate.cli.output import json_option
+from chatplate.errors import InvalidInputError
+from chatplate.files import read_document, read_json, read_rows
 
 _FILE = click.Path(path_type=Path)
 
@@ -66,14 +58,14 @@ def render(
 ) -> None:
     """Write a conversation as a prompt, exactly as transformers does.
 
-    TEMPLATE is a file, NAME[@VERSION] or a model. A .jsonl file gives one line of JSON for each row.
+    TEMPLATE is a file, NAME[@VERSION] or a model. A training set gives one line of JSON for each chat.
     Example: chatplate render ./my-checkpoint chat.json --add-generation-prompt
     """
-    from chatplate.chat.datasets import parse_chat, render_rows
+    from chatplate.chat.datasets import is_one_chat, parse_chat, render_rows
     from chatplate.chat.rendering import Chat, choose_template, render_chat
     from chatplate.chat.sandbox import check_compiles
+    from chatplate.cli import render_view
     from chatplate.cli.references import find_template_files, resolve_tokenizer
-    from chatplate.files import read_json
 
     files = find_template_files(template)
     table = resolve_tokenizer(tokenizer) if tokenizer else files.load_tokenizer()
@@ -84,28 +76,21 @@ def render(
         click.echo(f"Note: {' and '.join(sorted(unset))} not set. Give --tokenizer, or --var.", err=True)
     lists = _read_list(tools, "tools"), _read_list(documents, "documents")
     given = Chat([], *lists, add_generation_prompt, continue_final_message or False, variables, date)
-    if chat.suffix.lower() in (".jsonl", ".ndjson"):
+    is_lines = chat.suffix.lower() in (".jsonl", ".ndjson")
+    document = None if is_lines else read_json(chat)
+    if is_lines or (isinstance(document, list) and not is_one_chat(document)):
         for source in files.templates.values():
             check_compiles(source)
-        _stream(render_rows(files.templates, name, chat, given), table if tokens else None)
+        rows = render_rows(files.templates, name, read_rows(chat, is_one_chat).texts, given)
+        render_view.stream(((number, output) for number, _, output in rows), table if tokens else None)
         return
-    parsed = parse_chat(read_json(chat), given)
+    parsed = parse_chat(document, given)
     prompt = render_chat(choose_template(files.templates, name, has_tools=parsed.tools is not None), parsed)
-    if as_json:
-        shown = _row(prompt)
-        if tokens and table:
-            shown |= table.encode([prompt])[0] | {"tokens": list(map(asdict, table.tokens(prompt)))}
-        click.echo(json.dumps(shown, ensure_ascii=False))
-    elif tokens and table:
-        _show_tokens(table, prompt)
-    else:
-        click.echo(printable(prompt.text) if sys.stdout.isatty() else prompt.text.encode(), nl=False)
+    render_view.show(prompt, table if tokens else None, as_json=as_json)
 
 
 def _read_list(path: Path | None, key: str) -> list[dict[str, Any]] | None:
     """As it is written: any change would change the prompt."""
-    from chatplate.files import read_document
-
     if path is None:
         return None
     document = read_document(path)
@@ -113,39 +98,3 @@ def _read_list(path: Path | None, key: str) -> list[dict[str, Any]] | None:
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise InvalidInputError(f"{path} must hold a list of {key}, each an object.")
     return entries
-
-
-def _row(prompt: "Output") -> dict[str, Any]:
-    return {"prompt": prompt.text, "generation_spans": prompt.spans}
-
-
-def _stream(rows: Iterator[tuple[int, "Chat | None", "Output"]], table: "TokenTable | None") -> None:
-    from pydantic_core import to_json
-
-    failures = 0
-    while batch := [(number, output) for number, _, output in islice(_until_runaway(rows), 256)]:
-        encodings = table.encode([output for _, output in batch]) if table else [None] * len(batch)
-        lines = []
-        for (number, output), encoded in zip(batch, encodings, strict=True):
-            row = {"error": str(output.error)} if output.error else _row(output) | (encoded or {})
-            failures += bool(output.error)
-            lines.append(to_json({"line": number, **row}) + b"\n")
-        click.echo(b"".join(lines), nl=False)
-    if failures:
-        click.echo(f"Rows that failed: {failures:,}. Each has an `error` in place of a `prompt`.", err=True)
-        raise click.exceptions.Exit(1)
-
-
-def _until_runaway(rows: Iterator[tuple[int, Any, "Output"]]) -> Iterator[tuple[int, Any, "Output"]]:
-    for row in rows:
-        if isinstance(row[2].error, TemplateLimitError) and row[2].error.limit == "time":
-            raise TemplateLimitError(f"At line {row[0]}: {row[2].error}")
-        yield row
-
-
-def _show_tokens(table: "TokenTable", prompt: "Output") -> None:
-    rows = [
-        (position, token.id, "control" * token.control, "loss" * token.in_loss, repr(token.text))
-        for position, token in enumerate(table.tokens(prompt))
-    ]
-    echo_table(["AT", "ID", "KIND", "MASK", "TEXT"], rows)

@@ -98,7 +98,8 @@ def in_file(path: Path) -> TemplateFiles:
         return token_tables.from_checkpoint(open_folder(path.parent)) if is_in_checkpoint else None
 
     if path.suffix.lower() != ".json":
-        source = read_exactly(path)
+        if not (source := read_exactly(path)).removeprefix(BOM).strip():
+            raise InvalidInputError(f"{path} is empty. Give a file that holds a template.")
         # Only transformers, reading a checkpoint, would take a BOM for part of the template.
         return TemplateFiles(
             label, [Copy(path.name, "default", source if is_in_checkpoint else source.removeprefix(BOM), path)], beside

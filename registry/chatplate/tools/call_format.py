@@ -5,11 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from chatplate.chat.formats import MARKER, Markers
+
 NAME, ID, INDEX, ARGUMENTS = SLOTS = ("{{name}}", "{{id}}", "{{index}}", "{{arguments}}")
 SLOT = re.compile(f"({'|'.join(map(re.escape, SLOTS))})")
-MARKER = re.compile(r"<[^<>\s{}]+>|\[/?[A-Z_]{3,}\]")
-
-Markers = tuple[str, str]
 
 
 class Notation(BaseModel, frozen=True):
@@ -83,7 +82,7 @@ class CallFormat(BaseModel, frozen=True):
 
     def is_reasoning_after(self, prompt: str) -> bool:
         """Whether the prompt has opened the reasoning, so that the model starts inside it."""
-        return bool(self.reasoning) and prompt.rstrip().endswith(self.reasoning[0].strip() if self.reasoning else "")
+        return self.reasoning is not None and prompt.rstrip().endswith(self.reasoning[0].strip())
 
 
 # For a model whose template knows no tools. After a comma, a model that means to go on in prose would rather stop.

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from chatplate.chat.formats import MARKER, Markers
 from chatplate.chat.rendering import render
 from chatplate.chat.template import Message
 from chatplate.errors import InvalidInputError, TemplateError, TemplateLimitError
@@ -14,11 +15,9 @@ from chatplate.tools.call_format import (
     ARGUMENTS,
     ID,
     INDEX,
-    MARKER,
     NAME,
     SLOT,
     CallFormat,
-    Markers,
     Notation,
     Pairs,
     shared_end,

@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from chatplate.tools.call_format import ARGUMENTS, ID, INDEX, MARKER, NAME, SLOT, CallFormat, Pairs, units
+from chatplate.chat.formats import MARKER
+from chatplate.tools.call_format import ARGUMENTS, ID, INDEX, NAME, SLOT, CallFormat, Pairs, units
 from chatplate.tools.calls import Completion, ToolCall
 from chatplate.tools.notation import read_json_value, read_value, skip_blanks, unquote
 from chatplate.tools.schemas import Tool

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from chatplate.tools.call_format import ARGUMENTS, MARKER, NAME, SLOT, CallFormat, Notation
+from chatplate.chat.formats import MARKER
+from chatplate.tools.call_format import ARGUMENTS, NAME, SLOT, CallFormat, Notation
 from chatplate.tools.parse import KEY_PATTERN, SLOT_PATTERNS, loose_pattern, string_endings
 
 
@@ -15,13 +16,12 @@ def response_template(call_format: CallFormat, stop_tokens: Sequence[str] = ()) 
     fields: dict[str, Any] = {"tool_calls": _calls(call_format), "content": {"repeats": True, "join": ""}}
     if ignored := [*stops, *text_markers]:
         fields["content"]["close_pattern"] = "|".join(ignored)
+    anchor = call_format.header.rstrip()
     if call_format.reasoning:
         opener, closer = (marker.strip() for marker in call_format.reasoning)
+        anchor = anchor.removesuffix(opener)  # a prompt may open the reasoning itself
         fields["reasoning_content"] = {"open": opener, "close": closer}
         fields["content"]["close_pattern"] = "|".join([*ignored, re.escape(closer)])
-    anchor = call_format.header.rstrip()
-    if call_format.is_reasoning_after(anchor) and call_format.reasoning:
-        anchor = anchor.removesuffix(call_format.reasoning[0].strip())
     return {"defaults": {"role": "assistant"}, "start_anchor": anchor.strip() or "\n", "fields": fields}
 
 

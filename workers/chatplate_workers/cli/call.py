@@ -1,7 +1,7 @@
 """`chatplate call`."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,7 @@ from chatplate.errors import InvalidInputError
 from chatplate_workers.cli import common
 
 if TYPE_CHECKING:
-    from chatplate.tools.schemas import Tool
     from chatplate_workers.tooldec.decoder import ToolDecoder
-
-MAX_BATCH_LINES = 100_000
 
 
 @click.command()
@@ -58,11 +55,10 @@ def call(
         raise click.UsageError("Give either a QUESTION or --batch FILE.jsonl.")
     require_worker_extra()
     from chatplate.cli.references import resolve_tools
+    from chatplate_workers.cli.call_questions import checked, read_batch
 
     default_tools = resolve_tools(tools) if tools else None
-    asked = (
-        _read_batch(batch, default_tools, tool_choice) if batch else [_checked(question, default_tools, tool_choice)]
-    )
+    asked = read_batch(batch, default_tools, tool_choice) if batch else [checked(question, default_tools, tool_choice)]
     with common.progress_bar() as progress:
         decoder = _load(model, revision, template, progress)
         from chatplate_workers.tooldec.guide import Request
@@ -81,45 +77,12 @@ def call(
         printed = [completion.model_dump() for completion in completions]
         click.echo(json.dumps(printed if batch else printed[0], ensure_ascii=False, indent=2))
     wants_call = tool_choice not in ("auto", "none")
-    is_good = [call_view.show(one, wants_call=wants_call, as_json=as_json, in_batch=bool(batch)) for one in completions]
+    is_good = [
+        call_view.show(one, wants_call=wants_call, as_json=as_json, place=place if batch else None)
+        for place, one in enumerate(completions, 1)
+    ]
     if not all(is_good):
         raise click.exceptions.Exit(1)
-
-
-def _checked(question: object, tools: "Sequence[Tool] | None", choice: str) -> "tuple[str, Sequence[Tool]]":
-    """Bad input is refused before the model is loaded."""
-    from chatplate.chat.template import has_unstorable_characters
-    from chatplate.tools.schemas import choose_tools
-
-    if not isinstance(question, str) or not question.strip() or has_unstorable_characters(question):
-        raise InvalidInputError("The question is missing, or is not text. Give one.")
-    if tools is None:
-        raise InvalidInputError("No tools are given. Name a file with --tools.")
-    choose_tools(tools, choice)
-    return question, tools
-
-
-def _read_batch(path: Path, default: "Sequence[Tool] | None", choice: str) -> "list[tuple[str, Sequence[Tool]]]":
-    from chatplate.files import read_lines
-    from chatplate.tools.schemas import parse_tools
-
-    asked = []
-    for number, line in read_lines(path):
-        try:
-            if not isinstance(row := json.loads(line), dict):
-                raise InvalidInputError('Write each line as {"question": ..., "tools": [...]}.')
-            asked.append(
-                _checked(row.get("question"), parse_tools(row["tools"]) if row.get("tools") else default, choice)
-            )
-        except (ValueError, RecursionError) as error:
-            raise InvalidInputError(f"{path}, line {number}: it is not one line of JSON. Mend it.") from error
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{path}, line {number}: {error}") from error
-        if len(asked) > MAX_BATCH_LINES:
-            raise InvalidInputError(f"{path} has over {MAX_BATCH_LINES:,} questions. Split it.")
-    if not asked:
-        raise InvalidInputError(f"{path} is empty. Put a question on each line.")
-    return asked
 
 
 def _load(

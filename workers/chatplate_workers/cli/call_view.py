@@ -12,12 +12,12 @@ from chatplate.tools.calls import Completion, Step
 SHOWN_OVERRULINGS = 8
 
 
-def show(completion: Completion, *, wants_call: bool, as_json: bool, in_batch: bool) -> bool:
-    """Whether the result is a good one."""
+def show(completion: Completion, *, wants_call: bool, as_json: bool, place: int | None) -> bool:
+    """Whether the result is a good one. One that has a place in a batch takes a single line."""
     if not as_json:
         calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in completion.tool_calls]
         text = "\n".join(filter(None, [completion.content, *calls]))
-        click.echo(printable(" ".join(text.splitlines()) if in_batch else text))
+        click.echo(printable(" ".join(text.splitlines()) if place else text))
         if completion.steps:
             _explain(completion)
         if completion.unenforced:
@@ -25,7 +25,7 @@ def show(completion: Completion, *, wants_call: bool, as_json: bool, in_batch: b
     if completion.tool_calls or (not wants_call and completion.finish_reason == "stop"):
         return True
     cause = completion.error or {"length": "it ran out of tokens"}.get(completion.finish_reason, "it wrote text")
-    _note(f"No valid call ({completion.finish_reason}): {cause}.")
+    _note(f"No valid call{f' for question {place}' if place else ''} ({completion.finish_reason}): {cause}.")
     return False
 
 

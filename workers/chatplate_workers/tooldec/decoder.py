@@ -32,12 +32,15 @@ class _Prompted:
 class ToolDecoder:
     def __init__(self, model: LanguageModel, template: str, *, spares_memory: bool = False) -> None:
         self._model = model
-        self.context_length = model.context_length
         self.guide = Guide(model.vocabulary, template, model.eos_ids, model.size)
         self._weights_in_use = nullcontext if spares_memory else PackedWeights(model).in_use
         self._context = choose_context(model)
         self._guessing_rows = 0 if spares_memory or not isinstance(self._context, PackedContext) else GUESSING_ROWS
         self._rows, self._tokens = BATCH_LIMITS.get(model.device.type, BATCH_LIMITS["cpu"])
+
+    @property
+    def context_length(self) -> int:
+        return self._model.context_length
 
     @torch.inference_mode()
     def complete(
@@ -63,9 +66,9 @@ class ToolDecoder:
         ids = self._model.vocabulary.encode(text := self.guide.prompt(request))
         if len(ids) + REPLY_ROOM > self.context_length:
             ids = self._model.vocabulary.encode(text := self.guide.prompt(request, brief=True))
-        if len(ids) >= self._model.context_length:
+        if len(ids) >= self.context_length:
             raise InvalidInputError(
-                f"The prompt has {len(ids):,} tokens, and the model reads {self._model.context_length:,}. "
+                f"The prompt has {len(ids):,} tokens, and the model reads {self.context_length:,}. "
                 "Give fewer tools or a shorter question.",
                 code="prompt_too_long",
             )
@@ -99,7 +102,7 @@ class ToolDecoder:
     def _decode(self, batch: Sequence[_Prompted], decoding: Decoding) -> list[Completion]:
         matchers = [self.guide.matcher(one.request, one.text) if decoding.constrained else None for one in batch]
         replies = [
-            Reply(self.guide, one.ids, matcher, decoding, self._model.context_length)
+            Reply(self.guide, one.ids, matcher, decoding, self.context_length)
             for one, matcher in zip(batch, matchers, strict=True)
         ]
         rows = [reply for reply in replies if reply.needs_logits]

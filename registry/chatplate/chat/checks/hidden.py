@@ -7,8 +7,9 @@ from datetime import timedelta
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.prober import MARKER, NOW, Prober, at
+from chatplate.chat.checks.prober import NOW, Prober, at
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION, say
+from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
 
 ROUNDS = 4  # conditions that are joined by `and` show one at a time

@@ -22,7 +22,6 @@ from chatplate.errors import TemplateLimitError
 NOW = datetime(2026, 2, 3, 4, 5, 6)  # noqa: DTZ001
 MAX_EXAMPLE_CHARS = 4000
 TOTAL_SECONDS = 20  # for all the probes of one template; a vendor's takes under half a second
-MARKER = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]")
 STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 
 

@@ -6,8 +6,9 @@ from datetime import timedelta
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.prober import MARKER, NOW, Prober, at
+from chatplate.chat.checks.prober import NOW, Prober, at
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, THOUGHT
+from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
 
 _LATER = NOW + timedelta(days=433, hours=5, minutes=7, seconds=11)

@@ -7,8 +7,9 @@ from dataclasses import replace
 from chatplate.chat.catalogue import formats
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.prober import MARKER, Prober
+from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, RULE
+from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
 
 _PLAIN = {

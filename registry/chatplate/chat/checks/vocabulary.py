@@ -6,8 +6,9 @@ from difflib import get_close_matches
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.prober import MARKER, Prober
+from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
+from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
 
 _BARRED = re.compile(r"<[|\uff5c] ?[^<>\s|]{1,60} ?(?:[|\uff5c]?>|\|)|<[^<>\s]{1,60}[|\uff5c]>")
