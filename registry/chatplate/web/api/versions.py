@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from chatplate import schemas
 from chatplate.chat.checks.comparison import changed_prompts
-from chatplate.chat.template import source_diff
+from chatplate.chat.source_diff import source_diff
 from chatplate.db.models import TemplateVersion, ToolSetVersion, Version
 from chatplate.services import publishing
 from chatplate.services.facts import facts_of
