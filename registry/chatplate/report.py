@@ -45,6 +45,7 @@ class Reading(BaseModel):
     """One short conversation in a candidate's format, as the model read it."""
 
     candidate: str
+    origin: Origin
     strength: float  # by the contest's measure
     skipped_tokens: int = 0  # left off the start of a long opening
     tokens: list[ReadToken]

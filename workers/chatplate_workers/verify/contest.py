@@ -66,7 +66,13 @@ def _read(model: LanguageModel, candidate: Candidate, strength: float) -> Readin
     [prediction] = model.predict([Query(ids, [*header, *between])])
     start = max(len(opening) - MAX_OPENING_TOKENS, 0)
     tokens = [_token(model.vocabulary, layout, prediction, position) for position in range(start, len(ids))]
-    return Reading(candidate=candidate.name, strength=round(strength, 2), skipped_tokens=start, tokens=tokens)
+    return Reading(
+        candidate=candidate.name,
+        origin=candidate.origin,
+        strength=round(strength, 2),
+        skipped_tokens=start,
+        tokens=tokens,
+    )
 
 
 def _token(vocabulary: Vocabulary, layout: Layout, prediction: Prediction, position: int) -> ReadToken:
