@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from chatplate import render
@@ -93,6 +94,16 @@ def test_a_parents_template_is_taken_whole_but_only_if_it_still_fits(tuned, tiny
 def test_an_inherited_format_is_not_verified_after_tuning_in_another(tuned, tiny_chatml):
     found = report("infer", tuned(MADE_UP, tiny_chatml, replies_only=True), "--base", tiny_chatml)
     assert outcome(found) == ("inconclusive", None)
+
+
+def test_a_model_that_was_taught_a_stop_but_seldom_writes_it_is_no_base_model(tuned, tiny_base, tmp_path):
+    folder = shutil.copytree(tuned(formats()["chatml"], replies_only=True), tmp_path / "faint-stop")
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"][AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|im_end|>")] *= 0.5
+    save_file(weights, folder / "model.safetensors")
+    found = report("infer", folder, "--base", tiny_base)
+    assert outcome(found) == ("inconclusive", None)
+    assert "with '<|im_end|>', but seldom does" in found["reasons"][0]
 
 
 def test_weights_only_hides_the_card_and_the_lineage(tiny_chatml, tiny_base, tmp_path):

@@ -7,6 +7,7 @@ import torch
 from llguidance import LLMatcher
 
 from chatplate.tools.calls import Step
+from chatplate_workers.runtime.sampling import perturbed
 from chatplate_workers.tooldec.guide import Guide, advance
 
 MAX_GUESSES = 4  # in one pass, not counting the tokens that are forced after them
@@ -86,8 +87,7 @@ class Reply:
         allowed = allowed_tokens(self._matcher, scores) if self._matcher else None
         ranked = scores if allowed is None else scores.masked_fill(~allowed, -torch.inf)
         if temperature := self._decoding.temperature:
-            gumbel = -torch.empty(len(scores)).exponential_(generator=self._noise).log()
-            ranked = ranked / temperature + gumbel.to(scores.device)
+            ranked = perturbed(ranked, temperature, self._noise)
         token = int(ranked.argmax())
         if self._decoding.explain and allowed is not None:
             self._note(scores, allowed, token, forced=False)

@@ -69,11 +69,8 @@ class Clues:
 
 def gather_clues(checkpoint: Checkpoint, options: Options) -> Clues:
     card = Card() if options.weights_only else read_card(checkpoint)
-    parents = (
-        [given_parent(checkpoint, options.base)]
-        if options.base
-        else []
-        if options.weights_only
-        else find_parents(checkpoint, card)
-    )
+    if options.base:
+        parents = [given_parent(checkpoint, options.base)]
+    else:
+        parents = [] if options.weights_only else find_parents(checkpoint, card)
     return Clues(parents, read_claims(card.body, card.metadata.get("prompt_template")))

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from chatplate.chat.template import Message
 from chatplate.report import Sample
 from chatplate_workers.runtime.model import LanguageModel
+from chatplate_workers.runtime.sampling import perturbed
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.conversations import FREE_CHATS
@@ -39,12 +41,7 @@ def generate_under(model: LanguageModel, candidate: Candidate, *, may_sample: bo
         return [_fault(model.vocabulary, candidate, sample, stops) for sample in samples]
 
     if may_sample and _veto(faults(), chats):
-        noise = torch.Generator().manual_seed(0)
-
-        def sample(logits: torch.Tensor) -> torch.Tensor:
-            gumbel = -torch.empty(logits.shape).exponential_(generator=noise).log()
-            return logits / TEMPERATURE + gumbel.to(logits.device)
-
+        sample = partial(perturbed, temperature=TEMPERATURE, noise=torch.Generator().manual_seed(0))
         more_samples, more_endings = write_replies(model, candidate, FREE_CHATS * SAMPLES, sample)
         chats, samples, endings = chats + FREE_CHATS * SAMPLES, samples + more_samples, endings | more_endings
     found = faults()
