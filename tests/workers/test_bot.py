@@ -209,7 +209,7 @@ def test_a_new_card_needs_no_new_verification(auto, repo):
 
 
 def test_a_pull_request_that_arrives_during_the_checks_is_seen(hub, auto, repo):
-    hub.chaos = lambda route: route == "preupload" and repo.open_pull_request("Add chat template", author="other")
+    hub.chaos = lambda route: repo.open_pull_request("Add chat template") if route == "preupload" else None
     assert [deliver(auto).state for _ in range(2)] == ["approved", "skipped"]
     assert len(repo.pull_requests) == 1
 
