@@ -127,6 +127,14 @@ def test_both_chats_of_a_preference_row_are_checked(tmp_path):
     assert (codes(result), result["findings"][0]["rows"], result["data_chats"]) == (["data_text_lost"], [1], 2)
 
 
+def test_a_role_that_a_template_would_write_blindly_is_noted(tmp_path):
+    rows = [[{"role": role, "content": "Hi"}] for role in ("user", "gpt", "User", "narrator")]
+    (data := tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (file := tmp_path / "t.jinja").write_text(MASKED + "{{ 'narrator' if false }}")
+    findings = checked(file, "--data", data)[0]["findings"]
+    assert [one["rows"] for one in findings if one["code"] == "data_role_unusual"] == [[3], [2]]
+
+
 def test_a_lost_tool_call_or_thought_is_found_wherever_the_template_puts_the_rest(tmp_path):
     call = {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
     reply = {"role": "assistant", "content": "Wait.", "reasoning_content": "Hmm.", "tool_calls": [call]}

@@ -84,3 +84,16 @@ def test_only_a_whole_and_valid_call_is_returned_as_one(text, finished, reason):
 def test_a_pattern_that_backtracks_without_end_is_given_up():
     tool = Tool("f", "", {"properties": {"x": {"pattern": "^(a|aa)+$"}}})
     assert "took over" in tool.fault_in({"x": "a" * 90 + "b"})
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"parameters": {"city": {"type": "string"}}}, "under `properties`"),
+        ({"Parameters": {"properties": {"city": {"type": "string"}}}}, "under `parameters`"),
+        ({"args_schema": {"properties": {"city": {"type": "string"}}}}, "under `parameters`"),
+    ],
+)
+def test_arguments_in_another_place_are_not_taken_for_none(entry, cause):
+    with pytest.raises(InvalidInputError, match=cause):
+        parse_tools([{"name": "weather", **entry}])

@@ -11,6 +11,7 @@ from chatplate.chat.template import Template
 # and `{round}` for the number of the exchange, counted from 1.
 Markers = tuple[str, str]
 MARKER = re.compile(r"<[^<>\s{}]{1,60}>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]")  # what looks like a control token
+REASONING_MARKER = re.compile(r"think|thought|reason|channel", re.IGNORECASE)
 
 _ROUND = "((loop.index + 1) / 2) | int | string"  # llama.cpp's Jinja has no `//`
 _PLACEHOLDERS = {"{bos}": "bos_token", "{eos}": "eos_token", "{round}": _ROUND}

@@ -72,17 +72,15 @@ def _fault(call: ToolCall, tools: Sequence[Tool]) -> str | None:
 
 def loose_pattern(text: str) -> str:
     """A format's text as a pattern, in which blank space may vary. Its slots are left in place."""
-    pieces = [
-        r"\s*"
-        if unit.isspace()
-        else rf"\s*\{unit}\s*"
-        if unit in _JSON_PUNCTUATION
-        else unit
-        if SLOT.fullmatch(unit)
-        else re.escape(unit)
-        for unit in units(text)
-    ]
-    return re.sub(r"(?:\\s\*){2,}", r"\\s*", "".join(pieces))
+    return re.sub(r"(?:\\s\*){2,}", r"\\s*", "".join(map(_loose_unit, units(text))))
+
+
+def _loose_unit(unit: str) -> str:
+    if unit.isspace():
+        return r"\s*"
+    if unit in _JSON_PUNCTUATION:
+        return rf"\s*\{unit}\s*"
+    return unit if SLOT.fullmatch(unit) else re.escape(unit)
 
 
 @lru_cache(maxsize=256)

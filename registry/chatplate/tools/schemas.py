@@ -23,6 +23,7 @@ MAX_DEPTH = 64
 PATTERN_SECONDS = 1
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI, Anthropic, MCP
+_LIKE_A_SCHEMA_KEY = re.compile(r"param|arg|input|schema$|properties$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,10 @@ def _parse_tool(entry: object, where: str) -> Tool:
     if not isinstance(description, str):
         raise _invalid(f"{where}.description", "it must be a string")
     key = next((key for key in _SCHEMA_KEYS if entry.get(key)), None)
+    if entry.keys().isdisjoint(_SCHEMA_KEYS) and (
+        other := next(filter(_LIKE_A_SCHEMA_KEY.match, map(str, entry)), None)
+    ):
+        raise _invalid(f"{where}.{other[:40]}", "give the arguments as a JSON Schema under `parameters`")
     schema = entry[key] if key else {"type": "object", "properties": {}}
     _check_schema(schema, f"{where}.{key}")
     try:
@@ -127,6 +132,9 @@ def _parse_tool(entry: object, where: str) -> Tool:
 def _check_schema(schema: Any, where: str) -> None:
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise _invalid(where, 'it must be a JSON Schema with "type": "object"')
+    has_keyword = not schema.keys().isdisjoint(Draft202012Validator.VALIDATORS)
+    if not has_keyword and any(isinstance(value, dict) and "type" in value for value in schema.values()):
+        raise _invalid(where, "put the arguments under `properties`")  # as it stands, it would allow any object
     for reference in _references(schema, where):
         if not reference.startswith("#"):
             raise _invalid(where, f"$ref {reference!r} points outside the schema; move its target into $defs")

@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from chatplate.chat.formats import ChatFormat, split_turns
+from chatplate.chat.formats import REASONING_MARKER, ChatFormat, split_turns
 from chatplate_workers.runtime.model import LanguageModel, Query
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.conversations import PROBES
-from chatplate_workers.verify.fits import REASONING_OPENER
 
 CONVERSATIONS = PROBES[:3]
 MAX_MARKER_TOKENS = 32
@@ -95,7 +94,7 @@ def _marker_length(model: LanguageModel, written: list[int], probabilities: list
     for index, token in enumerate(written):
         text = model.vocabulary.decode([token])
         is_control = token in model.vocabulary.control_ids
-        if is_control and REASONING_OPENER.search(text):
+        if is_control and REASONING_MARKER.search(text):
             break
         if probabilities[index] < AGREED and has_word and count:
             break

@@ -4,20 +4,17 @@ The replies' own likelihood is never used: plain `User:` and `Assistant:` often 
 """
 
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from chatplate.chat.formats import REASONING_MARKER
 from chatplate.errors import TemplateError
 from chatplate_workers.runtime.model import LanguageModel, Prediction, Query, Sensor
 from chatplate_workers.verify import conversations, thresholds
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.layout import Layout, lay_out
-
-# A reasoning model opens its thoughts by itself. That is part of its reply, not a marker that we left out.
-REASONING_OPENER = re.compile(r"think|thought|reason|channel", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -180,7 +177,8 @@ def _fit(model: LanguageModel, candidate: Candidate, readings: list[_Reading]) -
     new_document = {*model.eos_ids, model.vocabulary.bos_id, first.layout.ids[0]}
     reply_starts = [range(header.stop, header.stop + 1) for header in headers]
     wanted = _wanted_instead(model, prompts, reply_starts)
-    if wanted and (wanted.strip().isalnum() or REASONING_OPENER.search(wanted)):  # a habit, such as "Sure"
+    # A habit such as "Sure", or the opening of its thoughts, is part of its reply, not a marker that we left out.
+    if wanted and (wanted.strip().isalnum() or REASONING_MARKER.search(wanted)):
         wanted = None
     return Fit(
         candidate,

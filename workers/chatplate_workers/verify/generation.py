@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from chatplate.chat.formats import REASONING_MARKER
 from chatplate.chat.template import Message
 from chatplate.report import Sample
 from chatplate_workers.runtime.model import LanguageModel
@@ -13,7 +14,6 @@ from chatplate_workers.runtime.sampling import perturbed
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.conversations import FREE_CHATS
-from chatplate_workers.verify.fits import REASONING_OPENER
 
 TEMPERATURE = 0.7
 SAMPLES = 5  # of each chat
@@ -69,7 +69,7 @@ def write_replies(
         return written[-1] in stop_ids or (stop.token_id is None and stop.text in vocabulary.decode(written))
 
     def is_done(row: int, written: list[int]) -> bool:
-        is_reasoning = REASONING_OPENER.search(vocabulary.control_text(prompts[row][-2:] + written[:2]))
+        is_reasoning = REASONING_MARKER.search(vocabulary.control_text(prompts[row][-2:] + written[:2]))
         return has_stopped(written) or (len(written) >= MAX_NEW_TOKENS and not is_reasoning)
 
     replies = model.generate(prompts, is_done, MAX_REASONING_TOKENS, steer)
@@ -90,7 +90,7 @@ def _fault(vocabulary: Vocabulary, candidate: Candidate, sample: Sample, stops: 
         return "the model went on to speak for the user"
     controls = vocabulary.control_ids.intersection(vocabulary.encode(candidate.shape.header + user_header))
     for marker in (reply_header, *(vocabulary.decode([token]) for token in sorted(controls))):
-        if len(marker) > 2 and marker in body and not REASONING_OPENER.search(marker):
+        if len(marker) > 2 and marker in body and not REASONING_MARKER.search(marker):
             return f"the marker {marker!r} leaked into a reply"
     if not sample.stopped:
         return "the model did not stop"

@@ -21,6 +21,9 @@ MAX_COMPARED_MESSAGES = 200
 MIN_COUNTED_CHARS = 2
 
 
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+_WARNINGS = ("data_reasoning_lost", "data_role_unusual")
+
 Fault = tuple[str, str]  # a code, and its cause
 _TOOL_LOST = ("data_text_lost", "A tool's definition, or a call to it, is missing from the prompt.")
 
@@ -29,11 +32,14 @@ def check_data(templates: dict[str, str], path: Path, variables: dict[str, Any])
     """One finding for each cause, with the numbers of its rows; and how many chats were tried."""
     rows = read_rows(path, is_one_chat)
     numbers: dict[Fault, list[int]] = defaultdict(list)
-    tried = runaways = 0
+    sources, tried, runaways = "".join(templates.values()), 0, 0
     for number, chat, output in render_rows(templates, None, rows.texts, Chat([], variables=variables)):
         tried += 1
-        failure = {("data_row_fails", str(output.error))}
-        for fault in failure if output.error or chat is None else _losses(chat, output.text):
+        if output.error or chat is None:
+            faults = {("data_row_fails", str(output.error))}
+        else:
+            faults = _losses(chat, output.text) | _unusual_roles(chat, sources)
+        for fault in faults:
             has_room = len(numbers) < MAX_CAUSES or fault in numbers
             numbers[fault if has_room else (fault[0], "Other causes.")].append(number)
         runaways += isinstance(output.error, TemplateLimitError) and output.error.limit == "time"
@@ -48,11 +54,21 @@ def _finding(code: str, cause: str, place: str, rows: list[int]) -> Finding:
     more = f" and {len(rows) - SHOWN_ROWS:,} more" if len(rows) > SHOWN_ROWS else ""
     return Finding(
         code=code,
-        severity=Severity.WARNING if code == "data_reasoning_lost" else Severity.ERROR,
+        severity=Severity.WARNING if code in _WARNINGS else Severity.ERROR,
         message=f"{place}{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:SHOWN_ROWS]))}{more}: {cause}",
         remedy="Mend or drop these rows, or use a template that writes them.",
         rows=rows,
     )
+
+
+def _unusual_roles(chat: Chat, source: str) -> set[Fault]:
+    """Many templates write any role into the prompt, so `User` or `gpt` would be trained with no error."""
+    roles = {_role(message) for message in chat.messages}.difference(USUAL_ROLES)
+    return {
+        ("data_role_unusual", f"The role {role!r} is none of the usual ones, and the template does not name it.")
+        for role in roles
+        if f"'{role}'" not in source and f'"{role}"' not in source
+    }
 
 
 def _losses(chat: Chat, prompt: str) -> set[Fault]:

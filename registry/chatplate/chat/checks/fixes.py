@@ -10,10 +10,10 @@ from typing import Any
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import CheckResult, Severity
+from chatplate.chat.checks.generation_prompt import missing_generation_prompt
 from chatplate.chat.checks.portability import with_plain_line_ends
 from chatplate.chat.checks.prober import TOTAL_SECONDS, LimitPassedError, Prober
 from chatplate.chat.checks.suite import check_template
-from chatplate.chat.checks.turns import missing_generation_prompt
 from chatplate.chat.checks.vocabulary import doubled_bos
 from chatplate.chat.rendering import Chat
 from chatplate.chat.tokens import TokenTable

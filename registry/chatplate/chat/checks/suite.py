@@ -3,6 +3,7 @@
 from chatplate.chat.checks import (
     characters,
     content_forms,
+    generation_prompt,
     hidden,
     portability,
     probes,
@@ -10,6 +11,7 @@ from chatplate.chat.checks import (
     training,
     turns,
     vocabulary,
+    whitespace,
 )
 from chatplate.chat.checks.findings import Capabilities, CheckResult, Finding, Severity, Support
 from chatplate.chat.checks.prober import LimitPassedError, Prober
@@ -19,13 +21,31 @@ from chatplate.errors import TemplateError, TemplateLimitError
 CHECKS_VERSION = 1  # stored results of an older version are made again
 
 _CHECKS = (
-    *(turns.check_texts, turns.check_system, turns.check_generation_prompt, turns.check_end_of_turn),
-    *(turns.check_whitespace, vocabulary.check_bos, vocabulary.check_control_tokens, vocabulary.check_stop),
-    *(content_forms.check_parts, content_forms.check_null_content, content_forms.check_empty_calls),
-    *(content_forms.check_escaping, tool_use.check_definitions, tool_use.check_calls, tool_use.check_results),
-    *(tool_use.check_arguments, training.check_loss_mask, training.check_prefix, training.check_prefill),
-    *(training.check_date, characters.check_characters, hidden.check_hidden_text, hidden.check_escapes),
-    *(portability.check_line_ends, portability.check_engines),
+    turns.check_texts,
+    turns.check_system,
+    generation_prompt.check_generation_prompt,
+    turns.check_end_of_turn,
+    whitespace.check_whitespace,
+    vocabulary.check_bos,
+    vocabulary.check_control_tokens,
+    vocabulary.check_stop,
+    content_forms.check_parts,
+    content_forms.check_null_content,
+    content_forms.check_empty_calls,
+    content_forms.check_escaping,
+    tool_use.check_definitions,
+    tool_use.check_calls,
+    tool_use.check_results,
+    tool_use.check_arguments,
+    training.check_loss_mask,
+    training.check_prefix,
+    training.check_prefill,
+    training.check_date,
+    characters.check_characters,
+    hidden.check_hidden_text,
+    hidden.check_escapes,
+    portability.check_line_ends,
+    portability.check_engines,
 )
 
 

@@ -15,29 +15,18 @@ _LATER = NOW + timedelta(days=433, hours=5, minutes=7, seconds=11)
 _GENERATION_TAG = r"\{%[-+]?\s*generation\b"
 
 
-def has_loss_mask(prober: Prober) -> bool:
-    return bool(prober.line_that_mentions([_GENERATION_TAG]))
-
-
 def check_loss_mask(prober: Prober) -> Iterator[Finding]:
-    if not has_loss_mask(prober):
+    if not (line := prober.line_that_mentions([_GENERATION_TAG])):
         return
-    for chat in (
-        probes.EXCHANGE,
-        probes.TWO_EXCHANGES,
-        probes.SYSTEM_EXCHANGE,
-        *[probes.ROUND_TRIP] * prober.renders_calls,
-    ):
+    chats = [probes.EXCHANGE, probes.TWO_EXCHANGES, probes.SYSTEM_EXCHANGE]
+    for chat in chats + [probes.ROUND_TRIP] * prober.renders_calls:
         if fault := _mask_fault(prober, chat):
             remedy = "Put each reply and its end-of-turn marker, and nothing else, in a generation block of the body."
-            line = prober.line_that_mentions([_GENERATION_TAG])
             yield prober.finding("assistant_mask_wrong", Severity.ERROR, fault, remedy, chat, line)
             return
     for chat, fault in _lesser_mask_faults(prober):
         remedy = "Start each generation block after the reply's header, and end it after the end-of-turn marker."
-        yield prober.finding(
-            "assistant_mask_wrong", Severity.WARNING, fault, remedy, chat, prober.line_that_mentions([_GENERATION_TAG])
-        )
+        yield prober.finding("assistant_mask_wrong", Severity.WARNING, fault, remedy, chat, line)
 
 
 def _lesser_mask_faults(prober: Prober) -> Iterator[tuple[Chat, str]]:

@@ -1,0 +1,74 @@
+"""Checks that a prompt ends as a reply opens."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from chatplate.chat.checks import probes
+from chatplate.chat.checks.findings import Finding, Severity
+from chatplate.chat.checks.prober import Prober
+from chatplate.chat.checks.probes import ANSWER, LAST_ANSWER, QUESTION
+from chatplate.chat.checks.turns import end_of_turn
+from chatplate.chat.formats import REASONING_MARKER
+from chatplate.chat.rendering import Chat
+
+
+def missing_generation_prompt(prober: Prober) -> str | None:
+    """What opens a reply in a finished chat, where a prompt stops short of it."""
+    prompt, header = prober.between(probes.PROMPT, QUESTION), prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER)
+    if prompt is None or header is None or prompt != prober.between(probes.NO_PROMPT, QUESTION):
+        return None
+    rest = header.removeprefix(prompt) if header.startswith(prompt) else header.removeprefix(prompt.strip())
+    return rest.rstrip(" ") if rest.strip() and rest != header.strip(" ") * bool(prompt.strip()) else None
+
+
+def check_generation_prompt(prober: Prober) -> Iterator[Finding]:
+    prompt, header = prober.between(probes.PROMPT, QUESTION), prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER)
+    if prompt is None or header is None:
+        return
+    line = prober.line_that_mentions(["add_generation_prompt"])
+    starts_reply = prompt.startswith(header) and prompt.removeprefix(header).strip()
+    if missing := missing_generation_prompt(prober):
+        message = f"add_generation_prompt adds nothing, though a reply opens with {missing!r}."
+        remedy = "Write that opening at the end, if add_generation_prompt is set."
+        yield prober.finding("generation_prompt_ignored", Severity.ERROR, message, remedy, probes.PROMPT, line)
+    elif prober.between(probes.NO_PROMPT, QUESTION) in (header, header.rstrip(" ")) and _opens_reply(prober, header):
+        message = "It opens a new reply even when add_generation_prompt is off, which spoils training text."
+        remedy = "Write the opening only if add_generation_prompt is set."
+        yield prober.finding("generation_prompt_ignored", Severity.WARNING, message, remedy, probes.EXCHANGE, line)
+    elif chat := _prompt_left_out(prober):
+        message = "add_generation_prompt adds nothing to this chat, though it does to a plain one."
+        remedy = "Write the opening of a reply whenever add_generation_prompt is set."
+        # After a result, some models are meant to go on in the same turn.
+        severity = Severity.WARNING if chat is probes.CALL_RESULT else Severity.ERROR
+        yield prober.finding("generation_prompt_ignored", severity, message, remedy, chat, line)
+    elif prompt not in (header, header.rstrip(" ")) and not (starts_reply or REASONING_MARKER.search(prompt + header)):
+        message = f"A prompt ends with {prompt!r}, but in a finished chat {header!r} precedes a reply."
+        remedy = "Make the two alike, so that the model is prompted as it was trained."
+        is_ignored = prompt == prober.between(probes.NO_PROMPT, QUESTION) and prompt.strip() != header.strip()
+        code = "generation_prompt_ignored" if is_ignored else "generation_prompt_mismatch"
+        yield prober.finding(code, Severity.WARNING, message, remedy, probes.PROMPT, line)
+
+
+def _opens_reply(prober: Prober, header: str) -> bool:
+    """Whether it follows a finished reply too. Then it is no mere close of the user's turn, such as [/INST]."""
+    opener = header.strip().rpartition("\n")[2]
+    after_reply = (prober.between(probes.EXCHANGE, ANSWER) or "").strip()
+    return bool(opener) and after_reply.endswith(opener) and opener not in end_of_turn(prober)
+
+
+def _prompt_left_out(prober: Prober) -> Chat | None:
+    """The first chat that gets no generation prompt, though a reply would need more than it ends with."""
+    if prober.text(probes.PROMPT) == prober.text(probes.NO_PROMPT):
+        return None
+    chats = [probes.SYSTEM, probes.SECOND_PROMPT, probes.TOOLS, *([probes.CALL_RESULT] if prober.renders_calls else [])]
+    without = prober.render([replace(chat, add_generation_prompt=False) for chat in chats])
+    for chat in [
+        chat for chat, output in zip(chats, without, strict=True) if output.text and output.text == prober.text(chat)
+    ]:
+        answered = replace(
+            chat, messages=[*chat.messages, probes.say("assistant", LAST_ANSWER)], add_generation_prompt=False
+        )
+        added = prober.text(probes.PROMPT).removeprefix(prober.text(probes.NO_PROMPT)).strip()
+        if prober.text(answered).startswith(prober.text(chat) + added) and added:
+            return chat
+    return None
