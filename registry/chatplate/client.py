@@ -2,6 +2,7 @@
 
 import getpass
 import re
+import ssl
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -47,6 +48,8 @@ class Client:
                 base_url=f"{(url or 'http://local').rstrip('/').removesuffix('/api/v1')}/api/v1",
                 headers={"Authorization": f"Bearer {token}"} if token and url else {},
                 timeout=TIMEOUT_SECONDS,
+                # Reading the trusted certificates takes 30 ms, and plain HTTP needs none.
+                verify=(url or "").lower().startswith("https") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
                 transport=None if url else _local_transport(),
             )
         except httpx2.InvalidURL as error:
@@ -197,13 +200,11 @@ def _failure(response: httpx2.Response) -> errors.ChatplateError:
 
 
 def _local_transport() -> httpx2.BaseTransport:
-    """The web app in this process. Whoever can open the store is its admin already."""
+    """The API in this process. Whoever can open the store is its admin already."""
     from chatplate.services.tokens import Caller
-    from chatplate.web.app import create_app
-    from chatplate.web.context import LOCAL_CALLER
+    from chatplate.web.api.app import local_api
 
-    app, name = create_app(), "user"
+    name = "user"
     with suppress(KeyError, OSError):  # a container's user may have no name
         name = getpass.getuser()
-    local = {LOCAL_CALLER: Caller(name, "admin")}
-    return httpx2.WSGITransport(lambda environ, start_response: app({**environ, **local}, start_response))
+    return httpx2.WSGITransport(local_api(Caller(name, "admin")))

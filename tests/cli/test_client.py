@@ -1,6 +1,8 @@
 """The client and the registry's commands, on the local store and against a running server."""
 
 import json
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -116,7 +118,7 @@ def test_attach_gives_a_tokenizer_the_template_of_its_own_commit(served, hub, tm
 
 
 def test_checking_a_lock_notes_a_cached_model_of_another_commit(hub, tmp_path):
-    repo = hub.add({"config.json": b"{}"})
+    repo = hub.add({"config.json": b"{}", "tokenizer.json": b"{}", "tokenizer_config.json": b"{}"})
     record(Registry(), repo.id, commit=repo.head)
     (models := tmp_path / "models.txt").write_text(f"https://huggingface.co/{repo.id}/")
     chatplate("lock", models)
@@ -132,3 +134,13 @@ def test_tokens_are_listed_and_revoked(served):
     chatplate("tokens", "create", "reader", "--scope", "read")
     made = json.loads(chatplate("tokens", "list", "--json").stdout)[-1]
     assert chatplate("tokens", "revoke", made["id"]).stdout == "Revoked: reader\n"
+
+
+def test_a_command_on_the_local_store_loads_only_its_own_routes():
+    Registry()
+    command = [sys.executable, "-X", "importtime", "-m", "chatplate", "templates", "show", "chatml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == CHATML.source
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "flask" in imported
+    assert imported.isdisjoint({"alembic", "celery", "chatplate.services.jobs", "chatplate.web.dashboard"})
