@@ -1,23 +1,210 @@
-from chatplate.report import Sample
-from chatplate.services.publishing import publish_template
-from tests.support.records import record
+"""What the pages say."""
 
-MARKUP = "<script>alert(1)</script>"
+import io
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from chatplate.chat.template import Template
+from chatplate.report import CandidateResult, Contest, Reading, ReadToken, Sample, ToolTrial, TrialCase
+from chatplate.services import verifications
+from chatplate.services.publishing import publish_template, publish_tools
+from chatplate.services.versions import TEMPLATES
+from tests.support.pages import Visitor, text_of
+from tests.support.records import COMMIT, in_mode, record
+
+pytestmark = pytest.mark.parametrize("registry", ["sqlite"], indirect=True)
+MARKUP = "\"'></textarea></pre><script>alert(1)</script><img src=x onerror=y style=z>"
+PAGE = "/models/owner/model"
+CHAT = json.dumps([{"role": "user", "content": "Hi"}])
+
+
+class Elements(HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.found = []
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.found.append((tag, dict(attributes)))
+
+
+def badge(client, query=""):
+    return re.search(r"<title>(.*)</title>", client.get(f"{PAGE}/badge.svg{query}").text)[1]
+
+
+def raw(visitor, version):
+    return visitor.get(f"/api/v1/templates/mine/versions/{version}/raw").data.decode()
 
 
 def test_empty_pages_say_what_to_do(client):
-    assert "chatplate infer" in client.get("/").text
-    assert "/api/v1/verifications" in client.get("/models").text
+    assert "chatplate worker --queue gpu" in client.get("/").text
+    assert "chatplate scan" in client.get("/models").text
     assert "chatplate tools push" in client.get("/tools").text
-    assert "dry-run" in client.get("/pull-requests").text
-    assert client.get("/models/no/such").status_code == 404
+    assert "CHATPLATE_BOT_MODE" in client.get("/pull-requests").text
+    unknown = client.get("/models/no/such")
+    assert (unknown.status_code, "chatplate infer no/such" in unknown.text) == (404, True)
+    assert client.get("/find?model=smol").location == "/models?q=smol"
 
 
-def test_templates_and_model_output_are_shown_as_text(client, registry):
-    publish_template(registry.store, "markup", MARKUP, "test")
-    record(registry, reasons=[MARKUP], samples=[Sample(prompt=MARKUP, reply=MARKUP, stopped=True)])
-    for path in ("/", "/models/owner/model", "/templates/markup"):
-        response = client.get(path)
-        assert "&lt;script&gt;alert(1)" in response.text
-        assert "<script" not in response.text
-        assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+def test_untrusted_text_stays_text_on_every_page(registry):
+    source = "{{ messages[0].content }}" + MARKUP
+    tools = [{"name": "f", "description": MARKUP, "parameters": {"properties": {MARKUP: {"enum": [MARKUP]}}}}]
+    for ending in ("", "!"):
+        publish_template(registry.store, "markup", source + ending, "test", author=MARKUP, message=MARKUP)
+        publish_tools(registry.store, "markup", [tools[0] | {"description": MARKUP + ending}], "test", message=MARKUP)
+    token = ReadToken(text=MARKUP, kind="marker", surprise=1, expected=MARKUP)
+    reading = Reading(candidate=MARKUP, origin="card", strength=-1, tokens=[token])
+    texts = dict.fromkeys(("question", "unconstrained", "constrained"), MARKUP)
+    job = record(
+        registry,
+        template=Template(name="card-1", source=source),
+        stop_tokens=[MARKUP],
+        reasons=[MARKUP, f"`{MARKUP}`"],
+        candidates=[CandidateResult(name=MARKUP, origin="card", score=-1, objection=MARKUP)],
+        contest=Contest(measure="score", leader=reading, rival=reading),
+        samples=[Sample(prompt=MARKUP, reply=MARKUP, stopped=True)],
+        tool_trial=ToolTrial(cases=[TrialCase(**texts, unconstrained_valid=False, constrained_valid=True)]),
+    )
+    admin = Visitor(registry, "admin")
+    admin.send("/pull-requests/opt-out", target="someone", reason=MARKUP)
+    paths = ["/", PAGE, "/pull-requests/1", "/pull-requests/opt-outs", f"/playground?verification={job.id}"]
+    for kind in ("templates", "tools"):
+        paths += [f"/{kind}?q=markup", f"/{kind}/markup", f"/{kind}/markup/compare", f"/publish/{kind}?based_on=markup"]
+    responses = [admin.get(path) for path in paths]
+    responses += [admin.get("/templates/markup", query_string={"version": MARKUP})]
+    responses += [
+        admin.send("/playground/result", source=one, messages=CHAT, variables=json.dumps({"text": MARKUP}))
+        for one in (source, "{{ raise_exception(text) }}")
+    ]
+    responses += [admin.send("/verifications/new", model=MARKUP), admin.get("/models", query_string={"q": MARKUP})]
+    for response in responses:
+        assert response.status_code < 500
+        assert "alert" in response.text.replace('role="alert"', ""), response.request.url
+        for tag, attributes in Elements(response.text).found:
+            assert tag != "style"
+            assert tag not in ("script", "img") or attributes["src"].startswith(("/static/", "/models/"))
+            assert not [name for name in attributes if name == "style" or name.startswith("on")]
+        policy = response.headers["Content-Security-Policy"]
+        assert all(part in policy for part in ("default-src 'none'", "form-action 'self'", "base-uri 'none'"))
+        assert "unsafe" not in policy
+
+
+def test_the_badge_says_verified_only_while_that_verdict_stands(client, registry):
+    assert badge(client) == "chat template: unknown"
+    record(registry, subject="shipped", ships="x")
+    assert badge(client) == "chat template: verified"
+    record(registry, subject="shipped", ships="x", verdict="mismatch", verifier_version=2)
+    assert badge(client) == "chat template: mismatch"
+    record(registry, ships="x", verifier_version=2)
+    assert badge(client) == "chat format: verified: chatml"
+    assert "ships is not the one that it was trained on" in client.get(PAGE).text
+    with registry.store.write() as session:
+        verifications.note_sighting(session, "Owner/Model", restricted=False, head="b" * 40)
+    assert badge(client) == "chat template: changed since tested"
+    assert "which has no verdict yet" in client.get(PAGE).text
+    assert badge(client, f"?revision={COMMIT}") == "chat format @ aaaaaaa: verified: chatml"
+    with registry.store.write() as session:
+        TEMPLATES.set_yanked(session, "chatml@1", "test", yanked=True)
+    assert badge(client, f"?revision={COMMIT}") == "chat template: unknown"
+    assert "No verdict stands" in client.get(PAGE).text
+
+
+def test_a_pull_request_s_link_shows_the_verdict_that_stands_at_its_commit(registry):
+    overruled = record(registry, reasons=["First."])
+    record(registry, verdict="inconclusive", reasons=["Second."], verifier_version=2)
+    record(registry, commit="b" * 40, reasons=["Third."])
+    visitor = Visitor(in_mode(registry, "dry-run", public_url="https://chatplate.example"))
+    assert "Second." in visitor.read(f"{PAGE}?revision={COMMIT}")
+    assert f"https://chatplate.example/api/v1/models/Owner/Model/template/raw?revision={'b' * 40}" in visitor.read(PAGE)
+    old = visitor.read(f"/verifications/{overruled.id}")
+    assert ("First." in old, "not the verdict that stands" in old, "vllm serve" in old) == (True, True, False)
+    assert "No verdict stands for this revision" in visitor.read(f"{PAGE}?revision=v9")
+
+
+def test_the_chart_shows_the_leader_its_rival_and_the_margin(client, registry):
+    scores = {"chatml": -0.1, "chatml-twin": -0.1, "alpaca": -3.1, "untested": None}
+    candidates = [CandidateResult(name=name, origin="catalogue", score=score) for name, score in scores.items()]
+    record(registry, candidates=candidates)
+    assert "90%" in client.get(PAGE).text  # a report from before contests were kept
+    leader, rival = (
+        Reading(candidate=one, origin="catalogue", strength=scores[one], tokens=[]) for one in ("chatml", "alpaca")
+    )
+    contest = Contest(measure="score", variants=["chatml-twin"], leader=leader, rival=rival)
+    record(registry, candidates=candidates, contest=contest)
+    page = client.get(PAGE).text
+    assert re.findall(r'class="label" title="(.*?)"', page) == ["chatml", "alpaca"]
+    assert "The markers of chatml are 20 times as likely as those of alpaca." in page
+
+
+def test_the_box_shows_a_known_answer_and_queues_the_rest(registry):
+    record(registry)
+    writer = Visitor(registry, "write")
+    assert writer.send("/find", model="owner/model").location == "/models/Owner/Model"
+    job = writer.send("/find", model="owner/model@v2").location
+    assert "No worker is alive" in writer.read(job)
+    writer.send(f"{job}/cancel")
+    assert "Cancelled" in writer.read(job)
+    assert "Waiting for a worker" in writer.read(writer.send(f"{job}/retry").location)
+    refused = writer.send("/verifications/new", model="owner/kept", template="no-such")
+    assert (refused.status_code, 'value="owner/kept"' in refused.text) == (404, True)
+
+
+def test_publishing_changes_no_line_end_unasked(registry):
+    writer = Visitor(registry, "write")
+
+    def publish(source, based_on="", **fields):
+        return writer.send(f"/publish/templates?based_on={based_on}", name="mine", source=source, **fields)
+
+    publish("a\r\nb\r\n")
+    publish("ignored", file=(io.BytesIO(b"a\r\nb\nc\r\n"), "chat.jinja"))
+    assert publish("a\r\nb\r\nc\r\n", "mine@2").location.endswith("version=2&published=same")
+    publish("a\r\nb\r\nnew\r\nc\r\n", "mine@2")
+    publish("a\r\nb\r\nc\r\n", "mine@2", plain_line_ends="on")
+    assert [raw(writer, one) for one in (1, 2, 3, 4)] == [
+        "a\nb\n",
+        "a\r\nb\nc\r\n",
+        "a\r\nb\nnew\r\nc\r\n",
+        "a\nb\nc\n",
+    ]
+
+
+def test_a_refused_version_keeps_what_was_typed(registry):
+    writer = Visitor(registry, "write")
+    for kind, source in (("templates", "kept\r\n{% if %}"), ("tools", '["kept",\r\n,]')):
+        response = writer.send(f"/publish/{kind}", name="mine", source=source)
+        assert (response.status_code, 'data-error-line="2"' in response.text) == (422, True)
+        assert "kept" in text_of(response)
+    for source in ('[{"name": "\\ud800"}]', '[{"name": "f", "description": "\\ud800"}]', "[" * 99_999, "", "7"):
+        assert writer.send("/publish/tools", name="mine", source=source).status_code == 422
+    assert writer.send("/publish/templates", name="mine", file=(io.BytesIO(b"\xff"), "a")).status_code == 422
+
+
+def test_the_playground_names_the_field_and_line_of_each_fault(registry):
+    visitor = Visitor(registry)
+
+    def faults(**fields):
+        response = visitor.send("/playground/result", **{"source": "{{ tools }}", "messages": CHAT} | fields)
+        assert response.status_code == 200
+        return re.findall(r'data-field="(\w+)" data-line="(\d*)"', response.text)
+
+    assert faults(tools='{"name": "f"}', variables='{"eos_token": ""}') == []
+    assert faults(messages="[\r\n{]", tools="7", variables="[]") == [
+        ("messages", "2"),
+        ("tools", ""),
+        ("variables", ""),
+    ]
+    assert faults(compare="on", other="\r\n\r\n{{ raise_exception('No.') }}") == [("other", "3")]
+    assert faults(messages="[]", compare="on") == faults(prefill="on", generation_prompt="on") == [("messages", "")]
+    assert faults(messages='[{"content": "\\ud800"}]')
+    assert faults(tools='{"name": "\\ud800"}')
+    assert faults(source="{{ 'x' * 200000 }}") == []
+    assert "Hi" in text_of(visitor.send("/playground", source="{{ messages[0].content }}", messages=CHAT))
+
+
+def test_the_playground_is_rate_limited(registry):
+    visitor = Visitor(in_mode(registry, "dry-run", rate_limit=2))
+    last = [visitor.send("/playground/result") for _ in range(3)][-1]
+    assert (last.status_code, "Retry-After" in last.headers) == (429, True)

@@ -1,45 +1,34 @@
 """The app factory."""
 
 from flask import Flask, Response, request
-from flask.json.provider import DefaultJSONProvider
 from werkzeug.middleware.proxy_fix import ProxyFix
 
-from chatplate.services.publishing import publish_catalogue
 from chatplate.services.registry import Registry
-from chatplate.web import context, health, problems
-from chatplate.web.api import admin, bot, models, proposals, reference, rendering, spec, verifications, versions
-from chatplate.web.dashboard.views import pages
-from chatplate.web.limits import Allowances
+from chatplate.web import health
+from chatplate.web.api import admin, bot, models, proposals, reference, rendering, verifications, versions
+from chatplate.web.api.app import MAX_REQUEST_BYTES as MAX_REQUEST_BYTES
+from chatplate.web.api.app import create_api
+from chatplate.web.dashboard import site
 from chatplate.web.lookup_cache import LookupCache
 
-MAX_REQUEST_BYTES = 4 * 2**20
 _SECURITY_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
 }
 
 
-class OrderedJson(DefaultJSONProvider):
-    sort_keys = False  # the order of a tool's keys changes prompts
-
-
 def create_app(registry: Registry | None = None) -> Flask:
-    app = Flask(__name__, template_folder="dashboard/templates", static_folder="dashboard/static")
-    app.json = OrderedJson(app)
-    app.config["MAX_CONTENT_LENGTH"] = MAX_REQUEST_BYTES
-    app.extensions["chatplate"] = registry = registry or Registry()
-    app.extensions["allowances"] = Allowances()
-    publish_catalogue(registry.store)
-
-    app.register_blueprint(pages)
+    registry = registry or Registry()
+    app = create_api(registry, modules=())
+    site.install(app)
     app.register_blueprint(health.routes)
     for module in (models, versions, rendering, verifications, proposals, bot, admin, reference):
         app.register_blueprint(module.routes, url_prefix="/api/v1")
-    app.before_request(spec.guard)
     app.after_request(_finish)
-    app.teardown_appcontext(context.close_session)
-    app.register_error_handler(Exception, problems.respond)
     behind_proxies = ProxyFix(app.wsgi_app, x_for=registry.settings.proxies, x_proto=registry.settings.proxies)
     app.wsgi_app = LookupCache(behind_proxies, registry.store)  # type: ignore[method-assign]
     return app

@@ -38,15 +38,19 @@ class Allowances:
                 self._buckets.popitem(last=False)
 
 
+def requests_per_minute() -> int:
+    return context.registry().settings.rate_limit * (TOKEN_FACTOR if context.signed_in() else 1)
+
+
 @contextmanager
 def rate_limited() -> Iterator[None]:
     """Also a decorator for a view."""
-    caller, per_minute = context.caller(), context.registry().settings.rate_limit
+    caller, per_minute = context.caller(), requests_per_minute()
     if caller and caller.token_id is None:
         yield
         return
     allowances: Allowances = current_app.extensions["allowances"]
-    key, per_minute = (caller.actor, per_minute * TOKEN_FACTOR) if caller else (_network(), per_minute)
+    key = caller.actor if caller else _network()
     allowances.spend(key, per_minute, 1)
     started = time.monotonic()
     try:

@@ -1,0 +1,71 @@
+"""Queries that only the dashboard's pages ask."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, func, select, true
+from sqlalchemy.orm import Session, defer
+
+from chatplate.db.models import Job, Model, Revision, Tag, Verification, Version
+from chatplate.services.jobs import ACTIVE
+from chatplate.services.paging import MAX_PAGE_SIZE, Cursor, Page, paged
+from chatplate.services.versions import Shelf
+
+MAX_TAGS = 30
+RECENT_JOBS = 10_000
+
+
+def _visible_jobs(signed_in: bool) -> ColumnElement[bool]:
+    """A job is public only once the Hub has said that its checkpoint is."""
+    return true() if signed_in else Job.restricted.is_(False)
+
+
+def active_job_counts(session: Session, *, signed_in: bool) -> dict[str, int]:
+    query = select(Job.state, func.count()).where(Job.state.in_(ACTIVE), _visible_jobs(signed_in))
+    return dict.fromkeys(ACTIVE, 0) | dict(session.execute(query.group_by(Job.state)).all())
+
+
+def active_job_for(session: Session, hub_id: str, *, signed_in: bool) -> Job | None:
+    is_for_it = func.lower(Job.model) == hub_id.lower()
+    return session.scalar(select(Job).where(Job.state.in_(ACTIVE), is_for_it, _visible_jobs(signed_in)).limit(1))
+
+
+def jobs_for(session: Session, hub_id: str, cursor: Cursor, *, signed_in: bool, state: str | None) -> Page[Job]:
+    """Under the id as it is given, in lower case, or as the Hub spells it. The cursor counts rows."""
+    spellings = [hub_id, hub_id.lower(), *session.scalars(select(Model.hub_id).filter_by(key=hub_id.lower()))]
+    query = select(Job).where(Job.model.in_(spellings), _visible_jobs(signed_in))
+    found = session.scalars(query.order_by(Job.created_at.desc()).limit(MAX_PAGE_SIZE))
+    rows = [job for job in found if state in (None, job.state)][cursor.row_id :]
+    return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
+
+
+def trials_with(session: Session, tool_set: Version, limit: int, *, signed_in: bool) -> Sequence[Job]:
+    """Among the latest jobs, since no index leads from a tool set to its jobs."""
+    recent = select(Job.id).order_by(Job.created_at.desc()).limit(RECENT_JOBS)
+    query = select(Job).where(Job.id.in_(recent), Job.tool_set_version_id == tool_set.id, _visible_jobs(signed_in))
+    return session.scalars(query.order_by(Job.created_at.desc()).limit(limit)).all()
+
+
+def verifications_of(session: Session, model: Model, cursor: Cursor) -> Page[Verification]:
+    """Newest first, and without their evidence."""
+    query = select(Verification).join(Revision).where(Revision.checkpoint_id == model.id)
+    return paged(session, query.options(defer(Verification.evidence)), cursor, Verification.id, descending=True)
+
+
+def tags_on(session: Session, shelf: Shelf[Any]) -> Sequence[str]:
+    query = select(Tag.tag).filter_by(kind=shelf.kind).distinct()
+    return session.scalars(query.order_by(Tag.tag).limit(MAX_TAGS)).all()
+
+
+@dataclass(frozen=True)
+class NarrowedShelf(Shelf[Any]):
+    """It lists only the names that have a version of this origin, with this tag."""
+
+    origin: str = ""
+    tag: str = ""
+
+    def _mentions(self, search: str) -> ColumnElement[bool]:
+        of_origin = self.versions.origin == self.origin if self.origin else true()
+        tagged = self.versions.tag_rows.any(tag=self.tag) if self.tag else true()
+        return super()._mentions(search) & of_origin & tagged

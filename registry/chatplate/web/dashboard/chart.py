@@ -1,0 +1,85 @@
+"""The candidates as bars, by the measure that set them apart."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from chatplate.report import CandidateResult, Contest, Report
+from chatplate.web.dashboard.wording import candidate_name, probability
+
+BARS = 7
+_SURPRISE_LEVELS = (0.7, 2.3, 4.6)  # nats: a probability of a half, a tenth and a hundredth
+_CAPTIONS = {
+    "score": "How likely the model finds each format's markers between a question and the reply. Nothing earlier in "
+    "the text gives them away.",
+    "imprint": "How strongly the change from the base model's weights lines up with each format's markers, as a "
+    "multiple of ordinary text.",
+    "share": "How much of the change from the base model's weights each format's markers explain, beside the one "
+    "that explains most.",
+}
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: str
+    length: float  # from 0 to 1
+    label: str
+    is_leader: bool
+
+
+@dataclass(frozen=True)
+class Chart:
+    caption: str
+    bars: Sequence[Bar]
+    margin: str | None
+
+
+def chart_of(report: Report) -> Chart | None:
+    contest = report.contest
+    measure = contest.measure if contest else _likely_measure(report.candidates)
+    values: dict[tuple[str, str], float] = {}
+    for candidate in report.candidates:
+        if (value := getattr(candidate, measure)) is not None:
+            values.setdefault((candidate.name, candidate.origin), value)
+    if not values:
+        return None
+    # The verdict says which leads, even where another is longer by this one measure.
+    readings = filter(None, (contest.leader, contest.rival)) if contest else ()
+    named: list[tuple[str, str]] = [(one.candidate, one.origin) for one in readings]
+    leader, *rival = [key for key in named if key in values] or list(values)[:1]
+    repeats = {name for name, _ in (leader, *rival)}.union(contest.variants if contest else ())
+    others = sorted((key for key in values if key[0] not in repeats), key=lambda key: -values[key])
+    kept = [leader, *sorted([*rival, *others][: BARS - 1], key=lambda key: -values[key])]
+    top = max(values[key] for key in kept)
+    bars = [Bar(candidate_name(*key), *_scaled(measure, values[key], top), key == leader) for key in kept]
+    return Chart(_CAPTIONS[measure], bars, _margin(contest) if contest else None)
+
+
+def _likely_measure(candidates: Sequence[CandidateResult]) -> str:
+    """For a report that does not say."""
+    return "share" if candidates and candidates[0].share is not None else "score"
+
+
+def _scaled(measure: str, value: float, top: float) -> tuple[float, str]:
+    if measure == "score":
+        return math.exp(value), probability(value)
+    length = max(value, 0) / top if top > 0 else 0
+    return length, f"{value:.1f}\N{MULTIPLICATION SIGN}" if measure == "imprint" else f"{length:.0%}"
+
+
+def _margin(contest: Contest) -> str | None:
+    if contest.rival is None:
+        return None
+    leader, rival = (candidate_name(one.candidate, one.origin) for one in (contest.leader, contest.rival))
+    ahead, behind = contest.leader.strength, contest.rival.strength
+    if ahead <= behind or (contest.measure != "score" and ahead <= 0):
+        return f"This measure does not put {leader} ahead of {rival}. See the other evidence."
+    if contest.measure != "score":
+        return f"By this measure, {rival} reaches {max(behind, 0) / ahead:.0%} of {leader}."
+    ratio = math.exp(min(ahead - behind, 20))
+    times = "over a million" if ratio > 1e6 else f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}"
+    return f"The markers of {leader} are {times} times as likely as those of {rival}."
+
+
+def surprise_level(nats: float) -> int:
+    return sum(nats > level for level in _SURPRISE_LEVELS)

@@ -1,0 +1,105 @@
+"""The list of checkpoints, and each one's verdict with its evidence."""
+
+import shlex
+
+from flask import Blueprint, Response, render_template
+from flask.typing import ResponseReturnValue
+
+from chatplate.db.models import Job, Model, Verification
+from chatplate.errors import NotFoundError
+from chatplate.hub.ids import is_hub_id
+from chatplate.report import Verdict
+from chatplate.services import browsing, jobs, lookups, proposals
+from chatplate.services.answers import answers
+from chatplate.web.context import registry, session, signed_in
+from chatplate.web.dashboard import inputs, references
+from chatplate.web.dashboard.chart import chart_of
+from chatplate.web.dashboard.wording import VERDICTS
+
+routes = Blueprint("checkpoints", __name__)
+
+
+@routes.get("/models")
+def index() -> str:
+    search, verdict = references.search_text(inputs.line("q")), inputs.choice("verdict", VERDICTS)
+    page = lookups.models(session(), inputs.cursor(), search, signed_in=signed_in(), verdict=verdict)
+    listed = lookups.histories(session(), [model.key for model in page.items], signed_in=signed_in())
+    rows = [(model, listed[model.key].standing(model.head)) for model in page.items]
+    return render_template("checkpoints.html", page=page, rows=rows, pasted=references.parse(search))
+
+
+@routes.get("/models/<path:hub_id>")
+def show(hub_id: str) -> ResponseReturnValue:
+    if not is_hub_id(hub_id):
+        raise NotFoundError("This is not the address of a checkpoint. Paste its id, as owner/name, on the home page.")
+    history, revision = lookups.histories(session(), [hub_id], signed_in=signed_in())[hub_id], inputs.line("revision")
+    if not history.rows:
+        return untested(hub_id, revision), 404
+    model = lookups.find_model(session(), hub_id, signed_in=signed_in())
+    if job_id := inputs.line("verification"):
+        row = next((row for row in history.rows if row.job_id == job_id), None)
+        if row is None:
+            raise NotFoundError(f"{model.hub_id} has no such verification. Its page lists those that it has.")
+    else:
+        row = history.at(revision)
+    return render_template(
+        "checkpoint.html" if row else "untested.html",
+        **(_evidence(history, row) if row else {}),
+        **_surroundings(model, history),
+        revision=revision,
+    )
+
+
+def untested(hub_id: str, revision: str | None) -> str:
+    job = browsing.active_job_for(session(), hub_id, signed_in=signed_in())
+    return render_template("untested.html", hub_id=hub_id, revision=revision, active_job=job)
+
+
+def _surroundings(model: Model, history: lookups.History) -> dict[str, object]:
+    page = browsing.verifications_of(session(), model, inputs.cursor())
+    commits = dict.fromkeys(one.revision.commit for one in page.items)
+    return {
+        "model": model,
+        "hub_id": model.hub_id,
+        "head_has_verdict": history.standing(model.head) is not None,
+        "history": page,
+        "by_commit": {commit: [one for one in page.items if one.revision.commit == commit] for commit in commits},
+        "standing_ids": {standing.id for standing in map(history.standing, commits) if standing},
+        "proposal": proposals.of_model(session(), model),
+        "active_job": browsing.active_job_for(session(), model.hub_id, signed_in=signed_in()),
+    }
+
+
+def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, object]:
+    shown, standing = session().get_one(Verification, row.id), history.standing(row.commit)
+    stands = standing is not None and standing.id == row.id
+    of_shipped = [one for one in history.rows if one.commit == row.commit and one.subject == "shipped"]
+    return {
+        "shown": shown,
+        "report": shown.report,
+        "chart": None if row.verdict == Verdict.NOT_CHAT else chart_of(shown.report),
+        "command": _command(shown),
+        "stands": stands,
+        "standing": standing,
+        "is_yanked": bool(row.yanked_at),
+        "shipped_test": max(of_shipped, key=lambda one: one.id, default=None),
+        "usage": answers(registry().store, session(), [row])[0].usage if stands else None,
+    }
+
+
+def _command(shown: Verification) -> str:
+    """The one that repeats this test."""
+    job, revision = session().get_one(Job, shown.job_id), shown.revision
+    words = ["chatplate", "infer" if shown.subject == "inferred" else "verify", revision.model.hub_id]
+    words += ["--revision", revision.commit]
+    words += ["--ignore-template"] if shown.subject == "inferred" and revision.shipped_sha256 else []
+    words += ["--template", job.template_version.reference] if job.template_version else []
+    return shlex.join([*words, *(["--base", job.base] if job.base else [])])
+
+
+@routes.get("/verifications/<job_id>/report.json")
+def report(job_id: str) -> Response:
+    """The API has it too, but does not know who is signed in."""
+    if not (verification := jobs.get(session(), job_id, signed_in=signed_in()).verification):
+        raise NotFoundError("This verification has no report yet. Its page shows how far it is.")
+    return Response(verification.report.model_dump_json(indent=2), mimetype="application/json")

@@ -1,0 +1,87 @@
+"""Proposals with exactly what they would send, and the controls of the bot."""
+
+from flask import Blueprint, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from chatplate.errors import InvalidInputError
+from chatplate.services import bot_controls, proposals, workers
+from chatplate.services.pull_request_text import TITLE, describe
+from chatplate.web.context import authorize, registry, session, signed_in
+from chatplate.web.dashboard import inputs, links, references, visitors
+from chatplate.web.dashboard.pages.home import proposal_counts
+from chatplate.web.dashboard.wording import PROPOSAL_STATES
+
+routes = Blueprint("pull_requests", __name__)
+
+
+@routes.get("/pull-requests")
+def index() -> str:
+    state, search = inputs.choice("state", PROPOSAL_STATES), references.search_text(inputs.line("q"))
+    return render_template(
+        "pull_requests.html",
+        page=proposals.newest(session(), inputs.cursor(), signed_in=signed_in(), state=state, search=search),
+        counts=proposal_counts(),
+        bot=bot_controls.status(session(), registry().settings),
+    )
+
+
+@routes.get("/pull-requests/<int:proposal_id>")
+def show(proposal_id: int) -> str:
+    proposal, settings = proposals.get(session(), proposal_id, signed_in=signed_in()), registry().settings
+    return render_template(
+        "pull_request.html",
+        proposal=proposal,
+        title=TITLE,
+        description=describe(proposal, settings),
+        bot=bot_controls.status(session(), settings),
+        opt_out=bot_controls.opt_out_of(session(), proposal.model.hub_id),
+        has_worker=any(worker.queue == "hub" for worker in workers.alive(session())),
+        is_approvable=proposal.state in proposals.APPROVABLE,
+        is_rejectable=proposal.state in proposals.REJECTABLE,
+    )
+
+
+@routes.post("/pull-requests/<int:proposal_id>/approve")
+@visitors.form("admin")
+def approve(proposal_id: int) -> ResponseReturnValue:
+    if (seen := request.form.get("seen", type=int)) is None:
+        raise InvalidInputError("This approval does not say what was shown. Approve it from the proposal's page.")
+    proposals.approve(registry(), proposal_id, authorize("admin").actor, seen=seen)
+    return links.see(url_for(".show", proposal_id=proposal_id))
+
+
+@routes.post("/pull-requests/<int:proposal_id>/reject")
+@visitors.form("admin")
+def reject(proposal_id: int) -> ResponseReturnValue:
+    proposals.reject(registry(), proposal_id, authorize("admin").actor)
+    return links.see(url_for(".show", proposal_id=proposal_id))
+
+
+@routes.post("/pull-requests/<any(pause, resume):action>")
+@visitors.form("admin")
+def set_paused(action: str) -> ResponseReturnValue:
+    with registry().store.write() as writing:
+        bot_controls.set_paused(writing, action == "pause", authorize("admin").actor)
+    return links.back_to(request.form.get("next") or url_for(".index"))
+
+
+@routes.get("/pull-requests/opt-outs")
+def opt_outs(error: str | None = None) -> str:
+    # A target may name a private repository.
+    page = bot_controls.opt_outs(session(), inputs.cursor()) if visitors.may("admin") else None
+    return render_template("opt_outs.html", page=page, error=error)
+
+
+@routes.post("/pull-requests/<any('opt-out', 'opt-in'):action>")
+@visitors.form("admin")
+def set_opted_out(action: str) -> ResponseReturnValue:
+    try:
+        target, actor = references.search_text(inputs.line("target")), authorize("admin").actor
+        with registry().store.write() as writing:
+            if action == "opt-out":
+                bot_controls.opt_out(writing, target, actor, inputs.line("reason") or None)
+            else:
+                bot_controls.opt_in(writing, target, actor)
+    except InvalidInputError as error:
+        return opt_outs(str(error)), error.http_status
+    return links.back_to(request.form.get("next") or url_for(".opt_outs"))

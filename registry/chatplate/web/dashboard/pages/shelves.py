@@ -1,0 +1,108 @@
+"""Templates and tool sets: their lists, each version, and the difference between two."""
+
+import json
+from typing import Any
+
+from flask import Blueprint, render_template
+
+from chatplate.chat.checks.comparison import changed_prompts
+from chatplate.db.models import Version
+from chatplate.errors import NotFoundError, TemplateLimitError
+from chatplate.services import browsing, lookups
+from chatplate.services.facts import facts_of
+from chatplate.services.paging import Cursor
+from chatplate.services.versions import SHELVES, Shelf
+from chatplate.tools.compatibility import compare_tools
+from chatplate.tools.schemas import parse_tools
+from chatplate.web.api.versions import KIND
+from chatplate.web.context import registry, session, signed_in
+from chatplate.web.dashboard import diffs, inputs
+from chatplate.web.limits import rate_limited
+
+ORIGINS = ("catalogue", "published", "imported", "parent", "card", "dictated")
+SHOWN_PROMPT_CHARS = 20_000
+SHOWN_CHARS = 200_000  # of all the prompts on one page
+LISTED_VERSIONS = 100
+
+routes = Blueprint("shelves", __name__)
+
+
+@routes.get(KIND)
+def index(kind: str) -> str:
+    shelf = SHELVES[kind]
+    narrowed = browsing.NarrowedShelf(
+        **vars(shelf), origin=inputs.choice("origin", ORIGINS) or "", tag=inputs.line("tag")
+    )
+    page = narrowed.latest(session(), inputs.cursor(), inputs.line("q"))
+    return render_template(
+        "shelf.html", shelf=shelf, page=page, origins=ORIGINS, tags=browsing.tags_on(session(), shelf)
+    )
+
+
+def _chosen(shelf: Shelf[Any], name: str, version: str) -> Version:
+    """By default the latest, even when every version is yanked."""
+    try:
+        row: Version = shelf.get(session(), f"{name}@{version or 'latest'}")
+    except NotFoundError as error:
+        if error.code != "yanked":
+            raise
+        row = shelf.history(session(), name, Cursor(limit=1)).items[0]
+    return row
+
+
+@routes.get(f"{KIND}/<name>")
+def show(kind: str, name: str) -> str:
+    shelf = SHELVES[kind]
+    row = _chosen(shelf, name, inputs.line("version"))
+    versions = shelf.history(session(), name, inputs.cursor("older"))
+    shared = {"shelf": shelf, "row": row, "latest": _chosen(shelf, name, ""), "versions": versions}
+    if kind == "tools":
+        trials = browsing.trials_with(session(), row, inputs.ROWS, signed_in=signed_in())
+        return render_template("tool_set.html", **shared, tools=parse_tools(json.loads(row.source)), trials=trials)
+    users = lookups.users_of(session(), row.sha256, inputs.cursor(), signed_in=signed_in())
+    return render_template("template.html", **shared, facts=facts_of(registry().store, row.source), users=users)
+
+
+@routes.get(f"{KIND}/<name>/compare")
+@rate_limited()
+def compare(kind: str, name: str) -> str:
+    shelf = SHELVES[kind]
+    new = _compared(shelf, name, inputs.line("new"))
+    old = _compared(shelf, name, inputs.line("old") or f"{new.name}@{max(new.version - 1, 1)}")
+    return render_template(
+        "compare.html",
+        shelf=shelf,
+        old=old,
+        new=new,
+        versions=shelf.history(session(), name, Cursor(limit=LISTED_VERSIONS)).items,
+        source_rows=diffs.rows(old.source, new.source, diffs.match_deadline(), as_prompts=False),
+        **(_tool_changes if kind == "tools" else _prompt_changes)(old.source, new.source),
+    )
+
+
+def _compared(shelf: Shelf[Any], name: str, asked: str) -> Version:
+    """A number is a version of this name, and anything else is NAME[@VERSION]."""
+    return _chosen(shelf, name, asked) if not asked or asked.isdecimal() else shelf.get(session(), asked)
+
+
+def _tool_changes(old: str, new: str) -> dict[str, Any]:
+    compatible, changes = compare_tools(parse_tools(json.loads(old)), parse_tools(json.loads(new)))
+    return {"compatible": compatible, "tool_changes": changes}
+
+
+def _prompt_changes(old: str, new: str) -> dict[str, Any]:
+    try:
+        changes, unchanged = changed_prompts(old, new)
+    except TemplateLimitError as error:
+        return {"prompt_error": str(error)}
+    deadline, room, shown = diffs.match_deadline(), SHOWN_CHARS, []
+    for change in changes:
+        before, after = _cut(change.old), _cut(change.new)
+        if (room := room - len(before) - len(after)) >= 0:
+            shown.append((change, diffs.rows(before, after, deadline, as_prompts=True)))
+    return {"prompt_changes": shown, "changed": len(changes), "unchanged": unchanged}
+
+
+def _cut(prompt: str | None) -> str:
+    text = prompt or ""
+    return text if len(text) <= SHOWN_PROMPT_CHARS else text[:SHOWN_PROMPT_CHARS] + "… (cut short)"

@@ -1,0 +1,62 @@
+"""The queue: asking for a verification, and watching it."""
+
+from flask import Blueprint, render_template, url_for
+from flask.typing import ResponseReturnValue
+
+from chatplate.errors import ConflictError, InvalidInputError, NotFoundError
+from chatplate.schemas import NewVerification
+from chatplate.services import browsing, jobs, workers
+from chatplate.web.context import authorize, registry, session, signed_in
+from chatplate.web.dashboard import inputs, links, references, visitors
+from chatplate.web.dashboard.wording import JOB_STATES
+from chatplate.web.limits import rate_limited
+
+routes = Blueprint("verifications", __name__)
+
+
+@routes.get("/verifications")
+def index() -> str:
+    state, cursor = inputs.choice("state", JOB_STATES), inputs.cursor()
+    if hub_id := references.search_text(inputs.line("q")):
+        page = browsing.jobs_for(session(), hub_id, cursor, signed_in=signed_in(), state=state)
+    else:
+        page = jobs.listed(session(), cursor, signed_in=signed_in(), state=state)
+    return render_template("verifications.html", page=page)
+
+
+@routes.get("/verifications/new")
+def new() -> str:
+    return render_template("new_verification.html")
+
+
+@routes.post("/verifications/new")
+@visitors.form("write")
+@rate_limited()
+def submit() -> ResponseReturnValue:
+    try:
+        asked = inputs.fields(NewVerification)
+        if pasted := references.parse(asked.model):
+            asked.model, asked.revision = pasted.hub_id, asked.revision or pasted.revision
+        if base := references.parse(asked.base or ""):
+            asked.base = base.hub_id
+        job = jobs.submit(registry(), **asked.model_dump(), actor=authorize("write").actor)
+    except (InvalidInputError, NotFoundError, ConflictError) as error:
+        return render_template("new_verification.html", error=str(error)), error.http_status
+    return links.see(url_for(".show", job_id=job.id))
+
+
+@routes.get("/verifications/<job_id>")
+def show(job_id: str) -> ResponseReturnValue:
+    job = jobs.get(session(), job_id, signed_in=signed_in())
+    if job.verification:
+        return links.see(links.checkpoint(job.verification.revision.model.hub_id, verification=job.id))
+    has_worker = any(worker.queue == "gpu" for worker in workers.alive(session()))
+    return render_template("verification.html", job=job, has_worker=has_worker)
+
+
+@routes.post("/verifications/<job_id>/<any(cancel, retry):action>")
+@visitors.form("write")
+@rate_limited()
+def act(job_id: str, action: str) -> ResponseReturnValue:
+    job = (jobs.cancel if action == "cancel" else jobs.retry)(registry(), job_id, authorize("write").actor)
+    return links.see(url_for(".show", job_id=job.id))

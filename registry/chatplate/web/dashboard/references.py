@@ -1,0 +1,36 @@
+"""What people paste to name a checkpoint: its id, perhaps with `@revision`, or any of its addresses on the Hub."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from chatplate.hub.ids import REVISION_PATTERN, is_hub_id
+
+_ID = re.compile(r"(?!(?:www\.)?(?:huggingface|hf)\.co/)(?P<id>[^/@]+/[^/@]+)/?(?:@(?P<revision>.+))?")
+_URL = re.compile(
+    r"(?:https?://[^/]+|(?:www\.)?(?:huggingface|hf)\.co)/(?!(?:datasets|spaces|collections)/)"
+    r"(?P<id>[^/?#]+/[^/?#]+?)(?:\.git)?"
+    r"(?:/(?:tree|blob|resolve|raw|commit)/(?P<revision>refs/pr/\d+|[^/?#]+))?(?:[/?#].*)?",
+    re.IGNORECASE,
+)
+
+
+class Reference(NamedTuple):
+    hub_id: str
+    revision: str | None  # None for the default branch
+
+
+def parse(text: str) -> Reference | None:
+    text = text.strip(" \t\"'`<>")
+    parts = _URL.fullmatch(text) or _ID.fullmatch(text)
+    if not parts or not is_hub_id(parts["id"]):
+        return None
+    revision = unquote(parts["revision"] or "main")
+    if not re.fullmatch(REVISION_PATTERN, revision):
+        return None
+    return Reference(parts["id"], None if revision == "main" else revision)
+
+
+def search_text(text: str) -> str:
+    """An address stands for its id."""
+    return reference.hub_id if (reference := parse(text)) else text

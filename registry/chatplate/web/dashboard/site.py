@@ -1,0 +1,53 @@
+"""Adds the dashboard to the app."""
+
+import shlex
+
+from flask import Blueprint, Flask, Response, g, request
+
+from chatplate.web.dashboard import chart, diffs, inputs, links, pieces, visitors, wording
+from chatplate.web.dashboard.pages import (
+    badge,
+    checkpoints,
+    home,
+    playground,
+    publishing,
+    pull_requests,
+    shelves,
+    sign_in,
+    verifications,
+)
+
+pages = Blueprint("pages", __name__)
+for module in (badge, checkpoints, home, playground, publishing, pull_requests, shelves, sign_in, verifications):
+    pages.register_blueprint(module.routes)
+
+
+@pages.before_request
+def _act_as_visitor() -> None:
+    g.caller = visitors.visitor()
+
+
+def _keep_private(response: Response) -> Response:
+    """A page holds its visitor's name and form token, and perhaps what only they may see."""
+    if response.mimetype == "text/html" or (pages.name in request.blueprints and not response.cache_control):
+        response.headers["Cache-Control"] = "private, no-store" if visitors.visitor() else "private, no-cache"
+    return visitors.save_cookie(response)
+
+
+def install(app: Flask) -> None:
+    app.register_blueprint(pages)
+    app.before_request(visitors.recognize)
+    app.after_request(_keep_private)
+    app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
+    app.jinja_env.filters["shell_quote"] = shlex.quote
+    app.jinja_env.globals.update(
+        visitor=visitors.visitor,
+        may=visitors.may,
+        csrf_token=visitors.csrf_token,
+        with_query=inputs.with_query,
+        surprise_level=chart.surprise_level,
+        max_diff_rows=diffs.MAX_ROWS,
+        links=links,
+        pieces=pieces,
+        wording=wording,
+    )

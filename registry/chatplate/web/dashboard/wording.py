@@ -1,0 +1,95 @@
+"""The dashboard's words for verdicts and states, each with the tone that colours it."""
+
+import math
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from chatplate.db.models import now
+
+
+class Term(NamedTuple):
+    label: str
+    tone: Literal["good", "bad", "unsure", "busy", "quiet"]
+    meaning: str = ""
+
+
+VERDICTS = {
+    "verified": Term("Verified", "good", "The model's own weights single this format out."),
+    "mismatch": Term("Mismatch", "bad", "Prompts in this template cost quality, with no error to show it."),
+    "inconclusive": Term("Inconclusive", "unsure", "Chatplate does not guess, so it serves no template."),
+    "not_chat": Term("Base model", "quiet", "Having no chat template is right for it."),
+    "unsupported": Term("Unsupported", "quiet", "Its weights were not tested, so this says nothing of its template."),
+}
+JOB_STATES = {
+    "queued": Term("Queued", "quiet"),
+    "running": Term("Running", "busy"),
+    "done": Term("Done", "good"),
+    "failed": Term("Failed", "bad"),
+}
+JOB_OUTCOMES = JOB_STATES | {"cancelled": Term("Cancelled", "quiet")}
+PROPOSAL_STATES = {
+    "pending": Term("Pending", "unsure", "Nothing has been sent to the Hub."),
+    "approved": Term("Approved", "busy", "It waits for the hub worker, which looks at the repository again first."),
+    "sending": Term("Sending", "busy", "The hub worker is sending it."),
+    "unconfirmed": Term(
+        "Unconfirmed", "unsure", "The Hub's reply was lost. Look at the repository before you approve it again."
+    ),
+    "open": Term("Open", "busy", "It is open on the Hub, and waits for the owner."),
+    "merged": Term("Merged", "good", "The owner merged it."),
+    "closed": Term("Closed", "quiet", "It was closed on the Hub. The bot opens no second one."),
+    "rejected": Term("Rejected", "quiet", "An admin rejected it. It will never be sent."),
+    "skipped": Term("Skipped", "quiet", "It was not sent, because the bot's rules forbid it."),
+    "failed": Term("Failed", "bad", "It was not sent. Mend the cause, then approve it again."),
+}
+# Where a pull request exists already, these states are of an update to it.
+UPDATE_MEANINGS = {
+    "pending": "A pull request is open on the Hub. This update to it has not been sent.",
+    "rejected": "An admin rejected an update, so the bot closes its pull request.",
+    "skipped": "A pull request exists on the Hub, and the bot adds nothing to it.",
+    "failed": "A pull request is open on the Hub, but this update failed. Mend the cause, then approve it again.",
+}
+SEVERITIES = {"error": Term("Error", "bad"), "warning": Term("Warning", "unsure"), "info": Term("Note", "quiet")}
+SUPPORT = {"yes": Term("Yes", "good"), "no": Term("No", "quiet"), "refused": Term("Refuses", "unsure")}
+COMPATIBILITY = {
+    "yes": Term("Compatible", "good", "Every call that was valid still is."),
+    "unknown": Term("Not known", "unsure", "Some changes are beyond what can be compared. Check them by hand."),
+    "no": Term("Breaking", "bad", "Some calls that were valid no longer are."),
+}
+CAPABILITIES = {
+    "system_role": "System messages",
+    "tools": "Tools",
+    "parallel_calls": "Parallel calls",
+    "content_parts": "Content parts",
+    "reasoning": "Reasoning",
+    "prefill": "Prefill",
+    "stable_prefix": "Stable prefix",
+    "loss_mask": "Loss mask",
+}
+SUBJECTS = {"inferred": "Inferred from the weights", "shipped": "The one that it ships", "given": "One that was given"}
+_UNITS = ((86_400, "day"), (3600, "hour"), (60, "minute"))
+_RECENT_DAYS = 30
+
+
+def ago(moment: datetime) -> str:
+    age = now() - moment
+    if age.days > _RECENT_DAYS:
+        return f"{moment.day} {moment:%b %Y}"
+    for seconds, unit in _UNITS:
+        if (count := int(age.total_seconds() // seconds)) > 0:
+            return f"{counted(count, unit)} ago"
+    return "just now"
+
+
+def candidate_name(name: str, origin: str) -> str:
+    """The template under test can share its name with a known one."""
+    return f"{name} (under test)" if origin in ("given", "shipped") else name
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def probability(log_probability: float) -> str:
+    """Never rounded to certainty, one way or the other."""
+    share = math.exp(log_probability)
+    return ">99%" if share > 0.995 else f"{share:.0%}" if share >= 0.01 else "<1%"

@@ -1,0 +1,69 @@
+"""How text is cut up for showing, and how what people paste is read."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chatplate.web.dashboard import diffs, pieces, references
+
+texts = st.lists(st.sampled_from([*"ab \t\n\r\"'{}", "\r\n", "{{", "}}", "{% ", " %}", "{#", "<s>", "raw"])).map(
+    "".join
+)
+
+
+def joined(parts):
+    return "".join("\r" if "unseen" in style else text for style, text in parts)
+
+
+@given(texts)
+def test_highlighting_and_marking_lose_no_character(text):
+    assert joined(pieces.prompt(text, ["b ", ""])) == text
+    for kind in ("templates", "tools"):
+        lines = list(filter(None, map(joined, pieces.highlighted(text, kind))))
+        assert lines == text.splitlines(keepends=True)
+
+
+def test_characters_that_hide_or_reorder_text_show_by_name():
+    shown = [text for _, text in pieces.plain("a\u202eb\u200b\U000e0041\xa0\r")]
+    assert shown == ["a", "U+202E", "b", "U+200B", "U+E0041", "U+00A0", "CR"]
+
+
+@given(texts, texts, st.booleans())
+def test_each_side_of_a_diff_is_its_whole_prompt_even_when_time_has_run_out(old, new, is_late):
+    rows = diffs.rows(old, new + "!", 0 if is_late else diffs.match_deadline(), as_prompts=True)
+    assert "".join(joined(row.old.pieces) for row in rows if row.old) == old
+    assert "".join(joined(row.new.pieces) for row in rows if row.new) == new + "!"
+    assert all(row.is_changed or joined(row.old.pieces) == joined(row.new.pieces) for row in rows)
+
+
+@given(texts, texts)
+def test_a_text_box_changes_no_line_end(original, edited):
+    def as_sent(text):
+        return re.sub(r"\r\n?|\n", "\r\n", text)
+
+    assert diffs.with_line_ends_of(original, as_sent(original)) == original
+    assert as_sent(diffs.with_line_ends_of(original, as_sent(edited))) == as_sent(edited)
+
+
+@pytest.mark.parametrize(
+    ("pasted", "expected"),
+    [
+        (' "Owner/Name" ', ("Owner/Name", None)),
+        ("a/b@refs/pr/3", ("a/b", "refs/pr/3")),
+        ("hf.co/a/b", ("a/b", None)),
+        ("https://huggingface.co/a/b.git", ("a/b", None)),
+        ("https://huggingface.co/a/b/discussions/4#x", ("a/b", None)),
+        ("https://huggingface.co/a/b?library=transformers", ("a/b", None)),
+        ("https://huggingface.co/a/b/blob/v1.0/config.json", ("a/b", "v1.0")),
+        ("https://huggingface.co/a/b/tree/refs%2Fpr%2F3", ("a/b", "refs/pr/3")),
+        ("https://huggingface.co/datasets/a/b", None),
+        ("https://huggingface.co/a", None),
+        ("huggingface.co/a", None),
+        ("../b", None),
+        ("a/b@$(x)", None),
+    ],
+)
+def test_a_checkpoint_is_read_from_what_was_pasted(pasted, expected):
+    assert references.parse(pasted) == expected
