@@ -141,7 +141,7 @@ class StandInHub:
         app.get("/<owner>/<name>/resolve/<path:location>")(self.resolve)
         self._server = make_server("127.0.0.1", 0, app, threaded=True, request_handler=QuietHandler)
         self.url = f"http://127.0.0.1:{self._server.port}"
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
 
     def close(self):
         self._server.shutdown()

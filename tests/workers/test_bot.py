@@ -16,7 +16,9 @@ from chatplate.report import Sample
 from chatplate.services import bot_controls, jobs, proposals
 from chatplate.services.paging import Cursor
 from chatplate.services.pull_request_text import TITLE, asks_to_opt_out, describe
+from chatplate.services.registry import Registry
 from chatplate.services.versions import TEMPLATES
+from chatplate.settings import Settings
 from chatplate_workers.bot.courier import MAX_ATTEMPTS, Courier, tend
 from tests.support.hub import DROP_REPLY, HANG
 from tests.support.records import all_proposals, in_mode, record
@@ -24,6 +26,15 @@ from tests.support.servers import wait_for
 
 FILES = {"config.json": b"{}", "tokenizer.json": b"{}", "tokenizer_config.json": b'{\n  "eos_token": "\\u00e9"\n}\n'}
 GGUF_WITH_TEMPLATE = b"GGUF" + struct.pack("<IQQQ23sIQ1s", 3, 0, 1, 23, b"tokenizer.chat_template", 8, 1, b"T")
+
+
+on_both_databases = pytest.mark.parametrize("registry", ["sqlite", "postgresql"], indirect=True)
+
+
+@pytest.fixture
+def registry(request):
+    url = request.getfixturevalue("postgres_url") if getattr(request, "param", None) == "postgresql" else None
+    return Registry(Settings(database_url=url))
 
 
 @pytest.fixture
@@ -94,6 +105,7 @@ def test_a_worker_in_dry_run_holds_back_even_an_approved_proposal(hub, registry,
     assert hub.writes() == []
 
 
+@on_both_databases
 def test_racing_workers_and_later_verifications_open_no_second_one(auto, repo):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(deliver, [auto] * 4))
@@ -102,6 +114,7 @@ def test_racing_workers_and_later_verifications_open_no_second_one(auto, repo):
     assert len(repo.pull_requests) == 1
 
 
+@on_both_databases
 def test_a_lost_reply_is_reconciled_and_not_sent_again(hub, auto, repo):
     hub.faults["commit"] = [DROP_REPLY]
     assert deliver(auto).state == "sending"
@@ -184,6 +197,7 @@ def test_model_output_stays_quoted_in_the_description(hub, auto):
     assert {block.type for block in blocks if "@everyone" in block.content} == {"fence"}
 
 
+@on_both_databases
 def test_what_is_shown_is_what_is_sent(hub, registry):
     registry = in_mode(registry, "approve", bot_operator="@acme", public_url="https://registry.example/")
     repo = hub.add(FILES | {"generation_config.json": b'{\r\n "eos_token_id": 0\r\n}'})
@@ -223,6 +237,7 @@ def test_a_commit_that_lands_after_the_time_out_is_found(hub, auto, repo, monkey
     assert (deliver(auto).state, len(repo.pull_requests)) == ("open", 1)
 
 
+@on_both_databases
 def test_the_caps_hold_against_racing_workers_and_lift_after_a_day(hub, registry):
     capped = in_mode(registry, "auto", bot_daily_cap=3, bot_owner_cap=2)
     repos = verified(hub, capped, "a/1", "A/2", "a/3", "ab/1", "ab/2", "ab/3")
@@ -238,6 +253,7 @@ def test_the_caps_hold_against_racing_workers_and_lift_after_a_day(hub, registry
     assert work(capped) == ["open"] * 6
 
 
+@on_both_databases
 def test_a_pause_stops_every_write(hub, auto):
     first, _ = verified(hub, auto, "a/1", "a/2")
     deliver(auto)
@@ -250,6 +266,7 @@ def test_a_pause_stops_every_write(hub, auto):
     assert (deliver(auto).state, work(auto)) == ("closed", ["closed", "open"])
 
 
+@on_both_databases
 def test_opt_outs_cover_an_owner_or_a_repository_and_no_more(hub, auto):
     write(auto, bot_controls.opt_out, "B/One", "test")
     verified(hub, auto, "a/1", "ab/1", "b/one", "b/one-more")
@@ -260,6 +277,7 @@ def test_opt_outs_cover_an_owner_or_a_repository_and_no_more(hub, auto):
     assert deliver(auto).state == "open"
 
 
+@on_both_databases
 def test_a_comment_opts_the_owner_out_even_under_a_closed_pull_request(hub, auto):
     first, second = verified(hub, auto, "a/1", "a/2")
     deliver(auto)
@@ -308,6 +326,7 @@ def test_new_weights_in_the_same_format_change_nothing(hub, auto, repo, ours):
     assert (deliver(auto).state, deliver(auto).note, hub.writes(), queued(auto)) == ("open", "", writes, [])
 
 
+@on_both_databases
 def test_new_weights_in_another_format_update_ours_once(hub, auto, repo, ours):
     retrain(auto, repo, template=find_template("zephyr"))
     hub.faults |= {"commit": [DROP_REPLY], "comment": [DROP_REPLY]}

@@ -1,0 +1,150 @@
+import json
+
+import pytest
+from sqlalchemy import select, update
+
+from benchmarks.scan import FILES, LargeHub
+from chatplate.db.models import Job, Scan
+from chatplate.errors import InvalidInputError
+from chatplate.services import bot_controls, scans
+from chatplate.services.registry import Registry
+from chatplate.web.app import create_app
+from chatplate_workers.bot import scan as scanning
+from chatplate_workers.bot.courier import Courier, tend
+from chatplate_workers.bot.listing import Query
+from chatplate_workers.bot.schedule import scan_if_due
+from chatplate_workers.probes import Pulse
+from tests.support.commands import chatplate
+from tests.support.records import all_proposals, in_mode, record
+
+
+def scan(*arguments):
+    result = chatplate("scan", "--json", *arguments)
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def queue(registry=None):
+    with (registry or Registry()).store.read() as session:
+        return list(session.scalars(select(Job.model).filter_by(state="queued").order_by(Job.place)))
+
+
+def asked_about(hub):
+    return {key for key in hub.repos for _, path in hub.requests if f"/{key}/" in f"{path.lower()}/"}
+
+
+def test_the_listing_shortlists_and_the_files_decide(hub):
+    for name, files, downloads in [
+        ("a/rare", {}, 1),
+        ("a/common", {}, 900),
+        ("a/in-the-key", {"tokenizer_config.json": b'{"chat_template": [{"name": "default", "template": "T"}]}'}, 5),
+        ("a/in-a-file", {"chat_template.jinja": b"T"}, 5),
+        ("a/no-weights", {"model.safetensors": None}, 5),
+        ("a/in-the-processor", {"processor_config.json": b'{"chat_template": "T"}'}, 5),
+        ("a/quantized", {"config.json": b'{"quantization_config": {"bits": 4}}'}, 5),
+        ("a/broken", {"tokenizer_config.json": b"{"}, 5),
+        ("b/elsewhere", {}, 5),
+    ]:
+        hub.add(FILES | files, name, downloads=downloads)
+    hub.add(FILES, "a/gated", gated=True)
+    found = scan("--author", "a")
+    assert found["models"] == queue() == ["a/common", "a/rare"]
+    assert [found[key] for key in ("has_template", "unsupported", "unreadable", "restricted")] == [3, 2, 1, 1]
+    assert asked_about(hub) == {"a/rare", "a/common", "a/in-the-processor", "a/quantized", "a/broken"}
+    scan("--search", "else")
+    assert queue() == ["a/common", "b/elsewhere", "a/rare"]
+
+
+def test_what_the_listing_rules_out_costs_no_request(hub, monkeypatch):
+    large = LargeHub(2000, one_in=1000)
+    hub.repos, hub.entries = large.repos, large.entries
+    assert scan()["listed"] == 2000
+    assert [path for _, path in hub.requests if "/real/" not in path] == ["/api/models"] * 4
+    large.close()
+
+
+def test_only_what_has_changed_is_read_again(hub, registry):
+    same, changed, unlucky, verified = (hub.add(FILES, f"a/{number}") for number in range(4))
+    record(registry, verified.id, commit=verified.head)
+    assert scanning.Scan(registry, Query()).run() == "finished"
+    with registry.store.write() as session:
+        session.execute(update(Job).filter_by(state="queued").values(state="failed", error_code="cancelled"))
+        session.execute(update(Job).filter_by(model=unlucky.id).values(error_code="unavailable"))
+    changed.commit({"model.safetensors": b"new"})
+    hub.requests.clear()
+    scanning.Scan(registry, Query()).run()
+    assert set(queue(registry)) == asked_about(hub) == {changed.id, unlucky.id}
+    assert same.id not in queue(registry)
+
+
+@pytest.fixture
+def many(hub):
+    hub.page_size = 2
+    return [hub.add(FILES, f"a/{number}", downloads=10 - number).id for number in range(7)]
+
+
+def test_a_scan_goes_on_where_it_stopped(hub, many, monkeypatch):
+    assert scan("--dry-run")["models"] == many
+    assert (scan("--limit", 3)["ending"], queue()) == ("limit", many[:3])
+    monkeypatch.setattr(scanning, "MAX_TRIES", 1)
+    hub.faults["listing"] = [None, 503]
+    stopped = chatplate("scan")
+    assert (stopped.exit_code, queue()) == (2, many[:4])
+    assert "goes on from where this stopped" in stopped.stderr
+    assert (scan()["listed"], queue()) == (3, many)
+    assert scan()["unchanged"] == 7
+
+
+def test_an_expired_cursor_starts_from_the_top(many):
+    scan("--limit", 3)
+    with Registry().store.write() as session:
+        session.execute(update(Scan).values(next_url="cursor=expired"))
+    assert (scan()["listed"], queue()) == (7, many)
+
+
+def test_it_stops_below_the_downloads_and_at_a_full_queue(hub, many, monkeypatch):
+    assert scan("--min-downloads", 8)["models"] == many[:3]
+    assert hub.requests.count(("GET", "/api/models")) == 2
+    monkeypatch.setattr(scans, "MAX_QUEUED", 4)
+    assert (scan()["ending"], queue()) == ("queue_full", many[:4])
+
+
+def test_it_keeps_within_the_rate_limit_and_outlasts_a_fault(hub, many):
+    hub.rate_limit, hub.faults["info"] = (8, 1), [500]
+    assert (scan()["models"], hub.refusals) == (many, 0)
+
+
+def test_the_schedule_remembers_its_last_scan_and_spares_those_who_opted_out(hub, many):
+    registry = Registry()
+    with registry.store.write() as session:
+        bot_controls.opt_out(session, many[0], "test")
+    [query] = Query.parse_all(" Author: a, ")
+    assert scan_if_due(registry, query, Pulse())
+    late = hub.add(FILES, "a/late").id
+    scan_if_due(registry, query, Pulse())
+    assert queue() == many[1:]
+    scan_if_due(in_mode(registry, "dry-run", scan_hours=1e-9), query, Pulse())
+    assert queue() == [*many[1:], late]
+    with pytest.raises(InvalidInputError, match="CHATPLATE_SCAN"):
+        Query.parse_all("acme")
+
+
+def test_a_webhook_needs_its_secret_and_is_only_a_hint(hub, registry):
+    def post(client, name, secret="s3cret", scope="repo.content", **more):
+        event = {"event": {"action": "update", "scope": scope}, "repo": {"name": name, "type": "model"}, **more}
+        return client.post("/api/v1/webhooks/hub", json=event, headers={"X-Webhook-Secret": secret}).status_code
+
+    assert post(create_app(registry).test_client(), "a/new", "") == 404
+    registry = in_mode(registry, "auto", webhook_secret="s3cret")
+    client = create_app(registry).test_client()
+    new, followed, other = (hub.add(FILES, f"a/{name}") for name in ("new", "followed", "other"))
+    record(registry, followed.id, commit=followed.head)
+    tend(registry, 1)
+    followed.merge(followed.pull_requests[0])
+    assert [post(client, other.id, secret) for secret in ("", "wrong", "é")] == [403] * 3
+    assert post(client, other.id, updatedRefs=[{"ref": "refs/pr/1"}]) == 202
+    assert [post(client, name) for name in (new.id, new.id, "a/missing")] == [202] * 3
+    assert post(client, followed.id, scope="discussion") == 202
+    while Courier(registry).do_next(None):
+        pass
+    assert (queue(registry), all_proposals(registry)[0].state) == ([new.id], "merged")
