@@ -74,6 +74,8 @@ def test_lookup_and_lock(served, tmp_path):
     record(served, stop_token_ids=[2])
     record(served, "Owner/Base", verdict="not_chat")
     assert "<|im_end|> (2)" in chatplate("lookup", "owner/model").stdout
+    assert chatplate("lookup", f"owner/model@{COMMIT}", "--raw").stdout == CHATML.source
+    assert chatplate("lookup", "owner/base", "--raw").exit_code == 1
     assert "Owner/Model" in chatplate("lookup", CHATML.sha256).stdout
     models, lock = tmp_path / "models.txt", tmp_path / "models.lock"
     models.write_text("# ours\r\n\r\n owner/MODEL # chat\r\nOwner/Base\r\n", "utf-8-sig")

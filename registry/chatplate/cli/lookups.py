@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from chatplate.cli.output import echo_table, json_option, printable
+from chatplate.cli.output import echo_exactly, echo_table, json_option, printable
 from chatplate.cli.registry import connect, echo_json
 
 if TYPE_CHECKING:
@@ -14,18 +14,27 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("subject", metavar="MODEL[@REVISION]|SHA256")
+@click.option("--raw", is_flag=True, help="Print only the model's verified template, byte for byte.")
 @json_option
-def lookup(subject: str, as_json: bool) -> None:
+def lookup(subject: str, raw: bool, as_json: bool) -> None:
     """Show a model's verified template and how to serve with it, or who uses a template."""
     from chatplate.pinning import obstacle, without_address
     from chatplate.schemas import is_sha256
 
+    if raw and (as_json or is_sha256(subject)):
+        raise click.UsageError("--raw takes a MODEL, and no --json. For a hash, use `chatplate templates show`.")
     if is_sha256(subject):
         (echo_json if as_json else _show_hash)(connect().lookup_hash(subject))
         return
     [found] = connect().lookup_many([subject := without_address(subject)])
-    (echo_json if as_json else _show_model)(found)
-    if problem := obstacle(subject, found):
+    problem = obstacle(subject, found)
+    if not raw:
+        (echo_json if as_json else _show_model)(found)
+    elif found.template and not problem:
+        echo_exactly(found.template.source)
+    else:
+        problem = problem or f"{subject} is a base model, so it has no template."
+    if problem:
         click.echo(printable(problem), err=True)
         raise click.exceptions.Exit(1)
 
@@ -43,12 +52,7 @@ def _show_model(found: "Lookup") -> None:
         "Supports": ", ".join(name.replace("_", " ") for name, value in found.capabilities or () if value == "yes"),
     }
     click.echo(printable("\n" + "\n".join(f"{name:13}{value}" for name, value in facts.items() if value)))
-    if found.template.version:
-        click.echo(
-            printable(
-                f"\nchatplate templates show {found.template.name}@{found.template.version} > chat_template.jinja"
-            )
-        )
+    click.echo(printable(f"\nchatplate lookup {found.model}@{found.revision} --raw > chat_template.jinja"))
     for name, lines in found.usage:
         click.echo(printable(f"\n# {name.replace('_', '.')}\n{lines}"))
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -15,6 +16,11 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 def printable(text: str) -> str:
     """Model output and checkpoints' text must not reach the terminal as escape sequences."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def echo_exactly(text: str) -> None:
+    """Its own bytes, unless they would go to a terminal."""
+    click.echo(printable(text) if sys.stdout.isatty() else text.encode(), nl=False)
 
 
 def echo_table(headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:

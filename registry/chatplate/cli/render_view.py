@@ -1,7 +1,6 @@
 """Prompts on standard output: as they are, as JSON, or token by token."""
 
 import json
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
@@ -12,7 +11,7 @@ from pydantic_core import to_json
 
 from chatplate.chat.sandbox import Output
 from chatplate.chat.tokens import TokenTable
-from chatplate.cli.output import echo_table, printable
+from chatplate.cli.output import echo_exactly, echo_table
 from chatplate.errors import TemplateLimitError
 
 WRITTEN_ROWS = 256  # at a time
@@ -32,7 +31,7 @@ def show(prompt: Output, table: TokenTable | None, *, as_json: bool) -> None:
         ]
         echo_table(["AT", "ID", "KIND", "MASK", "TEXT"], rows)
     else:
-        click.echo(printable(prompt.text) if sys.stdout.isatty() else prompt.text.encode(), nl=False)
+        echo_exactly(prompt.text)
 
 
 def stream(prompts: Iterator[tuple[int, Output]], table: TokenTable | None) -> None:

@@ -116,10 +116,9 @@ def _parse_tool(entry: object, where: str) -> Tool:
     if not isinstance(description, str):
         raise _invalid(f"{where}.description", "it must be a string")
     key = next((key for key in _SCHEMA_KEYS if entry.get(key)), None)
-    if entry.keys().isdisjoint(_SCHEMA_KEYS) and (
-        other := next(filter(_LIKE_A_SCHEMA_KEY.match, map(str, entry)), None)
-    ):
-        raise _invalid(f"{where}.{other[:40]}", "give the arguments as a JSON Schema under `parameters`")
+    alike = list(filter(_LIKE_A_SCHEMA_KEY.match, map(str, entry)))
+    if alike and entry.keys().isdisjoint(_SCHEMA_KEYS):
+        raise _invalid(f"{where}.{alike[0][:40]}", "give the arguments as a JSON Schema under `parameters`")
     schema = entry[key] if key else {"type": "object", "properties": {}}
     _check_schema(schema, f"{where}.{key}")
     try:
