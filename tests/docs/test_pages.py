@@ -11,6 +11,8 @@ from chatplate.cli.main import main
 from chatplate.settings import Settings
 from tests.docs.pages import PAGES, ROOT, blocks_of, chatplate_arguments, code_spans_of, prose_of, text_of
 
+NOT_COMMANDS = {"chatplate opt-out"}  # what an owner writes under a pull request
+
 every_page = pytest.mark.parametrize("page", PAGES)
 
 
@@ -62,7 +64,7 @@ def test_examples_parse(page):
 @every_page
 def test_commands_in_prose_have_the_options_that_they_are_given(page):
     names = main.list_commands(click.Context(main))
-    for span in code_spans_of(page):
+    for span in sorted(set(code_spans_of(page)) - NOT_COMMANDS):
         if span.startswith("chatplate ") or span.partition(" ")[0] in names:
             assert not unknown_options(span.removeprefix("chatplate ").partition(" | ")[0]), span
 
