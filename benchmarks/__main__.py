@@ -9,21 +9,27 @@ import tempfile
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import click
 
-from benchmarks import DATA, lookups, models, publishing, table, templates
+from benchmarks import DATA, jobs, lookups, models, publishing, table, templates
 from benchmarks.bench import Bench
 from benchmarks.timing import NotInstalledError, median_of
 
-ROWS = [row for module in (templates, publishing, lookups, models) for row in module.rows()]
+ROWS = [row for module in (templates, publishing, lookups, jobs, models) for row in module.rows()]
+
+
+@cache  # rows that share a peer share its times
+def run_at(bench, side, size):
+    return median_of(lambda: side(bench, size))
 
 
 def run_side(bench, row, side):
     try:
-        return [median_of(lambda size=size: side(bench, size)) for size in row.sizes]
+        return [run_at(bench, side, size) for size in row.sizes]
     except NotInstalledError as error:
         click.echo(f"{row.name}: {error} is not installed.", err=True)
         return None

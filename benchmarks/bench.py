@@ -59,6 +59,21 @@ class Server:
     def post(self, path, **body):
         return self.http.post(path, json=body, headers={"Authorization": f"Bearer {self.token}"}).raise_for_status()
 
+    @cached_property
+    def _signed_in(self):
+        """A browser's cookies, and the token that its forms carry."""
+        browser = httpx2.Client(base_url=self.url, timeout=120, follow_redirects=True)
+
+        def form_token():
+            return {"csrf": re.search(r'name="csrf" value="(\w+)"', browser.get("/playground").text)[1]}
+
+        browser.post("/sign-in", data=form_token() | {"token": self.token}).raise_for_status()
+        return browser, form_token()
+
+    def submit(self, path, **fields):
+        browser, form_token = self._signed_in
+        return browser.post(path, data=fields | form_token).raise_for_status()
+
 
 class Bench(ExitStack):
     def __init__(self, folder: Path, seed: int) -> None:

@@ -1,7 +1,10 @@
 """The rows for reading a registry: lookups, locks, lists, and moving it through a file."""
 
 import json
-from functools import partial
+import time
+from dataclasses import replace
+from functools import cache, partial
+from uuid import uuid4
 
 from benchmarks import peers
 from benchmarks.stores import CHECKPOINTS_FOR_A_TEMPLATE, model_id
@@ -36,6 +39,7 @@ def fetch_in_python(bench, count):
     return bench.apart(peers.fetching, on_the_hub(bench, count), bench.new_path())
 
 
+@cache
 def one(fetch):
     return lambda bench, _checkpoints: fetch(bench, 1)
 
@@ -80,6 +84,25 @@ def bare_route(bench, checkpoints):
 
 def orm_route(bench, checkpoints):
     return bench.load(plain(bench, checkpoints), f"'/orm/' .. {cold(checkpoints)}", 1)
+
+
+def staleness(bench, processes):
+    """The longest, in four changes, to the last answer that is as before. A connection lands on any process."""
+    with bench.serving(bench.home(purpose=uuid4().hex), "--no-workers", f"--processes={processes}") as server:
+
+        def is_served():
+            return server.http.get(f"/api/v1/models/{model_id(1)}/template", headers={"Connection": "close"}).is_success
+
+        def delay(change, was_served):
+            change("chatml@1")
+            started = stale = time.perf_counter()
+            while time.perf_counter() - started < 0.75:
+                stale = time.perf_counter() if is_served() == was_served else stale
+            assert is_served() != was_served
+            return stale - started
+
+        timing, shelf = server.time(lambda: [is_served() for _ in range(60)]), server.client.templates
+        return replace(timing, seconds=max(delay(*pair) for pair in [(shelf.yank, True), (shelf.restore, False)] * 2))
 
 
 def model_page(bench, checkpoints):
@@ -166,6 +189,7 @@ def rows():
         ("overview", "page", partial(first_page, "/")),
     ):
         yield Row(feature, interface, "checkpoints", STORES, ours, *peer)
+    yield Row("lookup", "REST, stale after a yank", "web processes", (2,), staleness)
     yield Row("export", "command", "checkpoints", MOVED, export, "sqlite3's dump", dump)
     yield Row("import", "command", "checkpoints", MOVED, import_, "sqlite3's restore", restore)
     yield Row("bulk lookup", "REST", "models", MODELS, look_up_many_by_rest)

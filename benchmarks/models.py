@@ -48,7 +48,7 @@ def verify_as_a_job(bench, _):
 
 
 def cases(bench, count):
-    return bench.inputs.chooser("questions").sample(bfcl.load("simple_python"), count)
+    return bench.inputs.chooser("questions", count).sample(bfcl.load("simple_python"), count)
 
 
 def call_by_command(bench, count):

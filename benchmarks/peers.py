@@ -54,6 +54,17 @@ def fetch_listed(path, cache_folder):
     fetching(Path(path).read_text().split(), cache_folder)()
 
 
+def find_lacking(owner, count, cache_folder):
+    """The listing shortlists, and the file decides. It queues nothing and remembers nothing."""
+    from huggingface_hub import hf_hub_download, list_models
+
+    for model in list_models(author=owner, sort="downloads", limit=int(count), expand=["config", "siblings", "sha"]):
+        if not model.config["tokenizer_config"].get("chat_template"):
+            path = hf_hub_download(model.id, "tokenizer_config.json", revision=model.sha, cache_dir=cache_folder)
+            if "chat_template" not in json.loads(Path(path).read_bytes()):
+                print(model.id)
+
+
 def dump_database(database, path):
     import gzip
     import sqlite3

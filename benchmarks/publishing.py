@@ -28,8 +28,11 @@ class Kind:
             return unseen(content)
         return [content[0] | {"description": uuid4().hex}, *content[1:]]
 
+    def text(self, content):
+        return content if self.name == "templates" else json.dumps(content, indent=2)
+
     def file(self, bench, content):
-        return bench.inputs.file(content if self.name == "templates" else json.dumps(content, indent=2), self.suffix)
+        return bench.inputs.file(self.text(content), self.suffix)
 
 
 KINDS = [
@@ -57,6 +60,13 @@ def push_by_rest(kind, bench, size):
 def push_by_client(kind, bench, size):
     server, content = bench.service(purpose="writing"), kind.content(bench, size)
     return server.time(lambda: getattr(server.client, kind.name).push("pushed", kind.new(content)))
+
+
+def push_by_page(kind, bench, size):
+    server, content = bench.service(purpose="writing"), kind.content(bench, size)
+    return server.time(
+        lambda: server.submit(f"/publish/{kind.name}", name="pushed", source=kind.text(kind.new(content)))
+    )
 
 
 def two_versions(kind, bench, size):
@@ -88,9 +98,9 @@ def diff_by_client(kind, bench, size):
     return server.time(lambda: getattr(server.client, kind.name).diff(f"{name}@1", name))
 
 
-def show_page(kind, bench, size):
+def page(path, kind, bench, size):
     server, name = two_versions(kind, bench, size)
-    return server.time(lambda: server.get(f"/{kind.name}/{name}"))
+    return server.time(lambda: server.get(f"/{kind.name}/{name}{path}"))
 
 
 def rows():
@@ -99,9 +109,11 @@ def rows():
             ("push", "command", push_by_command, "git commit", partial(commit, kind)),
             ("push", "REST", push_by_rest),
             ("push", "client", push_by_client),
+            ("push", "page", push_by_page),
             ("diff", "command", diff_by_command, "git diff", partial(diff_by_git, kind)),
             ("diff", "REST", diff_by_rest),
             ("diff", "client", diff_by_client),
-            ("show", "page", show_page),
+            ("diff", "page", partial(page, "/compare")),
+            ("show", "page", partial(page, "")),
         ):
             yield Row(f"{kind.name} {action}", interface, kind.unit, kind.sizes, partial(ours, kind), *peer)

@@ -1,5 +1,6 @@
 """Registries of a given size, written straight into the tables."""
 
+from datetime import timedelta
 from itertools import islice
 
 from sqlalchemy import insert
@@ -25,14 +26,14 @@ LUA_MODEL_ID = "function id(n) return string.format('owner-%d/model-%d', n * 791
 def fill(store, checkpoints, inputs):
     """Each checkpoint has a job and a verdict. The evidence is cut to what a lookup serves, to spare the disk."""
     publish_catalogue(store)
-    template, commit, made = find_template("chatml"), "c" * 40, {"created_at": now()}
+    template, commit, began = find_template("chatml"), "c" * 40, now() - timedelta(seconds=checkpoints)
     verdict = {"subject": "inferred", "verdict": "verified", "verifier_version": 2}
     report = Report(model="", template=template, stop_tokens=["<|im_end|>"], reasons=[], **verdict)
     verdict["evidence"] = report.model_dump_json()
-    model = {"restricted": False, "head": commit}
+    model = {"restricted": False, "head": commit, "verdict": "verified"}
     job = {"ignore_template": False, "restricted": False, "state": "done", "due_at": now()}
     tables = (
-        (Model, 1, lambda n: {"id": n, "key": model_id(n), "hub_id": model_id(n), **model}),
+        (Model, 1, lambda n: {"id": n, "key": model_id(n), "hub_id": model_id(n), "name_key": f"model-{n}", **model}),
         (Revision, 1, lambda n: {"id": n, "checkpoint_id": n, "commit": commit}),
         (Job, 1, lambda n: {"id": f"{n:032}", "model": model_id(n), **job}),
         (Verification, 1, lambda n: {"id": n, "revision_id": n, "job_id": f"{n:032}", **verdict}),
@@ -45,7 +46,8 @@ def fill(store, checkpoints, inputs):
     with store.write() as session:
         verdict["template_version_id"] = TEMPLATES.get(session, "chatml").id
         for table, step, row in tables:
-            rows = (row(number) | made for number in range(1, checkpoints + 1, step))
+            numbers = range(1, checkpoints + 1, step)
+            rows = (row(number) | {"created_at": began + timedelta(seconds=number)} for number in numbers)
             while batch := list(islice(rows, BATCH_ROWS)):
                 session.connection().execute(insert(table), batch)
         for number in range(checkpoints // CHECKPOINTS_FOR_A_TEMPLATE):

@@ -32,7 +32,9 @@ class Result:
         peer = [row.peer_name, *_side(self.theirs)] if row.peer else [""] * 3
         ratios = " / ".join(f"**{_number(ratio)}**" if ratio >= AIM else _number(ratio) for ratio in self.ratios)
         sizes = " / ".join(f"{size:,}" for size in row.sizes)
-        return _line([row.name, f"{sizes} {row.unit}", *_side(self.ours), *peer, ratios])
+        return _line(
+            [row.name, row.unit if row.sizes == (1,) else f"{sizes} {row.unit}", *_side(self.ours), *peer, ratios]
+        )
 
 
 def _number(value):

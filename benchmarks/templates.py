@@ -71,6 +71,16 @@ def render_by_client(bench, messages):
     return server.time(lambda: server.client.render("rendered", chat))
 
 
+def render_in_the_playground(bench, messages):
+    server, chat = bench.service(), bench.inputs.chat(messages)
+
+    def work():
+        page = server.submit("/playground/result", source=vendors_source("Qwen3"), messages=json.dumps(chat))
+        assert chat[0]["content"].split()[1] in page.text  # a fault is a page too
+
+    return server.time(work)
+
+
 def rows():
     script, route = "a transformers script", "a Flask route with transformers"
     yield Row("check", "command", "templates", (1, 10, 100), check_files, "chatlint", lint_files)
@@ -83,3 +93,4 @@ def rows():
         yield Row(f"render {name}", "Python", "chats", (1, 1000, 10_000), ours, "apply_chat_template", theirs)
     yield Row("render Qwen3", "REST", "messages", MESSAGES, render_by_rest, route, render_by_flask)
     yield Row("render Qwen3", "client", "messages", MESSAGES, render_by_client, route, render_by_flask)
+    yield Row("render Qwen3", "page", "messages", MESSAGES, render_in_the_playground)

@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from jsonschema import validate
@@ -27,6 +28,7 @@ FREE = Decoding(constrained=False, max_new_tokens=96)
 BOUNDED = Decoding(max_new_tokens=128)  # for the timings
 
 
+@cache
 def load_decoder(name=MODEL):
     disable_progress_bars()
     checkpoint = open_checkpoint(str(name))
