@@ -67,7 +67,7 @@ def test_a_job_that_keeps_killing_its_worker_fails_and_can_be_retried(registry):
     while claim(registry):
         let_time_pass(registry)
     job = stored(registry, job)
-    assert (job.state, job.error_code, job.attempts) == ("failed", "worker_lost", leases.TRIES["worker_lost"])
+    assert (job.state, job.error_code, job.attempts) == ("failed", "worker_lost", 6)
     assert jobs.retry(registry, job.id, "test").error is None
     assert claim(registry).job_id == job.id
     with pytest.raises(ConflictError, match="Only a failed one"):

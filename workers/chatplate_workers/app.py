@@ -34,7 +34,7 @@ class Work(Protocol):
 def run_worker(registry: Registry, seat: Seat, work: Work, pulse: Pulse) -> None:
     woken, stopping = threading.Event(), threading.Event()
     app = registry.celery
-    app.conf.update(worker_prefetch_multiplier=16, worker_redirect_stdouts=False)
+    app.conf.update(worker_redirect_stdouts=False, worker_cancel_long_running_tasks_on_connection_loss=True)
     queue.prepare_embedded(app, registry.settings)
 
     def wake(_row_id: str | int) -> None:

@@ -245,7 +245,7 @@ class Job(Base):
     memory_bytes: Mapped[int] = mapped_column(BigInteger, server_default="0")  # that it is known to need
     worker: Mapped[str | None]
     attempts: Mapped[int] = mapped_column(default=0)  # only ever rises
-    failures: Mapped[int] = mapped_column(server_default="0")
+    failures: Mapped[int] = mapped_column(server_default="0")  # weighted by their kind
     due_at: Mapped[datetime]  # running: when the lease ends; queued: when it may start
     step: Mapped[str] = mapped_column(default="")
     progress: Mapped[float] = mapped_column(default=0.0)

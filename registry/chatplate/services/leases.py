@@ -12,8 +12,10 @@ from chatplate.errors import ChatplateError, UnavailableError
 from chatplate.services import workers
 
 LEASE = timedelta(seconds=15)
-# How often a job is tried, by the code of its failure. Any other failure would only happen again.
-TRIES = {"unavailable": 7, "worker_lost": 5, "crashed": 3, "out_of_memory": 3}
+# A job is tried until its failures have cost this much. Any other kind would only happen again, and costs it all.
+PATIENCE = 12
+COSTS = {"unavailable": 1, "worker_lost": 2, "crashed": 4, "out_of_memory": 4}
+LONGEST_BACK_OFF_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,14 @@ def hand_back(session: Session, lease: Lease, **values: Any) -> None:
 
 
 def fail(session: Session, lease: Lease, error: ChatplateError, **values: Any) -> None:
-    failures = session.scalars(select(Job.failures).filter_by(id=lease.job_id)).one() + 1
-    wait = max(2 * 3 ** min(failures - 1, 6), error.retry_after) if isinstance(error, UnavailableError) else 0
+    failures = session.scalars(select(Job.failures).filter_by(id=lease.job_id)).one()
+    failures += COSTS.get(error.code, PATIENCE)
+    back_off = min(2**failures, LONGEST_BACK_OFF_SECONDS)
+    wait = max(back_off, error.retry_after) if isinstance(error, UnavailableError) else 0
     update_held(
         session,
         lease,
-        state=JobState.QUEUED if failures < TRIES.get(error.code, 1) else JobState.FAILED,
+        state=JobState.QUEUED if failures < PATIENCE else JobState.FAILED,
         failures=failures,
         due_at=now() + timedelta(seconds=wait),
         step="",
