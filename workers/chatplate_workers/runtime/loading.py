@@ -143,7 +143,7 @@ def _check_architecture(checkpoint: Checkpoint) -> None:
     architectures = config.get("architectures")
     architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
     known_type = model_type in transformers.CONFIG_MAPPING
-    known_class = architecture in dir(transformers)
+    known_class = architecture in transformers.__all__
     if config.get("auto_map") and not (known_type and known_class):
         raise _needs_remote_code(checkpoint)
     if not known_type:
@@ -176,7 +176,7 @@ def _load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         raise UnsupportedModelError(f"{checkpoint.name} has no tokenizer files. Save its tokenizer beside it.")
     folder = checkpoint.fetch_tokenizer_and_config()
     settings = checkpoint.settings(TOKENIZER_CONFIG)
-    if settings.get("auto_map") and settings.get("tokenizer_class") not in dir(transformers):
+    if settings.get("auto_map") and settings.get("tokenizer_class") not in transformers.__all__:
         raise _needs_remote_code(checkpoint)
     with _blaming(checkpoint, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(folder, **_NO_REMOTE_CODE)
