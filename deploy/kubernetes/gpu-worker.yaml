@@ -26,8 +26,8 @@ spec:
           env:
             - name: CHATPLATE_HF_READ_TOKEN
               valueFrom: {secretKeyRef: {name: chatplate-hub-read, key: token, optional: true}}
-            - name: CHATPLATE_MEMORY_LIMIT
-              valueFrom: {resourceFieldRef: {resource: limits.memory}}
+            # Below the container's limit, so that the worker ends a job before the kernel ends the whole container.
+            - {name: CHATPLATE_MEMORY_LIMIT, value: 28GiB}
             - {name: CHATPLATE_DISK_BUDGET, value: 100GiB}  # below the size of the data volume
           ports: [{name: probe, containerPort: 9100}]
           startupProbe: {httpGet: {path: /healthz, port: probe}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 60}
