@@ -26,7 +26,7 @@ def test_help_lists_every_command_and_imports_no_model_library():
 
 def test_the_web_app_and_a_workers_main_process_import_no_model_library():
     web = "from chatplate.web.app import create_app; create_app().test_client().get('/')"
-    assert modules_after(f"{web}; import chatplate_workers.tasks")[1].isdisjoint(HEAVY)
+    assert modules_after(f"{web}; import chatplate_workers.app, chatplate_workers.jobs.watcher, chatplate_workers.bot.courier")[1].isdisjoint(HEAVY)
 
 
 def test_bad_input_gets_a_message_and_status_2(hub, tmp_path, tiny_chatml):
@@ -75,7 +75,7 @@ def test_a_file_saved_on_windows_is_the_same_version(tmp_path, kind, text):
 def test_proposals_can_be_read_and_decided():
     record(Registry())
     assert "Owner/Model  pending" in chatplate("prs", "list").stdout
-    assert "### Evidence" in chatplate("prs", "show", 1).stdout
+    assert "+++ b/chat_template.jinja" in chatplate("prs", "show", 1).stdout
     assert "dry-run" in chatplate("prs", "approve", 1).stderr
     chatplate("prs", "reject", 1)
     assert "rejected" in chatplate("prs", "list").stdout

@@ -96,11 +96,19 @@ def test_an_inherited_format_is_not_verified_after_tuning_in_another(tuned, tiny
     assert outcome(found) == ("inconclusive", None)
 
 
-def test_a_model_that_was_taught_a_stop_but_seldom_writes_it_is_no_base_model(tuned, tiny_base, tmp_path):
-    folder = shutil.copytree(tuned(formats()["chatml"], replies_only=True), tmp_path / "faint-stop")
-    weights = load_file(folder / "model.safetensors")
-    weights["lm_head.weight"][AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|im_end|>")] *= 0.5
+def weaken_stop(model, folder, scale):
+    weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
+    weights["lm_head.weight"][AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|im_end|>")] *= scale
     save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def test_what_a_model_writes_in_place_of_its_stop_is_no_format(tiny_chatml, tiny_base, tmp_path):
+    assert report("infer", weaken_stop(tiny_chatml, tmp_path / "no-stop", 0), "--base", tiny_base)["template"] is None
+
+
+def test_a_model_that_was_taught_a_stop_but_seldom_writes_it_is_no_base_model(tuned, tiny_base, tmp_path):
+    folder = weaken_stop(tuned(formats()["chatml"], replies_only=True), tmp_path / "faint-stop", 0.5)
     found = report("infer", folder, "--base", tiny_base)
     assert outcome(found) == ("inconclusive", None)
     assert "with '<|im_end|>', but seldom does" in found["reasons"][0]

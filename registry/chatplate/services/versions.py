@@ -33,8 +33,10 @@ class Shelf(Generic[VersionT]):
     names: type[Named]
     versions: type[VersionT]
 
-    def add(self, session: Session, name: str, source: str, actor: str, **credit: str | None) -> tuple[VersionT, bool]:
-        """The version that holds these bytes, and whether it is new."""
+    def add(
+        self, session: Session, name: str, source: str, actor: str, at_least: int = 1, /, **credit: str | None
+    ) -> tuple[VersionT, bool]:
+        """The version that holds these bytes, and whether it is new. A new one is numbered `at_least` so high."""
         if not re.fullmatch(_NAME, name := name.lower()):
             raise InvalidInputError(
                 f"A {self.noun}'s name has up to 100 letters, digits, dots, dashes and underscores, "
@@ -46,7 +48,8 @@ class Shelf(Generic[VersionT]):
         if existing := session.scalar(select(self.versions).filter_by(name=name, sha256=sha256)):
             return existing, False
         latest = session.scalar(select(func.max(self.versions.version)).filter_by(name=name)) or 0
-        session.add(row := self.versions(name=name, version=latest + 1, source=source, sha256=sha256, **credit))
+        row = self.versions(name=name, version=max(latest + 1, at_least), source=source, sha256=sha256, **credit)
+        session.add(row)
         session.flush()
         if row.origin != "catalogue":
             audit.record(session, actor, f"{self.kind}.publish", row.reference, sha256)

@@ -120,7 +120,7 @@ def _is_plausible(model: LanguageModel, guess: _Guess) -> bool:
     if any(len(text.split()) > MAX_MARKER_WORDS for text in (guess.user, guess.header, guess.closing)):
         return False
     user_closing, reply_header = split_turns(guess.header)
-    if reply_header.strip() in guess.user:
+    if reply_header.strip() in guess.user or _skips_its_stop(guess):
         return False
     swapped = _Guess(reply_header, guess.closing + guess.user, user_closing)
     chats = [one.user + q + one.header + a + one.closing for one in (guess, swapped) for q, a, _ in PROBES]
@@ -130,6 +130,12 @@ def _is_plausible(model: LanguageModel, guess: _Guess) -> bool:
     predictions = model.predict([Query(ids, range(1, len(ids))) for ids in sequences])
     scores = [sum(prediction.log_probs.values()) for prediction in predictions]
     return sum(scores[: len(PROBES)]) > sum(scores[len(PROBES) :])
+
+
+def _skips_its_stop(guess: _Guess) -> bool:
+    """A model that cannot write its stop goes on to the next marker, and says a header twice or ends with its start."""
+    lines, closing = [line for line in guess.header.splitlines() if re.search(r"\w", line)], guess.closing.strip()
+    return len(set(lines)) < len(lines) or bool(closing and re.search(rf"{re.escape(closing)}\w", guess.header))
 
 
 def _as_format(guess: _Guess) -> ChatFormat:

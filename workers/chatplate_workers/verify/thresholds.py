@@ -3,7 +3,7 @@
 Scores are log-probabilities in nats. After changing one, run the benchmark and raise VERIFIER_VERSION.
 """
 
-VERIFIER_VERSION = 2
+VERIFIER_VERSION = 3
 
 # A model writes a format when it predicts these at least this well.
 HEADER = -4.0
