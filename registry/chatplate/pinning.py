@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from chatplate.chat.template import sha256_of
 from chatplate.errors import InvalidInputError
 from chatplate.files import read_lines, read_text
-from chatplate.hub.ids import is_hub_id
+from chatplate.hub.ids import is_hub_id, without_address
 from chatplate.schemas import Lookup
 
 
@@ -58,11 +58,6 @@ def _fault(pin: Pin) -> str | None:
     if (pin.template is None) != (pin.status == "base_model"):
         return f"{pin.model} has a template that does not suit its status: the lock was edited."
     return None
-
-
-def without_address(text: str) -> str:
-    """People paste a model's page for its id."""
-    return text.removeprefix("https://huggingface.co/").removesuffix("/")
 
 
 def read_model_list(path: Path) -> list[str]:

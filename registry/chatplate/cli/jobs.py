@@ -7,6 +7,7 @@ import click
 
 from chatplate.cli.output import json_option, printable
 from chatplate.cli.registry import connect, echo_json, echo_rows
+from chatplate.hub.ids import without_address
 
 if TYPE_CHECKING:
     from chatplate.schemas import JobStatus
@@ -43,7 +44,7 @@ def _echo(job: "JobStatus", *, as_json: bool = False) -> None:
 def submit(model: str, wait: bool, as_json: bool, **options: str | bool | None) -> None:
     """Queue the verification of a Hub model."""
     client = connect()
-    job = client.verify(model, **options)
+    job = client.verify(without_address(model), **options)
     if wait:
         click.echo(f"Waiting for job {job.id}", err=True)
         job = client.wait(job.id, timeout=float("inf"))

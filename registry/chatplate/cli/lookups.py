@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 @json_option
 def lookup(subject: str, raw: bool, as_json: bool) -> None:
     """Show a model's verified template and how to serve with it, or who uses a template."""
-    from chatplate.pinning import obstacle, without_address
+    from chatplate.hub.ids import without_address
+    from chatplate.pinning import obstacle
     from chatplate.schemas import is_sha256
 
     if raw and (as_json or is_sha256(subject)):

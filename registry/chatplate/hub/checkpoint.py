@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from chatplate.chat.template import has_unstorable_characters
 from chatplate.errors import InvalidInputError, NotFoundError, UnsupportedModelError
 from chatplate.files import read_json, read_text
-from chatplate.hub.ids import is_hub_id
+from chatplate.hub.ids import is_hub_id, without_address
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -190,7 +190,7 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
         return open_folder(path)
     if os.path.isfile(path):
         raise InvalidInputError(f"{model} is a file. Give the checkpoint's folder.", code="not_a_checkpoint")
-    repo_id = model.removeprefix("https://huggingface.co/").removesuffix("/")
+    repo_id = without_address(model)
     if not is_hub_id(repo_id):
         raise NotFoundError(f"{model!r} is neither a folder nor a Hub id (owner/name). Check the spelling.")
     return open_on_hub(repo_id, revision)

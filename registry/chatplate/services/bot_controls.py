@@ -9,7 +9,7 @@ from chatplate.db.models import Model, OptOut, Proposal, Switch, now
 from chatplate.db.models import ProposalState as State
 from chatplate.db.store import lock_or_create
 from chatplate.errors import InvalidInputError, NotFoundError
-from chatplate.hub.ids import is_hub_id
+from chatplate.hub.ids import is_hub_id, without_address
 from chatplate.schemas import BotStatus
 from chatplate.services import audit
 from chatplate.services.paging import Cursor, Page, paged
@@ -85,7 +85,7 @@ def opt_in(session: Session, target: str, actor: str) -> None:
 
 
 def _target(text: str) -> str:
-    target = text.strip().lower().removeprefix("https://huggingface.co/").removesuffix("/*").strip("/")
+    target = without_address(text.strip().lower().removesuffix("*"))
     if not is_hub_id(target):
         raise InvalidInputError("Give an owner, or a repository as owner/name.", code="invalid_model_id")
     return target

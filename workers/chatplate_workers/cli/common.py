@@ -1,6 +1,5 @@
 """Arguments, progress and template lookup that the model commands share."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,7 +29,6 @@ weights_only_option = click.option("--weights-only", is_flag=True, help="Hide th
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
     """On standard error: a bar on a terminal, and a line for each step elsewhere."""
-    from huggingface_hub.utils.tqdm import disable_progress_bars
     from rich.console import Console
     from rich.progress import (
         BarColumn,
@@ -41,8 +39,9 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
         TimeElapsedColumn,
     )
 
-    disable_progress_bars()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    from chatplate.hub.client import be_quiet
+
+    be_quiet()
     console = Console(stderr=True)
     if not console.is_terminal:
         # Each step, and each tenth of a long one, gets one line.
