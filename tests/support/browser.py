@@ -52,7 +52,3 @@ def audit(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], page.url
     page.emulate_media(color_scheme="light")
     page.set_viewport_size(DESKTOP)
-
-
-def clipboard(page):
-    return page.evaluate("navigator.clipboard.readText()")

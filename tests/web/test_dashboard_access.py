@@ -48,13 +48,14 @@ def test_a_ticket_runs_out_cannot_be_altered_and_hides_its_token(registry, monke
         assert sign_ins.holder(session, sign_ins.issue(session, token)) is None
 
 
-@pytest.mark.parametrize("scheme", ["http", "https"])
-def test_the_cookie_is_kept_from_scripts_and_other_sites(client, registry, scheme):
-    url = f"{scheme}://localhost/sign-in"
+@pytest.mark.parametrize("site", ["http://localhost", "https://localhost", "http://public.example"])
+def test_the_cookie_is_kept_from_scripts_and_other_sites(registry, site):
+    client = create_app(in_mode(registry, "dry-run", public_url="https://public.example")).test_client()
+    url = f"{site}/sign-in"
     response = client.post(url, data={"csrf": field(client.get(url), "csrf"), "token": make_token(registry, "read")[1]})
     name, *attributes = response.headers["Set-Cookie"].split("; ")
     assert {"HttpOnly", "SameSite=Lax", "Path=/"} <= set(attributes)
-    assert ("Secure" in attributes) == name.startswith("__Host-") == (scheme == "https")
+    assert ("Secure" in attributes) == name.startswith("__Host-") == (site != "http://localhost")
 
 
 def test_a_wrong_token_is_refused_and_not_shown_again_and_signing_out_works(registry):

@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.orm import Session, defer
 
-from chatplate.db.models import Job, Model, Revision, Tag, Verification, Version
+from chatplate.db.models import Job, JobState, Model, Revision, Tag, Verification, Version
 from chatplate.services.jobs import ACTIVE
-from chatplate.services.paging import MAX_PAGE_SIZE, Cursor, Page, paged
+from chatplate.services.paging import Cursor, Page, paged
 from chatplate.services.versions import Shelf
 
 MAX_TAGS = 30
@@ -31,12 +31,19 @@ def active_job_for(session: Session, hub_id: str, *, signed_in: bool) -> Job | N
     return session.scalar(select(Job).where(Job.state.in_(ACTIVE), is_for_it, _visible_jobs(signed_in)).limit(1))
 
 
-def jobs_for(session: Session, hub_id: str, cursor: Cursor, *, signed_in: bool, state: str | None) -> Page[Job]:
-    """Under the id as it is given, in lower case, or as the Hub spells it. The cursor counts rows."""
-    spellings = [hub_id, hub_id.lower(), *session.scalars(select(Model.hub_id).filter_by(key=hub_id.lower()))]
-    query = select(Job).where(Job.model.in_(spellings), _visible_jobs(signed_in))
-    found = session.scalars(query.order_by(Job.created_at.desc()).limit(MAX_PAGE_SIZE))
-    rows = [job for job in found if state in (None, job.state)][cursor.row_id :]
+def newest_jobs(
+    session: Session, cursor: Cursor, *, signed_in: bool, state: str | None = None, hub_id: str = ""
+) -> Page[Job]:
+    """The cursor counts rows. `hub_id` is matched as it is given, in lower case, and as the Hub spells it."""
+    query = select(Job).where(_visible_jobs(signed_in)).order_by(Job.created_at.desc())
+    if hub_id:
+        spelled = session.scalars(select(Model.hub_id).filter_by(key=hub_id.lower()))
+        query = query.where(Job.model.in_([hub_id, hub_id.lower(), *spelled]))
+    if state:
+        # Put this way, no index is used for it. Nearly all jobs are done, and SQLite would sort them all.
+        by_exclusion = Job.state.not_in([other for other in JobState if other != state])
+        query = query.where(by_exclusion if hub_id or state == JobState.DONE else Job.state == state)
+    rows = session.scalars(query.offset(cursor.row_id).limit(cursor.limit + 1)).all()
     return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from chatplate.errors import TemplateError
+from chatplate.errors import TemplateError, UnsupportedModelError
 from chatplate.report import Contest, Reading, ReadToken, Verdict
 from chatplate_workers.runtime.model import LanguageModel, Prediction, Query
 from chatplate_workers.runtime.vocabulary import Vocabulary
@@ -63,7 +63,10 @@ def _read(model: LanguageModel, candidate: Candidate, strength: float) -> Readin
     ids = layout.ids[: last_header.start]
     if not model.can_read(ids):
         return None
-    [prediction] = model.predict([Query(ids, [*header, *between])])
+    try:
+        [prediction] = model.predict([Query(ids, [*header, *between])])
+    except UnsupportedModelError:  # a prompt that the verdict never needed must not overturn it
+        return None
     start = max(len(opening) - MAX_OPENING_TOKENS, 0)
     tokens = [_token(model.vocabulary, layout, prediction, position) for position in range(start, len(ids))]
     return Reading(

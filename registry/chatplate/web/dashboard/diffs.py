@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import Match, SequenceMatcher
@@ -12,9 +13,9 @@ from chatplate.web.dashboard.pieces import LINE_END, Piece
 
 CONTEXT_LINES = 3
 MAX_ROWS = 2000
-# Matching is cubic at worst, and anyone may ask for it. Past these, what is left shows as replaced whole.
+# Matching is cubic at worst, and anyone may ask for it. What is left after this long shows as replaced whole.
 MATCH_SECONDS = 0.5
-MAX_PAIRS = 4_000_000
+MAX_PAIRS = 2_000_000  # that one search compares: parts that are too common start no match
 _WORD = re.compile(rf"{pieces.control_pattern()}|\w+|.", re.DOTALL)
 
 
@@ -35,7 +36,8 @@ class Row:
 
 class _Matcher(SequenceMatcher[str]):
     def __init__(self, old: Sequence[str], new: Sequence[str], deadline: float) -> None:
-        super().__init__(None, old, new, autojunk=len(old) * len(new) > MAX_PAIRS)
+        counts = Counter(new)
+        super().__init__(lambda part: counts[part] * len(old) > MAX_PAIRS, old, new, autojunk=False)
         self._deadline = deadline
 
     def find_longest_match(self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None) -> Match:

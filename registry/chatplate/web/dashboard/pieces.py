@@ -13,6 +13,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Other, Stri
 from chatplate.chat.formats import MARKER
 
 HIGHLIGHT_SECONDS = 0.5  # the lexers are slow on hostile text, so what is left then stays plain
+MAX_LINES = 5000
 LINE_END = re.compile(r"(?<=\n)|(?<=\r)(?!\n)")  # where Jinja counts a new line
 # What a reader cannot see, or what would reorder the text around it.
 _UNSEEN = regex.compile(r"((?![\n\t ])[\p{Cc}\p{Cf}\p{Cs}\p{Z}\p{Default_Ignorable_Code_Point}])")
@@ -71,9 +72,9 @@ def sentence(text: str) -> Iterator[Piece]:
 
 
 def highlighted(source: str, kind: str) -> Sequence[Sequence[Piece]]:
-    """Line by line."""
+    """Line by line, up to MAX_LINES."""
     lines: list[list[Piece]] = [[]]
-    for style, text in _lexed(source, kind):
+    for style, text in _lexed("".join(LINE_END.split(source, MAX_LINES)[:MAX_LINES]), kind):
         for index, part in enumerate(LINE_END.split(text)):
             lines += [[]] if index else []
             lines[-1] += plain(part, style)

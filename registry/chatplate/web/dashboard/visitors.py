@@ -17,9 +17,15 @@ from chatplate.web import context
 from chatplate.web.api.spec import View
 
 
+def _is_https() -> bool:
+    """A proxy may have ended the TLS without our knowing."""
+    public_url = context.registry().settings.public_url or ""
+    return request.is_secure or f"{public_url}/".startswith(f"https://{request.host}/")
+
+
 def _cookie_name() -> str:
     # With this prefix, a browser takes the cookie from no other host.
-    return "__Host-chatplate" if request.is_secure else "chatplate"
+    return "__Host-chatplate" if _is_https() else "chatplate"
 
 
 def _cookie() -> str:
@@ -71,9 +77,7 @@ def csrf_token() -> str:
 def save_cookie(response: Response) -> Response:
     if value := g.get("new_cookie"):
         # Lax, so that a link from a pull request arrives signed in.
-        response.set_cookie(
-            _cookie_name(), value, sign_ins.LIFETIME, secure=request.is_secure, httponly=True, samesite="Lax"
-        )
+        response.set_cookie(_cookie_name(), value, sign_ins.LIFETIME, secure=_is_https(), httponly=True, samesite="Lax")
     return response
 
 

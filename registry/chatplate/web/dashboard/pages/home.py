@@ -22,7 +22,7 @@ MAX_KEPT_SECONDS = 30
 routes = Blueprint("home", __name__)
 
 
-def kept_counts(name: str, count: Callable[[], Mapping[str, int]]) -> Mapping[str, int]:
+def _kept_counts(name: str, count: Callable[[], Mapping[str, int]]) -> Mapping[str, int]:
     kept: dict[tuple[str, bool], tuple[float, Mapping[str, int]]] = current_app.extensions.setdefault("counts", {})
     key, started = (name, signed_in()), time.monotonic()
     if key not in kept or kept[key][0] < started:
@@ -32,18 +32,18 @@ def kept_counts(name: str, count: Callable[[], Mapping[str, int]]) -> Mapping[st
 
 
 def proposal_counts() -> Mapping[str, int]:
-    return kept_counts("proposals", lambda: proposals.counts(session(), signed_in=signed_in()))
+    return _kept_counts("proposals", lambda: proposals.counts(session(), signed_in=signed_in()))
 
 
 @routes.get("/")
 def show() -> str:
     return render_template(
         "home.html",
-        coverage=kept_counts("coverage", lambda: lookups.coverage(session())),
+        coverage=_kept_counts("coverage", lambda: lookups.coverage(session())),
         queue=browsing.active_job_counts(session(), signed_in=signed_in()),
         workers=workers.alive(session()),
         proposal_counts=proposal_counts(),
-        jobs=jobs.listed(session(), Cursor(limit=RECENT_JOBS), signed_in=signed_in()).items,
+        jobs=browsing.newest_jobs(session(), Cursor(limit=RECENT_JOBS), signed_in=signed_in()).items,
     )
 
 

@@ -16,11 +16,8 @@ routes = Blueprint("verifications", __name__)
 
 @routes.get("/verifications")
 def index() -> str:
-    state, cursor = inputs.choice("state", JOB_STATES), inputs.cursor()
-    if hub_id := references.search_text(inputs.line("q")):
-        page = browsing.jobs_for(session(), hub_id, cursor, signed_in=signed_in(), state=state)
-    else:
-        page = jobs.listed(session(), cursor, signed_in=signed_in(), state=state)
+    state, hub_id = inputs.choice("state", JOB_STATES), references.search_text(inputs.line("q"))
+    page = browsing.newest_jobs(session(), inputs.cursor(), signed_in=signed_in(), state=state, hub_id=hub_id)
     return render_template("verifications.html", page=page)
 
 
