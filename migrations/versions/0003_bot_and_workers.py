@@ -48,7 +48,7 @@ def upgrade() -> None:
 
     op.add_column("proposals", sa.Column("number", sa.Integer()))
     op.add_column("proposals", sa.Column("sent_at", _TIME))
-    for name in ("edit", "diff", "checked_commit", "recheck_id"):
+    for name in ("approver", "edit", "diff", "checked_commit", "recheck_id"):
         op.add_column("proposals", sa.Column(name, sa.Text()))
     op.execute("UPDATE proposals SET sent_at = created_at WHERE url IS NOT NULL OR state IN ('sending', 'unconfirmed')")
     op.execute(

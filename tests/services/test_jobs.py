@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import update
 
 from chatplate.db.models import Job, now
-from chatplate.errors import ConflictError, NotFoundError, UnavailableError
+from chatplate.errors import ChatplateError, ConflictError, NotFoundError, UnavailableError
 from chatplate.services import jobs, leases, workers
 from chatplate.services.registry import Registry
 from tests.support.servers import free_port
@@ -112,3 +112,12 @@ def test_a_large_job_waits_for_the_largest_worker(registry):
 def test_a_job_survives_a_broker_that_is_down(registry):
     down = Registry(registry.settings.model_copy(update={"broker_url": f"redis://127.0.0.1:{free_port()}"}))
     assert jobs.submit(down, "a/b").id == claim(registry).job_id
+
+
+def test_a_job_that_ran_out_of_memory_goes_to_a_larger_worker(registry):
+    for name, memory in (("small", 10), ("large", 80)):
+        write(registry, workers.beat, name, "gpu", "card", memory)
+    jobs.submit(registry, "a/b")
+    write(registry, leases.fail, claim(registry, "small", 10), ChatplateError("Killed.", code="out_of_memory"))
+    assert claim(registry, "small", 10) is None
+    assert claim(registry, "large", 80)

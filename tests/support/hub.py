@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -35,7 +36,8 @@ class PullRequest:
     events: list[dict] = field(default_factory=list)
 
     def add_event(self, kind, author, **data):
-        event = {"id": uuid4().hex, "type": kind, "createdAt": CREATED, "author": {"name": author}, "data": data}
+        created = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%f}Z"
+        event = {"id": uuid4().hex, "type": kind, "createdAt": created, "author": {"name": author}, "data": data}
         self.events.append(event)
         return event
 

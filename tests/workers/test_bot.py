@@ -13,13 +13,13 @@ from chatplate.db.models import Proposal, now
 from chatplate.errors import ConflictError
 from chatplate.hub import client as hub_client
 from chatplate.report import Sample
-from chatplate.services import bot_controls, jobs, proposals
+from chatplate.services import bot_controls, jobs, leases, proposals
 from chatplate.services.paging import Cursor
 from chatplate.services.pull_request_text import TITLE, asks_to_opt_out, describe
 from chatplate.services.registry import Registry
 from chatplate.services.versions import TEMPLATES
 from chatplate.settings import Settings
-from chatplate_workers.bot.courier import MAX_ATTEMPTS, Courier, tend
+from chatplate_workers.bot.courier import MAX_LOOKS, Courier, tend
 from tests.support.hub import DROP_REPLY, HANG
 from tests.support.records import all_proposals, in_mode, record
 from tests.support.servers import wait_for
@@ -124,7 +124,7 @@ def test_a_lost_reply_is_reconciled_and_not_sent_again(hub, auto, repo):
 
 def test_an_unknown_outcome_waits_for_a_person(hub, auto, repo):
     hub.faults["commit"] = [502]
-    states = [deliver(auto).state for _ in range(MAX_ATTEMPTS + 2)]
+    states = [deliver(auto).state for _ in range(MAX_LOOKS + 2)]
     assert (states[0], states[-1], repo.pull_requests) == ("sending", "unconfirmed", [])
     proposals.approve(auto, 1, "test")
     assert deliver(auto).state == "open"
@@ -285,6 +285,9 @@ def test_a_comment_opts_the_owner_out_even_under_a_closed_pull_request(hub, auto
     assert deliver(auto).state == "closed"
     first.pull_requests[0].comment("No thanks. `Chatplate opt out`")
     assert (deliver(auto, 2).note, second.pull_requests) == (bot_controls.OPTED_OUT, [])
+    write(auto, bot_controls.opt_in, "a", "test")
+    record(auto, second.id, commit=second.head)
+    assert deliver(auto, 2).state == "open"
 
 
 @pytest.fixture
@@ -332,6 +335,7 @@ def test_new_weights_in_another_format_update_ours_once(hub, auto, repo, ours):
     hub.faults |= {"commit": [DROP_REPLY], "comment": [DROP_REPLY]}
     assert [deliver(auto).state for _ in range(4)] == ["approved", "approved", "open", "open"]
     assert (repo.pull_requests, len(ours.comments)) == ([ours], 2)
+    assert f'revision="{repo.head}"' in ours.comments[1]
     assert [event["type"] for event in ours.events].count("commit") == 2
     assert ours.changed["chat_template.jinja"] == find_template("zephyr").source.encode()
 
@@ -370,3 +374,35 @@ def test_a_proposal_with_no_checked_edit_is_verified_again_first(hub, auto, repo
     assert (deliver(auto).state, queued(auto), hub.writes()) == ("skipped", [repo.id], [])
     record(auto, repo.id, commit=repo.head)
     assert deliver(auto).state == "open"
+
+
+def test_what_auto_approved_waits_for_a_person_after_a_switch(hub, auto, repo):
+    assert (deliver(in_mode(auto, "approve")).state, hub.writes()) == ("pending", [])
+
+
+def test_a_declined_pull_request_is_known_under_a_new_title(hub, auto, repo):
+    repo.open_pull_request("No", status="closed").add_event("title-change", "owner", **{"from": TITLE, "to": "No"})
+    assert (deliver(auto).state, hub.writes()) == ("closed", [])
+
+
+def test_a_job_that_runs_on_an_older_commit_is_not_taken_for_the_recheck(auto, repo, ours):
+    repo.commit({"model.safetensors": b"second"})
+    deliver(auto)
+    lease = write(auto, leases.claim_next, "worker", 1)
+    repo.commit({"model.safetensors": b"third"})
+    deliver(auto)
+    write(auto, leases.update_held, lease, state="done")
+    assert (deliver(auto).state, queued(auto)) == ("open", [repo.id])
+
+
+@pytest.mark.parametrize(("code", "state"), [("unavailable", "open"), ("internal_error", "closed")])
+def test_a_recheck_that_an_outage_ended_is_tried_again(auto, repo, ours, code, state):
+    repo.commit({"model.safetensors": b"second"})
+    deliver(auto)
+    write(auto, leases.update_held, write(auto, leases.claim_next, "worker", 1), state="failed", error_code=code)
+    assert (deliver(auto).state, queued(auto)) == (state, [repo.id] * (state == "open"))
+
+
+def test_a_repository_that_disappears_is_hidden(hub, auto, repo, ours):
+    hub.repos.clear()
+    assert deliver(auto).model.restricted

@@ -6,7 +6,7 @@ from sqlalchemy import select, update
 from benchmarks.scan import FILES, LargeHub
 from chatplate.db.models import Job, Scan
 from chatplate.errors import InvalidInputError
-from chatplate.services import bot_controls, scans
+from chatplate.services import bot_controls, leases, scans
 from chatplate.services.registry import Registry
 from chatplate.web.app import create_app
 from chatplate_workers.bot import scan as scanning
@@ -148,3 +148,28 @@ def test_a_webhook_needs_its_secret_and_is_only_a_hint(hub, registry):
     while Courier(registry).do_next(None):
         pass
     assert (queue(registry), all_proposals(registry)[0].state) == ([new.id], "merged")
+
+
+def test_a_commit_that_arrives_during_a_job_is_not_forgotten(hub):
+    repo, registry = hub.add(FILES), Registry()
+    scan()
+    with registry.store.write() as session:
+        lease = leases.claim_next(session, "worker", 1)
+    repo.commit({"model.safetensors": b"later"})
+    assert scan()["running"] == 1
+    with registry.store.write() as session:
+        leases.update_held(session, lease, state="done")
+    assert scan()["models"] == [repo.id]
+
+
+def test_one_bad_repository_does_not_stop_a_scan(hub, many):
+    hub.faults["info"] = [500] * 3
+    assert (scan()["unreadable"], queue()) == (1, many[1:])
+
+
+def test_a_scan_hides_what_has_turned_gated(hub):
+    repo, registry = hub.add(FILES), Registry()
+    record(registry, repo.id, commit=repo.head)
+    repo.gated = True
+    scan()
+    assert create_app(registry).test_client().get(f"/api/v1/models/{repo.id}/template").status_code == 404

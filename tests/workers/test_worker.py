@@ -12,7 +12,7 @@ import httpx2
 import psutil
 import pytest
 
-from chatplate.errors import ConflictError, InvalidInputError, UnsupportedModelError
+from chatplate.errors import ConflictError, InvalidInputError, UnavailableError, UnsupportedModelError
 from chatplate.hub.cache import BoundedCache
 from chatplate.hub.checkpoint import open_on_hub
 from chatplate.hub.tokens import drop_write_token
@@ -99,10 +99,10 @@ def test_a_model_past_the_disk_budget_is_unsupported(hub, tiny_chatml):
 
 
 def test_downloads_push_out_the_oldest_and_never_what_is_in_use(hub, tmp_path):
-    repos = [hub.add({"file": bytes([number]) * 1000}) for number in range(4)]
+    repos = [hub.add({"file": bytes([number]) * 10_000}) for number in range(4)]
 
     def fetch(*numbers):
-        cache = BoundedCache(tmp_path / "downloads", 2500)
+        cache = BoundedCache(tmp_path / "downloads", 25_000)
         return [open_on_hub(repos[number].id, cache=cache).path("file") for number in numbers]
 
     [first], [second], _, [third] = fetch(0), fetch(1), fetch(0), fetch(2)
@@ -110,6 +110,12 @@ def test_downloads_push_out_the_oldest_and_never_what_is_in_use(hub, tmp_path):
     with pytest.raises(UnsupportedModelError, match="do not fit"):
         fetch(0, 2, 3)
     assert first.exists()
+
+
+def test_a_full_disk_is_no_verdict(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("chatplate.hub.cache.KEPT_FREE_BYTES", 2**60)
+    with pytest.raises(UnavailableError, match="too full"):
+        open_on_hub(hub.add({"file": b"x"}).id, cache=BoundedCache(tmp_path / "downloads", 2500)).path("file")
 
 
 def test_one_worker_to_a_gpu(monkeypatch, tmp_path):

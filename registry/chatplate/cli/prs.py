@@ -43,19 +43,24 @@ def show(proposal_id: int, as_json: bool) -> None:
         state = f"{found.model} is {found.state}. {found.url or ''} {found.note}"
         click.echo(printable(f"{' '.join(state.split())}\n\n# {found.title}\n\n{found.description}"))
         echo_diff(found.diff or "There is no diff yet: the checkpoint has to be verified again first.")
+        if found.state == "pending":
+            click.echo(f"To send exactly this: chatplate prs approve {found.id} --seen {found.seen}")
 
 
-def _decide(proposal_id: int, decision: str) -> str:
+def _decide(proposal_id: int, decision: str, seen: int | None = None) -> str:
     from chatplate.schemas import PullRequest
 
-    return printable(connect().ask(PullRequest, "POST", ["pull-requests", proposal_id, decision]).model)
+    return printable(connect().ask(PullRequest, "POST", ["pull-requests", proposal_id, decision], seen=seen).model)
 
 
 @prs.command()
 @id_argument
-def approve(proposal_id: int) -> None:
+@click.option(
+    "--seen", type=click.IntRange(1), help="From `prs show`. Refused if the proposal has changed since."
+)
+def approve(proposal_id: int, seen: int | None) -> None:
     """Have the hub worker open a proposal's pull request."""
-    click.echo(f"Approved: {_decide(proposal_id, 'approve')}")
+    click.echo(f"Approved: {_decide(proposal_id, 'approve', seen)}")
 
 
 @prs.command()

@@ -312,6 +312,7 @@ class Proposal(Row):
     url: Mapped[str | None]
     attempts: Mapped[int] = mapped_column(default=0)
     due_at: Mapped[datetime] = mapped_column(default=now)
+    approver: Mapped[str | None]  # None when only the auto mode has approved it
     number: Mapped[int | None]
     sent_at: Mapped[datetime | None] = mapped_column(index=True)  # None with a number: another bot sent it
     edit: Mapped[str | None]  # as JSON: the hash of each edited file, as transformers loaded it

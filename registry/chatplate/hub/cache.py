@@ -11,7 +11,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, try_to_load_from_cache
 
-from chatplate.errors import UnsupportedModelError
+from chatplate.errors import UnavailableError, UnsupportedModelError
 
 KEPT_FREE_BYTES = 2**28  # the store may be on the same disk
 SCRATCH_BYTES = 2**28
@@ -42,9 +42,9 @@ class BoundedCache:
     def _sizes(self) -> dict[Path, int]:
         """Oldest first. A download counts in full from when it starts."""
         shelves = sorted(self._folder.iterdir(), key=lambda shelf: shelf.stat().st_mtime)
-        for partial in self._folder.glob("*/*/blobs/*.incomplete"):  # left by a job that was killed
+        for partial in self._folder.rglob("*.incomplete"):  # left by a job that was killed
             partial.unlink()
-        return {shelf: sum(file.lstat().st_size for file in shelf.glob("*/blobs/*")) for shelf in shelves}
+        return {shelf: sum(file.lstat().st_size for file in shelf.rglob("*") if not file.is_dir()) for shelf in shelves}
 
     @cached_property
     def _room(self) -> int:
@@ -52,12 +52,14 @@ class BoundedCache:
 
     def _make_room(self, shelf: Path, size: int, repo_id: str) -> None:
         sizes = self._sizes
-        if size + sum(sizes.get(one, 0) for one in self._in_use) > self._room:
+        needed = size + sum(sizes.get(one, 0) for one in self._in_use)
+        if needed > self._budget:
             raise UnsupportedModelError(
-                f"The files of {repo_id} do not fit in the {self._room / 2**30:.2f} GiB of disk that this worker may "
-                "use. Raise CHATPLATE_DISK_BUDGET, or free some space.",
-                code="disk_budget",
+                f"The files of {repo_id} do not fit in the {self._budget / 2**30:.3g} GiB that this worker may "
+                "download. Raise CHATPLATE_DISK_BUDGET."
             )
+        if needed > self._room:
+            raise UnavailableError(f"The worker's disk is too full for {repo_id}. Free some space.")
         sizes[shelf] = sizes.get(shelf, 0) + size
         excess = sum(sizes.values()) - self._room
         for old in [one for one in sizes if one not in self._in_use]:

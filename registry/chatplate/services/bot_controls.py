@@ -1,11 +1,11 @@
 """What holds the bot back: the pause switch, the caps and the opt-outs."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import Model, OptOut, Proposal, Switch, now
+from chatplate.db.models import Event, Model, OptOut, Proposal, Switch, now
 from chatplate.db.models import ProposalState as State
 from chatplate.db.store import lock_or_create
 from chatplate.errors import InvalidInputError, NotFoundError
@@ -82,6 +82,11 @@ def opt_in(session: Session, target: str, actor: str) -> None:
     if session.scalar(delete(OptOut).filter_by(target=(target := _target(target))).returning(OptOut.id)) is None:
         raise NotFoundError(f"{target} has not opted out. `chatplate prs opt-outs` lists those who have.")
     audit.record(session, actor, "bot.opt_in", target)
+
+
+def has_opted_in_since(session: Session, target: str, time: datetime) -> bool:
+    later = select(Event.id).filter_by(action="bot.opt_in", subject=target).where(Event.created_at > time)
+    return opt_out_of(session, target) is None and session.scalar(later.limit(1)) is not None
 
 
 def _target(text: str) -> str:

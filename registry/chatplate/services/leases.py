@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import Job, JobState, now
+from chatplate.db.models import Job, JobState, Worker, now
 from chatplate.errors import ChatplateError, UnavailableError
 from chatplate.services import workers
 
@@ -15,6 +15,7 @@ LEASE = timedelta(seconds=15)
 # A job is tried until its failures have cost this much. Any other kind would only happen again, and costs it all.
 PATIENCE = 12
 COSTS = {"unavailable": 1, "worker_lost": 2, "crashed": 4, "out_of_memory": 4}
+BAD_LUCK = ("unavailable", "worker_lost")  # failures that say nothing of the checkpoint
 LONGEST_BACK_OFF_SECONDS = 600
 
 
@@ -54,11 +55,12 @@ def hand_back(session: Session, lease: Lease, **values: Any) -> None:
     update_held(session, lease, state=JobState.QUEUED, due_at=now(), step="", progress=0.0, **values)
 
 
-def fail(session: Session, lease: Lease, error: ChatplateError, **values: Any) -> None:
+def fail(session: Session, lease: Lease, error: ChatplateError) -> None:
     failures = session.scalars(select(Job.failures).filter_by(id=lease.job_id)).one()
     failures += COSTS.get(error.code, PATIENCE)
     back_off = min(2**failures, LONGEST_BACK_OFF_SECONDS)
     wait = max(back_off, error.retry_after) if isinstance(error, UnavailableError) else 0
+    too_little = select(Worker.memory_bytes).where(Worker.name == Job.worker).scalar_subquery()
     update_held(
         session,
         lease,
@@ -68,7 +70,7 @@ def fail(session: Session, lease: Lease, error: ChatplateError, **values: Any) -
         step="",
         error_code=error.code,
         error=str(error),
-        **values,
+        memory_bytes=func.coalesce(too_little + 1, 0) if error.code == "out_of_memory" else Job.memory_bytes,
     )
 
 

@@ -22,11 +22,10 @@ from chatplate.settings import BotMode
 LEASE = timedelta(seconds=20)
 APPROVABLE = (State.PENDING, State.FAILED, State.UNCONFIRMED)
 REJECTABLE = (*APPROVABLE, State.APPROVED, State.SKIPPED)
-DRY_RUN = "Dry run: nothing is sent."
 HAS_TEMPLATE = "The repository has a template now."
 NO_LONGER_VERIFIED = "A later verification did not confirm the template."
 _RENEWABLE = (State.PENDING, State.APPROVED, State.SKIPPED, State.FAILED, State.OPEN)
-_WAITING_NOTES = {"dry-run": DRY_RUN, "approve": "It waits for approval.", "auto": ""}
+WAITING_NOTES = {"dry-run": "Dry run: nothing is sent.", "approve": "It waits for approval.", "auto": ""}
 _IS_FOLLOWED = (Proposal.number > 0) & Proposal.state.in_((*_RENEWABLE, State.REJECTED))
 
 
@@ -55,9 +54,10 @@ def follow_verification(
     proposal = proposal or Proposal(model=model)
     is_sent_already = proposal.state == State.OPEN and proposal.hashes == edit.hashes
     proposal.verification, proposal.edit, proposal.diff = verification, json.dumps(edit.hashes), edit.diff
-    proposal.checked_commit, proposal.recheck_id, proposal.attempts, proposal.due_at = None, None, 0, now()
+    proposal.approver = proposal.checked_commit = proposal.recheck_id = None
+    proposal.attempts, proposal.due_at = 0, now()
     proposal.state = State.OPEN if is_sent_already else State.APPROVED if mode == "auto" else State.PENDING
-    proposal.note = "" if is_sent_already else _WAITING_NOTES[mode]
+    proposal.note = "" if is_sent_already else WAITING_NOTES[mode]
     session.add(proposal)
     if against := edit.fault or objection(session, proposal, faults):
         proposal.state, proposal.note = State.SKIPPED, against
@@ -131,7 +131,7 @@ def approve(registry: Registry, proposal_id: int, actor: str, *, seen: int | Non
             )
         if seen not in (None, proposal.verification_id):
             raise ConflictError(f"Proposal {proposal_id} has changed since you read it. Read it again.", code="stale")
-        if not move(session, proposal, APPROVABLE, State.APPROVED, note="", attempts=0):
+        if not move(session, proposal, APPROVABLE, State.APPROVED, note="", attempts=0, approver=actor):
             raise ConflictError(f"Proposal {proposal_id} is {proposal.state}, so it cannot be approved.")
         audit.record(session, actor, "proposal.approve", proposal.model.hub_id)
     queue.send(registry.celery, queue.PROPOSE_TASK, proposal.id)

@@ -2,7 +2,7 @@
 
 import re
 
-from chatplate.db.models import Proposal
+from chatplate.db.models import Proposal, ProposalState
 from chatplate.hub.checkpoint import GENERATION_CONFIG
 from chatplate.hub.edit import stops_left, stops_to_add
 from chatplate.settings import Settings
@@ -14,18 +14,35 @@ MAX_QUOTED_CHARS = 1500
 _TRY_IT = """\
 from transformers import pipeline
 
-chat = pipeline("text-generation", {model!r}, revision="refs/pr/N")  # N is this pull request's number
-print(chat([{{"role": "user", "content": "What is the capital of France?"}}])[0]["generated_text"][-1])"""
+chat = pipeline("text-generation", "{model}", revision="refs/pr/N")  # N is this pull request's number
+"""
+# The pull request's branch still holds the weights that it was opened on.
+_TRY_UPDATE = """\
+from huggingface_hub import hf_hub_download
+from transformers import pipeline
+
+chat = pipeline("text-generation", "{model}", revision="{commit}"{stops})
+template = hf_hub_download("{model}", "chat_template.jinja", revision="refs/pr/{number}")
+chat.tokenizer.chat_template = open(template, encoding="utf-8").read()
+"""
+_ASK = 'print(chat([{"role": "user", "content": "What is the capital of France?"}])[0]["generated_text"][-1])'
 
 
 def describe(proposal: Proposal, settings: Settings) -> str:
+    """The description of its pull request or, while an update waits, the comment that goes with that."""
     report, model = proposal.verification.report, proposal.model.hub_id
     assert report.template
     sample = min(report.samples, key=lambda sample: not sample.stopped)
     added = stops_to_add(report) if GENERATION_CONFIG in proposal.hashes else {}
     unmended = stops_left(report, proposal.hashes)
     evidence = f"{(settings.public_url or '').rstrip('/')}/models/{model}?revision={report.revision}"
+    is_update = proposal.number and proposal.state in (ProposalState.PENDING, ProposalState.APPROVED)
+    stops = f", eos_token_id={[token for token in report.stop_token_ids or [] if token is not None]}" if added else ""
+    trial = (_TRY_UPDATE if is_update else _TRY_IT).format(
+        model=model, commit=report.revision, number=proposal.number, stops=stops
+    )
     sections = [
+        is_update and "The checkpoint was verified again, and this pull request is updated.",
         "This checkpoint has no chat template, so `apply_chat_template` fails on it and servers have to guess its "
         f"prompt format. This adds the `{report.template.name}` format as `chat_template.jinja`, and the same text in "
         "`tokenizer_config.json`. Tools differ in which copy they read, so keep the two equal.",
@@ -44,7 +61,7 @@ def describe(proposal: Proposal, settings: Settings) -> str:
         unmended and "Generation does not stop by itself at the following. Pass it as a stop string.",
         unmended and _bullets(unmended),
         "### Try it",
-        _fenced(_TRY_IT.format(model=model), "python"),
+        _fenced(trial + _ASK, "python"),
         "---\nOpened by Chatplate, a bot that tests chat templates against model weights. It is run by "
         f"{settings.bot_operator or 'the account that opened this'}. To decline, close this: the bot opens no second "
         f"one here. To keep it from all your repositories, comment `{OPT_OUT_WORDS}`.",

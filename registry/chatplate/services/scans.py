@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from chatplate.db.models import Job, JobState, Model, Revision, Scan, Sighting, now
 from chatplate.db.store import lock_or_create
 from chatplate.hub.checkpoint import Checkpoint
-from chatplate.services import jobs, proposals
+from chatplate.services import jobs, leases, proposals
 
 MAX_QUEUED = jobs.MAX_QUEUED - 5000  # the rest of the queue is kept for people
 LAST_PLACE = 2**62
@@ -28,7 +28,7 @@ def save_progress(session: Session, name: str, next_url: str | None) -> None:
 
 def settled(session: Session, keys: Collection[str]) -> set[tuple[str, str | None]]:
     """The commits of these repositories that need no other look. A job that an outage ended is worth one."""
-    was_unlucky = (Job.state == JobState.FAILED) & Job.error_code.in_(("unavailable", "worker_lost"))
+    was_unlucky = (Job.state == JobState.FAILED) & Job.error_code.in_(leases.BAD_LUCK)
     read = select(Sighting.key, Sighting.commit).outerjoin(Job).where(Sighting.key.in_(keys))
     verified = select(Model.key, Revision.commit).join(Revision).where(Model.key.in_(keys), Model.verdict.is_not(None))
     rows = [*session.execute(read.where(Job.id.is_(None) | ~was_unlucky)), *session.execute(verified)]
@@ -40,10 +40,13 @@ def note_read(session: Session, hub_id: str, commit: str | None, job: Job | None
     sighting.commit, sighting.job_id = commit, job.id if job else None
 
 
-def queue_job(session: Session, checkpoint: Checkpoint, downloads: int) -> None:
+def queue_job(session: Session, checkpoint: Checkpoint, downloads: int) -> bool:
+    """False while a job for it is running, which may be on an older commit."""
     request = Job(model=checkpoint.name, ignore_template=False, restricted=checkpoint.restricted)
     job = jobs.add(session, request, "scan", place=LAST_PLACE - min(downloads, LAST_PLACE - 1), room=MAX_QUEUED)
-    note_read(session, checkpoint.name, checkpoint.revision, job)
+    if job.state != JobState.RUNNING:
+        note_read(session, checkpoint.name, checkpoint.revision, job)
+    return job.state != JobState.RUNNING
 
 
 def take_hint(session: Session, hub_id: str, *, has_new_commit: bool) -> None:

@@ -1,5 +1,6 @@
 """Records a finished verification, with all that follows from it, in one transaction."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from sqlalchemy import func, select, update
@@ -81,13 +82,23 @@ def _model(session: Session, hub_id: str, **first_seen: object) -> Model:
     return lock_or_create(session, Model, {"key": key}, hub_id=hub_id, name_key=key.rpartition("/")[2], **first_seen)
 
 
-def note_sighting(session: Session, hub_id: str, *, restricted: bool, head: str | None = None) -> None:
+def hide(session: Session, keys: Collection[str]) -> None:
+    """Those of these that we know as public have turned private or gated."""
+    for key in session.scalars(select(Model.key).where(Model.key.in_(keys), ~Model.restricted)).all():
+        note_sighting(session, key, restricted=True)
+
+
+def note_sighting(
+    session: Session, hub_id: str, *, restricted: bool, head: str | None = None, add_if_new: bool = True
+) -> None:
     """What the Hub says of a repository now. If it has turned private, its verdicts and jobs are hidden too."""
     key = hub_id.lower()
-    if head:
+    if head and add_if_new:
         _model(session, hub_id, restricted=restricted)
     model = session.scalar(select(Model).filter_by(key=key).with_for_update())
     if model and model.restricted == restricted and head in (None, model.head):
+        return
+    if not (model or add_if_new):
         return
     unfinished = Job.state.in_((*jobs.ACTIVE, JobState.FAILED)) & (func.lower(Job.model) == key)
     # One that the Hub has said nothing of stays with whoever holds its id, who must learn why it failed.

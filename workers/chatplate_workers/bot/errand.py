@@ -8,16 +8,17 @@ from huggingface_hub import DiscussionWithDetails
 from prometheus_client import Counter
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import Job, Proposal, now
+from chatplate.db.models import Job, JobState, Proposal, now
 from chatplate.db.models import ProposalState as State
 from chatplate.errors import ConflictError
 from chatplate.hub.cache import BoundedCache
-from chatplate.hub.checkpoint import Checkpoint, open_on_hub
+from chatplate.hub.checkpoint import Checkpoint
 from chatplate.hub.edit import edited_files, hashes_of
-from chatplate.services import audit, bot_controls, jobs, proposals, queue, verifications
+from chatplate.services import audit, bot_controls, jobs, proposals, queue
 from chatplate.services.facts import facts_of
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import policy
+from chatplate_workers.sighting import open_head
 
 _MOVES = Counter("chatplate_worker_proposals", "Proposals that this worker has moved to each state.", ["state"])
 
@@ -35,10 +36,14 @@ class Errand:
         self.commit = self.proposal.verification.revision.commit
 
     def open_head(self) -> Checkpoint:
-        head = open_on_hub(self.repo_id, cache=self._cache)
-        with self.store.write() as session:
-            verifications.note_sighting(session, self.repo_id, restricted=head.restricted, head=head.revision)
-        return head
+        return open_head(self.store, self.repo_id, self._cache)
+
+    def awaits_approval(self) -> bool:
+        """The mode may have changed since it was approved. If it now needs a person's word, it is put back."""
+        mode = self.registry.settings.bot_mode
+        if awaits := mode == "dry-run" or (mode == "approve" and not self.proposal.approver):
+            self.move(State.PENDING, note=proposals.WAITING_NOTES[mode])
+        return awaits
 
     def objection(self) -> str | None:
         """The template may have been yanked since, or the checks may have grown."""
@@ -56,20 +61,21 @@ class Errand:
             raise ConflictError("The edit is not the one that was checked. Upgrade all workers, and verify it again.")
         return files
 
-    def verify_again(self) -> Job:
-        """As it was asked the first time, but at the default branch."""
+    def verify_again(self) -> Job | None:
+        """As it was asked the first time. None while that is running already, perhaps on an older commit."""
         with self.store.write() as session:
             first = session.get_one(Job, self.proposal.verification.job_id)
             kept = ("template_version_id", "tool_set_version_id", "base", "ignore_template", "restricted")
             job = jobs.add(session, Job(model=self.repo_id, **{key: getattr(first, key) for key in kept}), "bot")
         queue.send(self.registry.celery, queue.VERIFY_TASK, job.id)
-        return job
+        return None if job.state == JobState.RUNNING else job
 
     def heed_opt_out(self, pull_request: DiscussionWithDetails) -> None:
-        if author := policy.who_opted_out(pull_request):
+        if comment := policy.last_opt_out(pull_request):
+            owner = bot_controls.owner_of(pull_request.repo_id)
             with self.store.write() as session:
-                owner = bot_controls.owner_of(pull_request.repo_id)
-                bot_controls.opt_out(session, owner, "bot", f"{author} asked at {pull_request.url}")
+                if not bot_controls.has_opted_in_since(session, owner, comment.created_at):
+                    bot_controls.opt_out(session, owner, "bot", f"{comment.author} asked at {pull_request.url}")
 
     def move(self, state: str, *, after: float = 0, **values: Any) -> bool:
         """False when someone else has moved it meanwhile. It is next due `after` so many seconds."""

@@ -12,7 +12,7 @@ from chatplate.db.models import Job, JobState, now
 from chatplate.db.models import ProposalState as State
 from chatplate.hub.checkpoint import GENERATION_CONFIG, Checkpoint, open_on_hub
 from chatplate.hub.client import hub_api
-from chatplate.services import bot_controls, proposals
+from chatplate.services import bot_controls, leases, proposals
 from chatplate.services.pull_request_text import describe, farewell
 from chatplate_workers.bot import policy
 from chatplate_workers.bot.errand import Errand
@@ -40,9 +40,11 @@ def follow(errand: Errand) -> None:
     elif reason := _reason_to_close(errand, head):
         _close(errand, ours, reason)
     elif _is_out_of_date(errand, head):
-        recheck = errand.verify_again()
         note = "The repository has changed. It is being verified again."
-        _wait(errand, errand.state, note, checked_commit=head.revision, recheck_id=recheck.id)
+        if recheck := errand.verify_again():
+            _wait(errand, errand.state, note, checked_commit=head.revision, recheck_id=recheck.id)
+        else:
+            errand.move(errand.state, note=note, after=FIRST_LOOK_SECONDS * 6)
     elif errand.state == State.APPROVED and not errand.proposal.recheck_id:
         _update(errand, head, ours)
     else:
@@ -65,17 +67,21 @@ def _reason_to_close(errand: Errand, head: Checkpoint) -> str | None:
         return proposal.note or "The checkpoint has changed, and the bot's operator did not approve an update."
     if head.revision != (proposal.checked_commit or errand.commit) and policy.has_template(head):
         return proposals.HAS_TEMPLATE
-    with errand.store.read() as session:
-        recheck = session.get(Job, proposal.recheck_id) if proposal.recheck_id else None
-    if recheck and recheck.state == JobState.FAILED:
+    if _failure_of_recheck(errand) not in (None, *leases.BAD_LUCK):
         return "The checkpoint has changed, and could not be verified again."
     return errand.objection()
+
+
+def _failure_of_recheck(errand: Errand) -> str | None:
+    with errand.store.read() as session:
+        recheck = session.get(Job, errand.proposal.recheck_id) if errand.proposal.recheck_id else None
+    return recheck.error_code if recheck and recheck.state == JobState.FAILED else None
 
 
 def _is_out_of_date(errand: Errand, head: Checkpoint) -> bool:
     proposal = errand.proposal
     if head.revision == (proposal.checked_commit or errand.commit):
-        return False
+        return _failure_of_recheck(errand) in leases.BAD_LUCK
     return bool(proposal.recheck_id) or not policy.is_same_model(head, errand.commit)
 
 
@@ -97,11 +103,13 @@ def _update(errand: Errand, head: Checkpoint, ours: DiscussionWithDetails) -> No
     """Each step is left out when it has been done, so a lost reply does no harm."""
     with errand.store.read() as session:
         has_opted_out = bot_controls.opt_out_of(session, errand.repo_id)
-    if has_opted_out:
+    if has_opted_out or policy.card_opts_out(head):
         _close(errand, ours, "The checkpoint has changed, and its owner has asked to hear no more from the bot.")
         return
+    if errand.awaits_approval():
+        return
     if not _may_write(errand):
-        _wait(errand, State.APPROVED, "The update waits: the bot is paused, or in a dry run.")
+        _wait(errand, State.APPROVED, bot_controls.PAUSED)
         return
     files = errand.verified_files(head)
     assert files, "follow has seen that the model is the same"
@@ -113,8 +121,7 @@ def _update(errand: Errand, head: Checkpoint, ours: DiscussionWithDetails) -> No
         for path, content in wanted.items()
         if content != _content(branch, path)
     ]
-    description = describe(errand.proposal, errand.registry.settings)
-    comment = f"The checkpoint was verified again, and this is updated.\n\n{description}"
+    comment = describe(errand.proposal, errand.registry.settings)
     said = [event.content.strip() for event in ours.events if isinstance(event, DiscussionComment)]
     with hub_api(head.name) as api:
         if changes:

@@ -3,9 +3,10 @@
 import re
 import tempfile
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
-from huggingface_hub import Discussion, DiscussionComment, DiscussionWithDetails, hf_hub_url
+from huggingface_hub import Discussion, DiscussionComment, DiscussionTitleChange, DiscussionWithDetails, hf_hub_url
 
 from chatplate.errors import InvalidInputError, NotFoundError
 from chatplate.hub import gguf
@@ -17,6 +18,7 @@ from chatplate.services.pull_request_text import TITLE, asks_to_opt_out
 
 GGUF_HEADER_BYTES = 32 * 2**20
 MAX_GGUFS = 4
+MAX_DECLINED = 50  # closed pull requests that are read for an earlier title
 _ABOUT_A_TEMPLATE = re.compile(r"(chat|prompt)[\s_-]*template", re.IGNORECASE)
 _NOT_THE_MODEL = re.compile(
     r"(.*/)?(\.gitattributes|licen[cs]e[^/]*|notice|events\.out\.[^/]*)|.*\.(md|pdf|png|jpe?g|gif|svg|webp)",
@@ -37,18 +39,29 @@ def details(repo_id: str, number: int) -> DiscussionWithDetails:
 
 def ours_among(listed: list[Discussion]) -> Discussion | None:
     """By title and not by author, so that a new bot account or another Chatplate does not repeat one."""
-    return next((pull_request for pull_request in listed if pull_request.title == TITLE), None)
+    declined = [one for one in listed if one.status == "closed"][:MAX_DECLINED]
+    titled = (one for one in listed if one.title == TITLE)
+    return next(chain(titled, filter(_had_our_title, declined)), None)
+
+
+def _had_our_title(pull_request: Discussion) -> bool:
+    events = details(pull_request.repo_id, pull_request.num).events
+    return any(isinstance(event, DiscussionTitleChange) and event.old_title == TITLE for event in events)
 
 
 def objection(head: Checkpoint, listed: list[Discussion]) -> str | None:
     if has_template(head):
         return HAS_TEMPLATE
-    if read_card(head).metadata.get("chatplate") is False:
+    if card_opts_out(head):
         return "Its card opts out."
     for pull_request in listed:
         if pull_request.status in ("open", "draft") and _adds_template(head, pull_request):
             return f"Pull request #{pull_request.num} already offers a template."
     return None
+
+
+def card_opts_out(head: Checkpoint) -> bool:
+    return read_card(head).metadata.get("chatplate") is False
 
 
 def _adds_template(head: Checkpoint, pull_request: Discussion) -> bool:
@@ -100,8 +113,8 @@ def _etag(checkpoint: Checkpoint, file: str) -> str | None:
         return api.get_hf_file_metadata(url=hf_hub_url(checkpoint.name, file, revision=checkpoint.revision)).etag
 
 
-def who_opted_out(pull_request: DiscussionWithDetails) -> str | None:
+def last_opt_out(pull_request: DiscussionWithDetails) -> DiscussionComment | None:
     """Anyone's word is taken: the Hub does not say who speaks for an organisation, and to stay away harms nobody."""
-    comments = (event for event in pull_request.events if isinstance(event, DiscussionComment) and not event.hidden)
-    others = (comment for comment in comments if comment.author != pull_request.author)
-    return next((comment.author for comment in others if asks_to_opt_out(comment.content)), None)
+    comments = (event for event in reversed(pull_request.events) if isinstance(event, DiscussionComment))
+    others = (comment for comment in comments if comment.author != pull_request.author and not comment.hidden)
+    return next((comment for comment in others if asks_to_opt_out(comment.content)), None)

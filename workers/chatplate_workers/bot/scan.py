@@ -7,14 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from chatplate.errors import ChatplateError, ForbiddenError, RateLimitError, UnavailableError
+from sqlalchemy.exc import SQLAlchemyError
+
+from chatplate.errors import ForbiddenError, RateLimitError, UnavailableError
 from chatplate.hub.cache import scratch_cache
-from chatplate.hub.checkpoint import open_on_hub
 from chatplate.hub.client import seconds_until_allowed
-from chatplate.services import bot_controls, scans
+from chatplate.services import bot_controls, scans, verifications
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import listing, policy
 from chatplate_workers.bot.listing import Listed, Query
+from chatplate_workers.sighting import open_head
 
 MAX_TRIES = 6
 
@@ -61,12 +63,13 @@ class Scan:
             page, place = self._read(place)
 
     def _read(self, place: str) -> tuple[list[Listed], str | None]:
-        return self._patiently(lambda: listing.read_page(place))
+        return self._patiently(lambda: listing.read_page(place), MAX_TRIES)
 
     def _go_through(self, page: list[Listed]) -> Ending | None:
         ruled_out = [one.ruled_out_as() for one in page]
         keys = [one.id.lower() for one, cause in zip(page, ruled_out, strict=True) if not cause]
-        with self.registry.store.read() as session:
+        with self.registry.store.write() as session:
+            verifications.hide(session, [one.id.lower() for one in page if one.private or one.gated])
             settled = scans.settled(session, keys)
         for one, cause in zip(page, ruled_out, strict=True):
             if self.outcomes["queued"] == self.limit:
@@ -83,9 +86,14 @@ class Scan:
         return None
 
     def _look(self, one: Listed) -> str:
-        return self._patiently(lambda: look_at(self.registry, one.id, one.downloads, dry_run=self.dry_run))
+        try:
+            return self._patiently(lambda: look_at(self.registry, one.id, one.downloads, dry_run=self.dry_run), 3)
+        except UnavailableError as error:
+            self._read(self.query.first_page())  # which raises in an outage. One bad repository must not stop a scan
+            logger.warning("A repository cannot be read", extra={"model": one.id, "cause": str(error)})
+            return "unreadable"
 
-    def _patiently(self, step: Callable[[], T]) -> T:
+    def _patiently(self, step: Callable[[], T], most_tries: int) -> T:
         tries, wait = 0, 0.0
         while True:
             if (wait := max(wait, seconds_until_allowed())) > 0:
@@ -98,7 +106,7 @@ class Scan:
             try:
                 return step()
             except UnavailableError as error:
-                if (tries := tries + 1) == MAX_TRIES:
+                if (tries := tries + 1) == most_tries:
                     raise UnavailableError(f"{error} The same command goes on from where this stopped.") from error
                 wait = 2 ** (tries - 1)
 
@@ -111,7 +119,7 @@ def look_at(registry: Registry, hub_id: str, downloads: int | None = None, *, dr
     with scratch_cache() as cache:
         checkpoint = None
         try:
-            checkpoint = open_on_hub(hub_id, cache=cache)
+            checkpoint = open_head(registry.store, hub_id, cache, add_if_new=False)
             with registry.store.read() as session:
                 key = checkpoint.name.lower()
                 if (key, checkpoint.revision) in scans.settled(session, [key]):
@@ -124,15 +132,15 @@ def look_at(registry: Registry, hub_id: str, downloads: int | None = None, *, dr
                 outcome = "unsupported"
             else:
                 outcome = "queued"
-        except UnavailableError:
+        except (UnavailableError, SQLAlchemyError, OSError):
             raise
-        except ChatplateError as error:
+        except Exception as error:  # a card's metadata can make huggingface_hub raise anything
             logger.info("A repository cannot be read", extra={"model": hub_id, "cause": str(error)})
             outcome = "unreadable"
     if checkpoint and not dry_run:
         with registry.store.write() as session:
-            if outcome == "queued":
-                scans.queue_job(session, checkpoint, downloads or checkpoint.downloads)
-            else:
+            if outcome != "queued":
                 scans.note_read(session, checkpoint.name, checkpoint.revision)
+            elif not scans.queue_job(session, checkpoint, downloads or checkpoint.downloads):
+                return "running"
     return outcome

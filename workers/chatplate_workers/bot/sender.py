@@ -31,7 +31,7 @@ def find_lost(errand: Errand) -> None:
 
 
 def send(errand: Errand) -> None:
-    if _is_held_back(errand):
+    if errand.awaits_approval() or _is_held_back(errand):
         return
     head = errand.open_head()
     listed = policy.pull_requests(head.name)
@@ -43,22 +43,19 @@ def send(errand: Errand) -> None:
     elif objection := errand.objection() or policy.objection(head, listed):
         errand.move(State.SKIPPED, note=objection)
     elif (files := errand.verified_files(head)) is None:
-        errand.verify_again()
-        errand.move(State.SKIPPED, note="The repository has changed since it was verified. It is being verified again.")
+        note = "The repository has changed since it was verified. It is being verified again."
+        errand.move(State.SKIPPED if errand.verify_again() else State.APPROVED, note=note, after=FIRST_LOOK_SECONDS)
     else:
         _open(errand, head, listed, files)
 
 
 def _is_held_back(errand: Errand) -> bool:
     """What can be known without asking the Hub."""
-    settings = errand.registry.settings
     with errand.store.read() as session:
-        wait = bot_controls.reason_to_wait(session, settings, errand.repo_id)
-    if settings.bot_mode == "dry-run":
-        errand.move(State.PENDING, note=proposals.DRY_RUN)
-    elif wait:
+        wait = bot_controls.reason_to_wait(session, errand.registry.settings, errand.repo_id)
+    if wait:
         errand.move(State.APPROVED, note=wait, after=0 if wait == bot_controls.PAUSED else CAPPED_SECONDS)
-    return bool(wait) or settings.bot_mode == "dry-run"
+    return bool(wait)
 
 
 def _read_earlier_answers(errand: Errand) -> None:
@@ -114,7 +111,7 @@ def _begin_sending(errand: Errand) -> bool:
         ):
             errand.move_in(session, State.APPROVED)  # the next visit says why
             return False
-        return errand.move_in(session, State.SENDING, note="", sent_at=now(), after=proposals.LEASE.seconds)
+        return errand.move_in(session, State.SENDING, note="", attempts=0, sent_at=now(), after=proposals.LEASE.seconds)
 
 
 def _adopt(errand: Errand, listed: list[Discussion]) -> bool:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _OUTCOMES = {
     "queued": "queued",
+    "running": "being verified already",
     "has_template": "with a template",
     "unsupported": "that cannot be run",
     "restricted": "private or gated",

@@ -12,7 +12,7 @@ from pathlib import Path
 from sqlalchemy.exc import OperationalError
 
 from chatplate.db.models import Job
-from chatplate.errors import ChatplateError, NotFoundError, UnavailableError, UnsupportedModelError
+from chatplate.errors import ChatplateError, UnavailableError, UnsupportedModelError
 from chatplate.hub.cache import BoundedCache
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.hub.client import be_quiet
@@ -25,6 +25,7 @@ from chatplate.settings import Settings
 from chatplate.tools.schemas import parse_tools
 from chatplate_workers.bot.rehearsal import rehearsed_record
 from chatplate_workers.seat import Seat
+from chatplate_workers.sighting import open_head
 from chatplate_workers.verify import pipeline
 from chatplate_workers.verify.clues import Options
 
@@ -99,19 +100,11 @@ def _verify(registry: Registry, seat: Seat, lease: leases.Lease) -> None:
 
 def _open(registry: Registry, lease: leases.Lease, job: Job, downloads: BoundedCache) -> tuple[Checkpoint, str]:
     """At the job's revision, and the default branch's commit."""
-    try:
-        checkpoint = open_on_hub(job.model, job.revision, downloads)
-        head = (open_on_hub(job.model) if job.revision else checkpoint).revision
-    except NotFoundError as error:
-        if error.code == "repository_not_found":  # which is also how a private one looks from outside
-            with registry.store.write() as session:
-                verifications.note_sighting(session, job.model, restricted=True)
-        raise
-    assert head
+    head = open_head(registry.store, job.model, downloads)
     with registry.store.write() as session:
-        verifications.note_sighting(session, checkpoint.name, restricted=checkpoint.restricted, head=head)
-        leases.update_held(session, lease, restricted=checkpoint.restricted)
-    return checkpoint, head
+        leases.update_held(session, lease, restricted=head.restricted)
+    assert head.revision
+    return open_on_hub(job.model, job.revision, downloads) if job.revision else head, head.revision
 
 
 def _left_to_larger_worker(registry: Registry, seat: Seat, lease: leases.Lease, checkpoint: Checkpoint) -> bool:

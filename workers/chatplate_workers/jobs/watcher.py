@@ -47,8 +47,7 @@ class JobWatcher:
             if failure is None:
                 leases.hand_back(session, lease)
             else:
-                more = {"memory_bytes": self._seat.memory_bytes + 1} if failure.code == "out_of_memory" else {}
-                leases.fail(session, lease, failure, **more)
+                leases.fail(session, lease, failure)
             job = session.get_one(Job, lease.job_id)
         _ENDED.labels(job.state, job.error_code or "").inc()
         _SECONDS.observe(seconds := time.monotonic() - started)

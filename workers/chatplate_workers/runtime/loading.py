@@ -30,6 +30,7 @@ from chatplate_workers.runtime.vocabulary import Vocabulary
 MAX_LAYERS = 1000  # sizing a model builds each layer, so a config could otherwise stall us
 WORKING_MEMORY_BYTES = 2**30
 _NO_REMOTE_CODE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+_KNOWN_CLASSES = frozenset(vars(transformers)["__all__"])  # dir() takes a third of a second
 
 
 def load_model(checkpoint: Checkpoint) -> LanguageModel:
@@ -143,7 +144,7 @@ def _check_architecture(checkpoint: Checkpoint) -> None:
     architectures = config.get("architectures")
     architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
     known_type = model_type in transformers.CONFIG_MAPPING
-    known_class = architecture in transformers.__all__
+    known_class = architecture in _KNOWN_CLASSES
     if config.get("auto_map") and not (known_type and known_class):
         raise _needs_remote_code(checkpoint)
     if not known_type:
@@ -176,7 +177,7 @@ def _load_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         raise UnsupportedModelError(f"{checkpoint.name} has no tokenizer files. Save its tokenizer beside it.")
     folder = checkpoint.fetch_tokenizer_and_config()
     settings = checkpoint.settings(TOKENIZER_CONFIG)
-    if settings.get("auto_map") and settings.get("tokenizer_class") not in transformers.__all__:
+    if settings.get("auto_map") and settings.get("tokenizer_class") not in _KNOWN_CLASSES:
         raise _needs_remote_code(checkpoint)
     with _blaming(checkpoint, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(folder, **_NO_REMOTE_CODE)

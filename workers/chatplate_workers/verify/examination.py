@@ -8,7 +8,7 @@ import torch
 
 from chatplate.chat.shape import LostTextError
 from chatplate.chat.template import Template
-from chatplate.errors import ChatplateError, InvalidInputError, UnavailableError, UnsupportedModelError
+from chatplate.errors import ChatplateError, InvalidInputError, UnavailableError
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.report import BosRule, Verdict
 from chatplate_workers.runtime.loading import load_base, load_model
@@ -38,7 +38,8 @@ def examine(
         model = model or load_model(checkpoint)
         return {"device": str(model.device), **Examination(model, clues, options).run(subject)}
     except torch.OutOfMemoryError as error:
-        raise UnsupportedModelError(f"{checkpoint.name} ran out of GPU memory. Use a larger GPU.") from error
+        message = f"{checkpoint.name} ran out of GPU memory. Free some, or use a larger GPU."
+        raise ChatplateError(message, code="out_of_memory") from error
 
 
 @dataclass(frozen=True)
