@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template
 from chatplate.services import jobs
-from chatplate.web.app import MAX_REQUEST_BYTES, create_app
+from chatplate.web.api.app import MAX_REQUEST_BYTES
+from chatplate.web.app import create_app
 from tests.support.api import LOOKUP, problem
 from tests.support.records import COMMIT, all_proposals, in_mode, record, run
 

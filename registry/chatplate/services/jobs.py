@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import UNFINISHED, Job, JobState, now
+from chatplate.db.models import UNFINISHED, Job, JobState, Model, now
 from chatplate.errors import ConflictError, InvalidInputError, NotFoundError, RateLimitError
 from chatplate.hub.ids import is_hub_id
 from chatplate.services import audit, queue
@@ -89,16 +89,25 @@ def get(session: Session, job_id: str, *, signed_in: bool) -> Job:
     return job
 
 
-def listed(session: Session, cursor: Cursor, *, signed_in: bool, state: str | None = None) -> Page[Job]:
+def visible(*, signed_in: bool) -> ColumnElement[bool]:
+    """A job is public only once the Hub has said that its checkpoint is."""
+    return true() if signed_in else Job.restricted.is_(False)
+
+
+def listed(
+    session: Session, cursor: Cursor, *, signed_in: bool, state: str | None = None, hub_id: str = ""
+) -> Page[Job]:
     """Newest first. Ids are random, so here the cursor counts rows."""
-    query = select(Job) if signed_in else select(Job).filter_by(restricted=False)
-    query = (query.filter_by(state=state) if state else query).order_by(Job.created_at.desc(), Job.id)
+    query = select(Job).where(visible(signed_in=signed_in)).order_by(Job.created_at.desc())
+    if hub_id:
+        spelled = session.scalars(select(Model.hub_id).filter_by(key=hub_id.lower()))
+        query = query.where(Job.model.in_([hub_id, hub_id.lower(), *spelled]))
+    if state:
+        # Put this way, no index is used for it. Nearly all jobs are done, and SQLite would sort them all.
+        by_exclusion = Job.state.not_in([other for other in JobState if other != state])
+        query = query.where(by_exclusion if hub_id or state == JobState.DONE else Job.state == state)
     rows = session.scalars(query.offset(cursor.row_id).limit(cursor.limit + 1)).all()
     return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
-
-
-def recent_public(session: Session, limit: int) -> Sequence[Job]:
-    return listed(session, Cursor(limit=limit), signed_in=False).items
 
 
 def counts(session: Session) -> dict[str, int]:

@@ -119,11 +119,6 @@ def standing_at_head(session: Session, model: Model) -> Verification | None:
     return session.get_one(Verification, row.id) if row else None
 
 
-def history(session: Session, model: Model) -> Sequence[Verification]:
-    query = select(Verification).join(Revision).where(Revision.checkpoint_id == model.id)
-    return session.scalars(query.order_by(Verification.id.desc()).limit(PAGE_SIZE)).all()
-
-
 def models(
     session: Session, cursor: Cursor, search: str = "", *, signed_in: bool, verdict: str | None = None
 ) -> Page[Model]:

@@ -3,10 +3,9 @@
 from flask import Flask, Response, request
 from werkzeug.middleware.proxy_fix import ProxyFix
 
+from chatplate.logs import start_logging
 from chatplate.services.registry import Registry
 from chatplate.web import health
-from chatplate.web.api import admin, bot, models, proposals, reference, rendering, verifications, versions
-from chatplate.web.api.app import MAX_REQUEST_BYTES as MAX_REQUEST_BYTES
 from chatplate.web.api.app import create_api
 from chatplate.web.dashboard import site
 from chatplate.web.lookup_cache import LookupCache
@@ -22,12 +21,11 @@ _SECURITY_HEADERS = {
 
 
 def create_app(registry: Registry | None = None) -> Flask:
-    registry = registry or Registry()
-    app = create_api(registry, modules=())
+    if registry is None:  # a server has started us, and this is its log
+        start_logging((registry := Registry()).settings)
+    app = create_api(registry)
     site.install(app)
     app.register_blueprint(health.routes)
-    for module in (models, versions, rendering, verifications, proposals, bot, admin, reference):
-        app.register_blueprint(module.routes, url_prefix="/api/v1")
     app.after_request(_finish)
     behind_proxies = ProxyFix(app.wsgi_app, x_for=registry.settings.proxies, x_proto=registry.settings.proxies)
     app.wsgi_app = LookupCache(behind_proxies, registry.store)  # type: ignore[method-assign]

@@ -43,7 +43,7 @@ def show() -> str:
         queue=browsing.active_job_counts(session(), signed_in=signed_in()),
         workers=workers.alive(session()),
         proposal_counts=proposal_counts(),
-        jobs=browsing.newest_jobs(session(), Cursor(limit=RECENT_JOBS), signed_in=signed_in()).items,
+        jobs=jobs.listed(session(), Cursor(limit=RECENT_JOBS), signed_in=signed_in()).items,
     )
 
 

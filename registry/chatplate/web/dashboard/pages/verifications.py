@@ -5,7 +5,7 @@ from flask.typing import ResponseReturnValue
 
 from chatplate.errors import ConflictError, InvalidInputError, NotFoundError
 from chatplate.schemas import NewVerification
-from chatplate.services import browsing, jobs, workers
+from chatplate.services import jobs, workers
 from chatplate.web.context import authorize, registry, session, signed_in
 from chatplate.web.dashboard import inputs, links, references, visitors
 from chatplate.web.dashboard.wording import JOB_STATES
@@ -17,7 +17,7 @@ routes = Blueprint("verifications", __name__)
 @routes.get("/verifications")
 def index() -> str:
     state, hub_id = inputs.choice("state", JOB_STATES), references.search_text(inputs.line("q"))
-    page = browsing.newest_jobs(session(), inputs.cursor(), signed_in=signed_in(), state=state, hub_id=hub_id)
+    page = jobs.listed(session(), inputs.cursor(), signed_in=signed_in(), state=state, hub_id=hub_id)
     return render_template("verifications.html", page=page)
 
 
