@@ -29,11 +29,11 @@ def rendering(model, source, chats):
     return work
 
 
-def identifying(model, plainly):
+def identifying(model, names, plainly):
     from benchmarks import speed
 
     loaded = speed.load(model)
-    return lambda: [speed.verdict_on(loaded, plainly=plainly)]
+    return lambda: [speed.verdict_on(loaded, names, plainly=plainly)]
 
 
 def calling(folder, cases, with_xgrammar):

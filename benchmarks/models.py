@@ -29,8 +29,10 @@ def infer_among(bench, published):
     return bench.chatplate("infer", tiny_model(), home=bench.home(published * CHECKPOINTS_FOR_A_TEMPLATE))
 
 
-def identify(bench, _, *, plainly):
-    return bench.apart(library.identifying, tiny_model(), plainly)
+def identify(bench, count, *, plainly):
+    """Among the true format and others at random. The plain way takes over a minute for the whole catalogue."""
+    others = bench.inputs.chooser("formats").sample(sorted(formats().keys() - {"chatml"}), count - 1)
+    return bench.apart(library.identifying, tiny_model(), ["chatml", *others], plainly)
 
 
 def verify_by_command(bench, _):
@@ -65,11 +67,13 @@ def call_in_python(bench, count, *, with_xgrammar):
 
 def rows():
     yield Row("infer", "command", "SmolLM2-135M", (1,), infer_real)
-    yield Row("infer on a tiny model", "command", "published templates", (100, 1000), infer_among)
+    yield Row("infer on a tiny model", "command", "published templates", (20, 200), infer_among)
     ours, plain = (partial(identify, plainly=plainly) for plainly in (False, True))
-    yield Row("infer", "Python", TINY, (1,), ours, "every candidate, one chat at a time", plain)
+    yield Row(
+        "infer on a tiny model", "Python", "candidates", (20,), ours, "every candidate, one chat at a time", plain
+    )
     yield Row("verify", "command", TINY, (1,), verify_by_command)
     yield Row("verify", "client and REST, on a worker", TINY, (1,), verify_as_a_job)
     yield Row("call", "command", "questions", (1, 10), call_by_command)
     ours, theirs = (partial(call_in_python, with_xgrammar=peer) for peer in (False, True))
-    yield Row("call", "Python", "questions", (1, 10), ours, "generate with xgrammar", theirs)
+    yield Row("call", "Python", "questions", (5,), ours, "generate with xgrammar", theirs)

@@ -6,12 +6,14 @@ Both use one loaded model and the same rules to reach a verdict, and neither run
 """
 
 import sys
+from collections.abc import Iterable
 from functools import partial
 
 import torch
 
 from benchmarks import SMOL_CHAT
 from benchmarks.timing import timed
+from chatplate.chat.catalogue import formats
 from chatplate.hub.checkpoint import open_checkpoint
 from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.runtime.model import LanguageModel
@@ -48,9 +50,9 @@ def load(model: object) -> LanguageModel:
     return load_model(open_checkpoint(str(model)))
 
 
-def verdict_on(model: LanguageModel, *, plainly: bool) -> str:
+def verdict_on(model: LanguageModel, names: Iterable[str], *, plainly: bool) -> str:
     model = OneAtATime(model.network, model.vocabulary) if plainly else model
-    pool = candidates.distinct(candidates.from_catalogue(model.vocabulary))
+    pool = candidates.distinct(candidates.from_format(formats()[name], "catalogue", model.vocabulary) for name in names)
     finding = identify((Unpruned if plainly else Scorer)(model, pool, None), lambda *_: None, parents_compared=False)
     return f"{finding.verdict} {finding.winner.candidate.name if finding.winner else ''}".strip()
 
@@ -59,7 +61,7 @@ def main() -> None:
     for name in sys.argv[1:] or [SMOL_CHAT]:
         model = load(name)
         (ours, our_verdict), (plain, plain_verdict) = (
-            timed(partial(verdict_on, model, plainly=plainly)) for plainly in (False, True)
+            timed(partial(verdict_on, model, formats(), plainly=plainly)) for plainly in (False, True)
         )
         print(
             f"{name} on {model.device}, {torch.get_num_threads()} threads: {ours.seconds:.1f} s ({our_verdict}) "
