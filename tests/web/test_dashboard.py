@@ -7,17 +7,22 @@ from html.parser import HTMLParser
 
 import pytest
 
+from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template
+from chatplate.db.models import Proposal, now
 from chatplate.report import CandidateResult, Contest, Reading, ReadToken, Sample, ToolTrial, TrialCase
 from chatplate.services import verifications
 from chatplate.services.publishing import publish_template, publish_tools
+from chatplate.services.pull_request_text import TITLE
 from chatplate.services.versions import TEMPLATES
 from tests.support.pages import Visitor, text_of
 from tests.support.records import COMMIT, in_mode, record
+from tests.support.warm_start import warm_start  # noqa: F401
 
 pytestmark = pytest.mark.parametrize("registry", ["sqlite"], indirect=True)
 MARKUP = "\"'></textarea></pre><script>alert(1)</script><img src=x onerror=y style=z>"
 PAGE = "/models/owner/model"
+CHATML = find_template("chatml").source
 CHAT = json.dumps([{"role": "user", "content": "Hi"}])
 
 
@@ -99,17 +104,77 @@ def test_the_badge_says_verified_only_while_that_verdict_stands(client, registry
     record(registry, subject="shipped", ships="x", verdict="mismatch", verifier_version=2)
     assert badge(client) == "chat template: mismatch"
     record(registry, ships="x", verifier_version=2)
-    assert badge(client) == "chat format: verified: chatml"
+    record(registry, subject="shipped", ships="x", verdict="unsupported", verifier_version=2)
+    assert badge(client) == "chat template: mismatch"
     assert "ships is not the one that it was trained on" in client.get(PAGE).text
+    record(registry, ships="x", verifier_version=3)
+    record(registry, subject="shipped", ships="x", verdict="inconclusive", verifier_version=3)
+    assert badge(client) == "chat format: verified: chatml"
+    assert "does not vouch for that one" in client.get(PAGE).text
     with registry.store.write() as session:
         verifications.note_sighting(session, "Owner/Model", restricted=False, head="b" * 40)
     assert badge(client) == "chat template: changed since tested"
-    assert "which has no verdict yet" in client.get(PAGE).text
+    assert "Verified at commit aaaaaaa" in client.get(PAGE).text
     assert badge(client, f"?revision={COMMIT}") == "chat format @ aaaaaaa: verified: chatml"
     with registry.store.write() as session:
         TEMPLATES.set_yanked(session, "chatml@1", "test", yanked=True)
     assert badge(client, f"?revision={COMMIT}") == "chat template: unknown"
     assert "No verdict stands" in client.get(PAGE).text
+
+
+def test_a_list_colours_only_a_verdict_that_is_the_checkpoint_s_own_today(client, registry):
+    def results(path):
+        cells = re.findall(r'class="pill (\w+)">(\w+)</span>(?: <span class="chip">([^<]*))?', client.get(path).text)
+        return [" ".join(cell).strip() for cell in cells if cell[1] in ("Verified", "Mismatch")]
+
+    record(registry, "owner/overruled")
+    record(registry, "owner/overruled", verdict="inconclusive", verifier_version=2)
+    record(registry, commit="b" * 40, head=COMMIT)
+    record(registry)
+    record(registry, subject="given", verdict="mismatch")
+    record(registry, "owner/wrong", subject="shipped", ships="x", verdict="mismatch")
+    record(registry, "owner/wrong", ships="x")
+    assert results("/verifications")[::-1] == [
+        "quiet Verified superseded",
+        "quiet Verified another commit",
+        "good Verified",
+        "quiet Mismatch not its own template",
+        "bad Mismatch",
+        "quiet Verified not its own template",
+    ]
+    assert results("/models?q=wrong") == ["good Verified", "bad Mismatch"]
+    assert results("/templates/chatml") == ["good Verified"] * 3
+    publish_template(registry.store, "shipped", "x", "test")
+    assert results("/templates/shipped") == ["bad Mismatch"]
+    with registry.store.write() as session:
+        TEMPLATES.set_yanked(session, "chatml@1", "test", yanked=True)
+    for path in ("/", "/models", PAGE, "/templates/chatml"):
+        assert "good Verified" not in results(path)
+    assert "quiet Verified template yanked" in results(PAGE)
+
+
+def test_a_proposal_s_page_says_what_was_and_would_be_sent(registry):
+    registry = in_mode(registry, "approve")
+    admin = Visitor(registry, "admin")
+
+    def read(**changes):
+        with registry.store.write() as session:
+            for name, value in changes.items():
+                setattr(session.get(Proposal, 1), name, value)
+        return admin.read("/pull-requests/1")
+
+    record(registry)
+    assert "never sent what is below" in read(state="open", number=7, url="https://hub.example/7")
+    assert "what is below" not in read(sent_at=now()).lower()
+    record(registry, commit="b" * 40, template=Template(name="chatml", source=f"{{# 2 #}}{CHATML}"))
+    update = read()
+    assert all(part in update for part in ("Approve the update", "Posted under #7", "request is updated", "{# 2 #}"))
+    assert TITLE not in update
+    assert "can differ from what is on the Hub" in read(state="merged")
+    with registry.store.write() as session:
+        TEMPLATES.set_yanked(session, "chatml@2", "test", yanked=True)
+    yanked = read(state="pending")
+    assert ("chatml@2 is yanked" in yanked, "Approve" in yanked) == (True, False)
 
 
 def test_a_pull_request_s_link_shows_the_verdict_that_stands_at_its_commit(registry):
@@ -139,6 +204,17 @@ def test_the_chart_shows_the_leader_its_rival_and_the_margin(client, registry):
     assert "The markers of chatml are 20 times as likely as those of alpaca." in page
 
 
+def test_only_the_template_under_test_is_called_ruled_out(client, registry):
+    tested, other = (Reading(candidate="x", origin=one, strength=-1, tokens=[]) for one in ("shipped", "catalogue"))
+    for leader, rival, roles in (
+        (other, tested, ["best fit", "ruled out"]),
+        (tested, other, ["ruled out", "runner-up"]),
+    ):
+        contest = Contest(measure="score", leader=leader, rival=rival)
+        record(registry, subject="shipped", ships="x", verdict="mismatch", contest=contest)
+        assert re.findall(r'</strong> <span class="chip">([^<]*)', client.get(PAGE).text) == roles
+
+
 def test_the_box_shows_a_known_answer_and_queues_the_rest(registry):
     record(registry)
     writer = Visitor(registry, "write")
@@ -147,6 +223,8 @@ def test_the_box_shows_a_known_answer_and_queues_the_rest(registry):
     assert "No worker is alive" in writer.read(job)
     writer.send(f"{job}/cancel")
     assert "Cancelled" in writer.read(job)
+    writer.send(writer.send("/find", model="owner/new").location + "/cancel")
+    assert "Its last verification did not finish" in writer.read("/find?model=owner/new")
     assert "Waiting for a worker" in writer.read(writer.send(f"{job}/retry").location)
     refused = writer.send("/verifications/new", model="owner/kept", template="no-such")
     assert (refused.status_code, 'value="owner/kept"' in refused.text) == (404, True)

@@ -11,6 +11,7 @@ from chatplate.services.registry import Registry
 from chatplate.web.app import create_app
 from tests.support.pages import Visitor, field, make_token, text_of
 from tests.support.records import all_proposals, in_mode, record
+from tests.support.warm_start import warm_start  # noqa: F401
 
 pytestmark = pytest.mark.parametrize("registry", ["sqlite"], indirect=True)
 OPEN_FORMS = {"/sign-in", "/sign-out", "/playground", "/playground/result"}
@@ -124,6 +125,8 @@ def test_an_admin_rejects_opts_out_and_pauses(registry):
     admin.send("/pull-requests/opt-out", target="Two", reason="They asked.")
     assert [proposal.state for proposal in all_proposals(registry)] == ["skipped", "rejected"]
     assert "They asked." in admin.read("/pull-requests/opt-outs")
+    assert "two is opted out" in admin.read("/pull-requests/2")
+    assert "is opted out" not in Visitor(registry).read("/pull-requests/2")
     assert "They asked." not in Visitor(registry, "write").read("/pull-requests/opt-outs")
     assert "Give an owner" in text_of(admin.send("/pull-requests/opt-out", target="a b"))
     admin.send("/pull-requests/opt-in", target="two")

@@ -10,6 +10,7 @@ from chatplate.services.versions import TEMPLATES
 from chatplate.web.dashboard import inputs
 from tests.support.pages import Visitor
 from tests.support.records import record
+from tests.support.warm_start import warm_start  # noqa: F401
 
 
 def names(visitor, path):

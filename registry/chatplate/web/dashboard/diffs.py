@@ -77,7 +77,7 @@ def _rows(old: str, new: str, deadline: float, as_prompts: bool) -> Iterator[Row
 def _marked(old: str, new: str, deadline: float, as_prompts: bool) -> tuple[list[Piece], list[Piece]]:
     words = ([old], [new]) if old == new else (_WORD.findall(old), _WORD.findall(new))
     sides: tuple[list[Piece], list[Piece]] = [], []
-    matcher = _Matcher(*words, deadline)
+    matcher = _Matcher(words[0], words[1], deadline)
     shared = "".join("".join(words[0][start : start + size]) for start, _, size in matcher.get_matching_blocks())
     # In two lines of source that have little in common, marks on single words are only noise.
     is_edit = old and new and (as_prompts or 2 * _ink(shared) >= min(_ink(old), _ink(new)))

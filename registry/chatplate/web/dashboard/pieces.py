@@ -99,6 +99,6 @@ def _lexed(source: str, kind: str) -> Iterator[Piece]:
         # What is shown is the source itself, even if a lexer drops a character.
         if time.thread_time() > deadline or not source.startswith(text, done):
             break
-        yield Piece(next((style for parent, style in _STYLES if token in parent), ""), text)
+        yield Piece(next((style for parent, style in _STYLES if token[: len(parent)] == parent), ""), text)
         done += len(text)
     yield Piece("", source[done:])

@@ -4,7 +4,7 @@ import shlex
 
 from flask import Blueprint, Flask, Response, g, request
 
-from chatplate.web.dashboard import chart, diffs, inputs, links, pieces, visitors, wording
+from chatplate.web.dashboard import caveats, chart, diffs, inputs, links, pieces, visitors, wording
 from chatplate.web.dashboard.pages import (
     badge,
     checkpoints,
@@ -47,6 +47,7 @@ def install(app: Flask) -> None:
         with_query=inputs.with_query,
         surprise_level=chart.surprise_level,
         max_diff_rows=diffs.MAX_ROWS,
+        caveats=caveats,
         links=links,
         pieces=pieces,
         wording=wording,

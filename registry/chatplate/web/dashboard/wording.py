@@ -44,8 +44,9 @@ PROPOSAL_STATES = {
 # Where a pull request exists already, these states are of an update to it.
 UPDATE_MEANINGS = {
     "pending": "A pull request is open on the Hub. This update to it has not been sent.",
+    "approved": "A pull request is open on the Hub. This update to it is approved, and waits for the hub worker.",
     "rejected": "An admin rejected an update, so the bot closes its pull request.",
-    "skipped": "A pull request exists on the Hub, and the bot adds nothing to it.",
+    "skipped": "The pull request no longer holds, so the bot closes it.",
     "failed": "A pull request is open on the Hub, but this update failed. Mend the cause, then approve it again.",
 }
 SEVERITIES = {"error": Term("Error", "bad"), "warning": Term("Warning", "unsure"), "info": Term("Note", "quiet")}

@@ -5,7 +5,7 @@ from flask import Blueprint, Response, render_template, request
 from chatplate.report import Verdict
 from chatplate.services import lookups
 from chatplate.web.context import session
-from chatplate.web.dashboard import inputs
+from chatplate.web.dashboard import caveats, inputs
 from chatplate.web.dashboard.wording import VERDICTS
 
 routes = Blueprint("badge", __name__)
@@ -14,8 +14,7 @@ routes = Blueprint("badge", __name__)
 @routes.get("/models/<path:hub_id>/badge.svg")
 def show(hub_id: str) -> Response:
     revision = inputs.line("revision")
-    standing = lookups.histories(session(), [hub_id], signed_in=False)[hub_id].at(revision)
-    label, message, tone = _words(standing, is_pinned=revision not in ("", "main"))
+    label, message, tone = _words(lookups.histories(session(), [hub_id], signed_in=False)[hub_id], revision)
     response = Response(render_template("badge.svg", label=label, message=message, tone=tone), mimetype="image/svg+xml")
     response.headers["Cache-Control"] = "no-cache"  # a verdict can be overruled
     response.add_etag()
@@ -23,7 +22,8 @@ def show(hub_id: str) -> Response:
     return response
 
 
-def _words(standing: lookups.Standing | None, *, is_pinned: bool) -> tuple[str, str, str]:
+def _words(history: lookups.History, revision: str) -> tuple[str, str, str]:
+    standing, is_pinned = history.at(revision), revision not in ("", "main")
     label = f"chat template @ {standing.commit[:7]}" if standing and is_pinned else "chat template"
     if standing is None:
         return label, "unknown", "quiet"
@@ -31,6 +31,8 @@ def _words(standing: lookups.Standing | None, *, is_pinned: bool) -> tuple[str, 
         return label, "changed since tested", "quiet"
     if standing.verdict == Verdict.VERIFIED and standing.subject != "shipped":
         # What was verified is not the file in the repository, so the badge must not seem to vouch for that.
+        if caveats.ships_mismatch(history, standing.commit):
+            return label, "mismatch", "bad"
         return label.replace("template", "format"), f"verified: {(standing.name or 'see evidence')[:32]}", "good"
     term = VERDICTS.get(standing.verdict)
     return (label, term.label.lower(), term.tone) if term else (label, "unknown", "quiet")

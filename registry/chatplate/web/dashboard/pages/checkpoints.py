@@ -5,14 +5,15 @@ import shlex
 from flask import Blueprint, Response, render_template
 from flask.typing import ResponseReturnValue
 
-from chatplate.db.models import Job, Model, Verification
+from chatplate.db.models import Job, JobState, Model, Verification
 from chatplate.errors import NotFoundError
 from chatplate.hub.ids import is_hub_id
 from chatplate.report import Verdict
 from chatplate.services import browsing, jobs, lookups, proposals
 from chatplate.services.answers import answers
+from chatplate.services.paging import Cursor
 from chatplate.web.context import registry, session, signed_in
-from chatplate.web.dashboard import inputs, references
+from chatplate.web.dashboard import caveats, inputs, references
 from chatplate.web.dashboard.chart import chart_of
 from chatplate.web.dashboard.wording import VERDICTS
 
@@ -24,7 +25,7 @@ def index() -> str:
     search, verdict = references.search_text(inputs.line("q")), inputs.choice("verdict", VERDICTS)
     page = lookups.models(session(), inputs.cursor(), search, signed_in=signed_in(), verdict=verdict)
     listed = lookups.histories(session(), [model.key for model in page.items], signed_in=signed_in())
-    rows = [(model, listed[model.key].standing(model.head)) for model in page.items]
+    rows = [(model, listed[model.key]) for model in page.items]
     return render_template("checkpoints.html", page=page, rows=rows, pasted=references.parse(search))
 
 
@@ -52,7 +53,9 @@ def show(hub_id: str) -> ResponseReturnValue:
 
 def untested(hub_id: str, revision: str | None) -> str:
     job = browsing.active_job_for(session(), hub_id, signed_in=signed_in())
-    return render_template("untested.html", hub_id=hub_id, revision=revision, active_job=job)
+    latest = jobs.listed(session(), Cursor(limit=1), signed_in=signed_in(), hub_id=hub_id).items
+    failed = next((one for one in latest if one.state == JobState.FAILED), None)
+    return render_template("untested.html", hub_id=hub_id, revision=revision, active_job=job, failed_job=failed)
 
 
 def _surroundings(model: Model, history: lookups.History) -> dict[str, object]:
@@ -64,6 +67,7 @@ def _surroundings(model: Model, history: lookups.History) -> dict[str, object]:
         "head_has_verdict": history.standing(model.head) is not None,
         "history": page,
         "by_commit": {commit: [one for one in page.items if one.revision.commit == commit] for commit in commits},
+        "yanked_ids": {row.id for row in history.rows if row.yanked_at},
         "standing_ids": {standing.id for standing in map(history.standing, commits) if standing},
         "proposal": proposals.of_model(session(), model),
         "active_job": browsing.active_job_for(session(), model.hub_id, signed_in=signed_in()),
@@ -73,7 +77,6 @@ def _surroundings(model: Model, history: lookups.History) -> dict[str, object]:
 def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, object]:
     shown, standing = session().get_one(Verification, row.id), history.standing(row.commit)
     stands = standing is not None and standing.id == row.id
-    of_shipped = [one for one in history.rows if one.commit == row.commit and one.subject == "shipped"]
     return {
         "shown": shown,
         "report": shown.report,
@@ -82,7 +85,7 @@ def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, obje
         "stands": stands,
         "standing": standing,
         "is_yanked": bool(row.yanked_at),
-        "shipped_test": max(of_shipped, key=lambda one: one.id, default=None),
+        "shipped_test": caveats.shipped_test(history, row.commit),
         "usage": answers(registry().store, session(), [row])[0].usage if stands else None,
     }
 

@@ -44,7 +44,7 @@ def _based_on(kind: str) -> Version | None:
 def _source(based_on: Version | None) -> str:
     if file := request.files.get("file"):
         try:
-            return file.read().decode()
+            return file.stream.read().decode()
         except UnicodeDecodeError:
             raise InvalidInputError("The file is not UTF-8 text. Save it as UTF-8, and choose it again.") from None
     original = based_on.source if based_on and "plain_line_ends" not in request.form else ""

@@ -28,13 +28,15 @@ def index() -> str:
 @routes.get("/pull-requests/<int:proposal_id>")
 def show(proposal_id: int) -> str:
     proposal, settings = proposals.get(session(), proposal_id, signed_in=signed_in()), registry().settings
+    objection = proposals.objection(session(), proposal, [])
     return render_template(
         "pull_request.html",
         proposal=proposal,
         title=TITLE,
         description=describe(proposal, settings),
         bot=bot_controls.status(session(), settings),
-        opt_out=bot_controls.opt_out_of(session(), proposal.model.hub_id),
+        objection=None if objection == bot_controls.OPTED_OUT else objection,
+        opt_out=bot_controls.opt_out_of(session(), proposal.model.hub_id) if signed_in() else None,
         has_worker=any(worker.queue == "hub" for worker in workers.alive(session())),
         is_approvable=proposal.state in proposals.APPROVABLE,
         is_rejectable=proposal.state in proposals.REJECTABLE,

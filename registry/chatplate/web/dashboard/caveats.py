@@ -1,0 +1,66 @@
+"""What must be said beside a verdict, so that it does not seem to vouch for more than was tested."""
+
+from collections.abc import Iterable
+
+from chatplate.db.models import Revision, Verification, Version
+from chatplate.report import Verdict
+from chatplate.services import lookups
+from chatplate.web.context import session, signed_in
+
+
+def _histories(revisions: Iterable[Revision]) -> dict[str, lookups.History]:
+    return lookups.histories(session(), {revision.model.key for revision in revisions}, signed_in=signed_in())
+
+
+def shipped_test(history: lookups.History, commit: str) -> lookups.Standing | None:
+    """The one that counts of the template that this commit ships, though another's verdict may stand over it."""
+    return next((row for row in history.rows if row.commit == commit and row.subject == "shipped"), None)
+
+
+def ships_mismatch(history: lookups.History, commit: str) -> bool:
+    return (test := shipped_test(history, commit)) is not None and test.verdict == Verdict.MISMATCH
+
+
+def ships_another(verification: Verification) -> bool:
+    """Than the one that was verified."""
+    if verification.subject == "shipped" or not (shipped := verification.revision.shipped_sha256):
+        return False
+    return (template := verification.report.template) is not None and template.sha256 != shipped
+
+
+def of_results(verifications: Iterable[Verification | None]) -> dict[int, str]:
+    """By id, for those that are not simply the checkpoint's verdict today."""
+    tests = list(filter(None, verifications))
+    histories = _histories(test.revision for test in tests)
+    return {test.id: caveat for test in tests if (caveat := _of_result(test, histories[test.revision.model.key]))}
+
+
+def _of_result(test: Verification, history: lookups.History) -> str | None:
+    commit = test.revision.commit
+    standing = history.standing(commit)
+    if any(row.id == test.id and row.yanked_at for row in history.rows):
+        return "template yanked"
+    if not standing or standing.id != test.id:
+        if test.subject == "given" and test.verdict != Verdict.VERIFIED:
+            return "not its own template"
+        of_shipped = shipped_test(history, commit)
+        if not (of_shipped and of_shipped.id == test.id and test.verdict == Verdict.MISMATCH):
+            return "superseded"
+    if commit != test.revision.model.head:
+        return "another commit"
+    return "not its own template" if ships_another(test) else None
+
+
+def verdicts_on(template: Version, revisions: Iterable[Revision]) -> dict[int, str]:
+    """By revision's id, what holds today of this template there."""
+    histories, verdicts = _histories(revisions := list(revisions)), {}
+    for revision in revisions:
+        history = histories[revision.model.key]
+        standing = history.standing(revision.commit)
+        used = session().get_one(Verification, standing.id).template_version if standing and standing.name else None
+        if standing and used and used.sha256 == template.sha256:
+            verdicts[revision.id] = standing.verdict
+        elif revision.shipped_sha256 == template.sha256 and (test := shipped_test(history, revision.commit)):
+            is_overruled = test.verdict == Verdict.VERIFIED and test is not standing
+            verdicts |= {} if is_overruled else {revision.id: test.verdict}
+    return verdicts
