@@ -22,6 +22,7 @@ POLL_SECONDS = 2
 BEAT_SECONDS = 3
 TIDY_SECONDS = 3600
 STOP_SECONDS = 2
+RESTART_SECONDS = 10
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ def run_worker(registry: Registry, seat: Seat, work: Work, pulse: Pulse) -> None
     for task in queue.QUEUES:
         app.task(name=task, shared=False)(wake)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # or Celery would replace our log's format
+    signals.worker_shutting_down.connect(lambda **_: stopping.set(), weak=False)
 
     with registry.store.write() as session:
         workers.beat(session, seat.name, seat.queue, seat.device, seat.memory_bytes)
@@ -57,9 +59,12 @@ def run_worker(registry: Registry, seat: Seat, work: Work, pulse: Pulse) -> None
     working.start()
     threading.Thread(target=_keep_house, args=(registry, seat, pulse), daemon=True).start()
     logger.info("Worker ready", extra={"worker": seat.name, "device": seat.device, "memory_bytes": seat.memory_bytes})
-    quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+    quiet = dict.fromkeys(("quiet", "without_gossip", "without_mingle", "without_heartbeat"), True)
     try:
-        app.start(["--quiet", "worker", f"--queues={seat.queue}", f"--hostname={seat.name}", "--pool=solo", *quiet])
+        # Celery gives up on some of a broker's errors. The work does not depend on it, so it just starts again.
+        while not stopping.is_set():
+            app.Worker(hostname=seat.name, queues=[seat.queue], pool_cls="solo", concurrency=1, **quiet).start()
+            stopping.wait(RESTART_SECONDS)
     finally:
         stopping.set()
         woken.set()
