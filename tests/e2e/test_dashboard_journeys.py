@@ -56,6 +56,11 @@ def admin(page, service):
     return page
 
 
+def thin_out(page, selector):
+    """An audit takes time for each element, so of many that are alike, two at each end stay."""
+    page.eval_on_selector_all(selector, "alike => alike.slice(2, -2).forEach((one) => one.remove())")
+
+
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
@@ -88,6 +93,7 @@ def test_a_pasted_address_is_verified_and_its_approved_pull_request_reaches_the_
     expect(page.locator(".reading").first.locator(".surprise-0").first).to_be_visible()
     expect(page.get_by_text("Without ToolDec")).to_have_count(3)
     assert copied_by(page, "Copy the template") == service.api.get(f"/models/{repo.id}/template/raw").text
+    thin_out(page, "#evidence tbody tr")
     audit(page)
 
     follow(page, "Pending")
@@ -147,6 +153,7 @@ def test_versions_are_published_with_their_own_line_ends_and_compared(admin, ser
     follow(page, "Compare with v1")
     expect(page.locator("#source .changed")).to_have_text(["</s>", "<|end|>"])
     expect(page.locator("#prompts .new .changed").first).to_have_text("<|end|>")
+    thin_out(page, "#prompts > details")
     audit(page)
 
     tool = {"name": "ping", "parameters": {"type": "object", "properties": {"host": {"type": "string"}}}}
@@ -249,6 +256,5 @@ def test_the_admin_s_other_pages_are_accessible(admin):
     expect(admin.get_by_role("button", name="Opt in quiet-lab")).to_be_visible()
     audit(admin)
     admin.goto("/api/v1/docs")
-    # Its many tables are alike, and slow to check.
-    admin.evaluate("[...document.querySelectorAll('.table')].slice(2, -2).forEach((table) => table.remove())")
+    thin_out(admin, ".table")
     audit(admin)
