@@ -168,7 +168,7 @@ def test_a_proposal_s_page_says_what_was_and_would_be_sent(registry):
     assert "what is below" not in read(sent_at=now()).lower()
     record(registry, commit="b" * 40, template=Template(name="chatml", source=f"{{# 2 #}}{CHATML}"))
     update = read()
-    assert all(part in update for part in ("Approve the update", "Posted under #7", "request is updated", "{# 2 #}"))
+    assert all(part in update for part in ("Approve the update", "posted under #7", "request is updated", "{# 2 #}"))
     assert TITLE not in update
     assert "can differ from what is on the Hub" in read(state="merged")
     with registry.store.write() as session:
