@@ -32,7 +32,7 @@ def describe(proposal: Proposal, settings: Settings) -> str:
     """The description of its pull request or, while an update waits, the comment that goes with that."""
     report, model = proposal.verification.report, proposal.model.hub_id
     assert report.template
-    sample = min(report.samples, key=lambda sample: not sample.stopped)
+    sample = min(report.samples, key=lambda sample: not sample.stopped, default=None)
     added = stops_to_add(report) if GENERATION_CONFIG in proposal.hashes else {}
     unmended = stops_left(report, proposal.hashes)
     evidence = f"{(settings.public_url or '').rstrip('/')}/models/{model}?revision={report.revision}"
@@ -52,8 +52,7 @@ def describe(proposal: Proposal, settings: Settings) -> str:
         f"### Why this format\n\nIt was verified against the weights at commit `{report.revision}`."
         + (f" [See all the evidence]({evidence})." if settings.public_url else ""),
         _bullets(report.reasons),
-        "A prompt in this format, and the model's reply:",
-        _quoted(sample.prompt + sample.reply),
+        sample and f"A prompt in this format, and the model's reply:\n\n{_quoted(sample.prompt + sample.reply)}",
         report.tool_trial
         and f"### Tool trial\n\nThis does not bear on the verdict.\n\n{_quoted(report.tool_trial.summary())}",
         "### Not tested",
