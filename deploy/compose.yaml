@@ -60,7 +60,7 @@ services:
       # Over TCP: while it makes a new database, the image runs a server that listens only on its socket.
       test: [CMD, pg_isready, --host=127.0.0.1, --port=5432, --username=chatplate]
 
-  # It saves nothing: the jobs table is the truth, and lost messages are sent again.
+  # It saves nothing: the jobs table is the truth, and workers look there by themselves.
   redis:
     <<: *confined
     image: redis:7-bookworm
@@ -82,7 +82,7 @@ services:
 
   web:
     <<: *slim
-    command: [serve, --no-workers, --host=0.0.0.0, --port=8000, "--processes=${WEB_PROCESSES:-2}"]
+    command: [serve, --no-workers, --no-token, --host=0.0.0.0, --port=8000, "--processes=${WEB_PROCESSES:-2}"]
     environment:
       <<: *settings
       CHATPLATE_HF_READ_TOKEN:

@@ -17,7 +17,7 @@ spec:
       containers:
         - name: web
           image: chatplate-web
-          args: [serve, --no-workers, --host=0.0.0.0, --port=8000]
+          args: [serve, --no-workers, --no-token, --host=0.0.0.0, --port=8000]
           envFrom: [{configMapRef: {name: chatplate}}, {secretRef: {name: chatplate-store}}]
           env:
             - name: CHATPLATE_HF_READ_TOKEN

@@ -12,8 +12,9 @@ from chatplate.cli.requirements import require_worker_extra
 @click.option("--port", type=click.IntRange(1, 65535), default=8000, show_default=True)
 @click.option("--processes", type=click.IntRange(1, 64), default=1, show_default=True, help="Of the web app.")
 @click.option("--no-workers", is_flag=True, help="Start the web app alone.")
+@click.option("--no-token", is_flag=True, help="Make no first admin token, as when the output goes to a log.")
 @click.option("--example", metavar="MODEL", help="On a new store, infer this Hub model's template.")
-def serve(host: str, port: int, processes: int, no_workers: bool, example: str | None) -> None:
+def serve(host: str, port: int, processes: int, no_workers: bool, no_token: bool, example: str | None) -> None:
     """Start the web app, both workers and, with CHATPLATE_SCAN, the scheduler. Ctrl-C stops all of them."""
     from chatplate.cli.supervisor import Supervisor, free_address
     from chatplate.hub.tokens import drop_write_token
@@ -47,9 +48,8 @@ def serve(host: str, port: int, processes: int, no_workers: bool, example: str |
         shown_host = f"[{host}]" if ":" in host else host
         click.echo(f"Chatplate is at http://{shown_host}:{port} (bot mode: {registry.settings.bot_mode})")
         with registry.store.write() as session:
-            token = (
-                None if tokens.has_had_admin(session) else tokens.create(session, "first admin", "admin", "serve")[1]
-            )
+            is_first = not (no_token or tokens.has_had_admin(session))
+            token = tokens.create(session, "first admin", "admin", "serve")[1] if is_first else None
         if token:
             click.echo(f"Admin token, shown only this once: {token}")
         if example and is_new:

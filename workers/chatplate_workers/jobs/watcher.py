@@ -2,7 +2,9 @@
 
 import logging
 import multiprocessing
+import os
 import signal
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -21,6 +23,7 @@ from chatplate_workers.seat import Seat
 
 WATCH_SECONDS = 0.25
 RENEW_SECONDS = 2
+MAX_SOCKET_FOLDER_BYTES = 70  # forking needs a socket in the temporary folder, and a socket's path is short
 _ENDED = Counter("chatplate_worker_jobs", "Attempts that this worker has ended.", ["state", "code"])
 _SECONDS = Histogram("chatplate_worker_job_seconds", "How long they took.", buckets=[2**power for power in range(14)])
 
@@ -32,7 +35,8 @@ class JobWatcher:
         self._registry, self._seat = registry, seat
         # Importing torch takes longer than a small job, so on the CPU jobs are forked from a process that has done it.
         # CUDA does not survive a fork, and an import can touch it.
-        self._start = multiprocessing.get_context("spawn").Process if seat.gpus else _FORKS.Process
+        can_fork = not seat.gpus and len(os.fsencode(tempfile.gettempdir())) <= MAX_SOCKET_FOLDER_BYTES
+        self._start = _FORKS.Process if can_fork else multiprocessing.get_context("spawn").Process
 
     def do_next(self, stopping: threading.Event) -> bool:
         with self._registry.store.write() as session:
