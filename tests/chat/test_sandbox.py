@@ -1,6 +1,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
 
 import psutil
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chatplate.chat import sandbox
-from chatplate.chat.rendering import render
+from chatplate.chat.rendering import BATCH_CHATS, Chat, render, render_all
 from chatplate.errors import TemplateError
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -83,3 +84,13 @@ def test_threads_get_their_own_answers():
 @given(st.text())
 def test_message_text_stays_text(text):
     assert render(ECHO, [{"role": "user", "content": text + "{{ 1 }}"}]) == text + "{{ 1 }}"
+
+
+def test_a_long_stream_keeps_its_order_and_is_not_read_far_ahead():
+    source = "{{ raise_exception('No.') if messages[0].content == 300 else messages[0].content }}"
+    numbers = count()
+    chats = (Chat([] if number == 500 else [{"role": "user", "content": number}]) for number in numbers)
+    outputs = list(islice(render_all(source, chats), 1000))
+    assert [one.text for one in outputs] == ["" if number in (300, 500) else str(number) for number in range(1000)]
+    assert [number for number, one in enumerate(outputs) if one.error] == [300, 500]
+    assert next(numbers) <= 1000 + BATCH_CHATS * (sandbox.MAX_CHILDREN + 1)

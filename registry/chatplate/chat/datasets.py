@@ -4,16 +4,17 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
-from itertools import groupby, islice
+from itertools import chain, groupby, islice, tee
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from chatplate.chat.rendering import BATCH_CHATS, Chat, choose_template, render_all
+from chatplate.chat.rendering import Chat, choose_template, render_all
 from chatplate.chat.sandbox import Output
 from chatplate.errors import InvalidInputError, TemplateError
 
 MAX_PLAIN_BRACKETS = 100
+MAX_ROWS_AHEAD = 10_000  # rendering reads a few batches ahead, and unreadable rows among those are held too
 _MESSAGE_KEYS = ("messages", "conversations", "conversation")
 _OPTIONS = {"add_generation_prompt": bool, "continue_final_message": bool | str, "normalize": bool}
 
@@ -100,9 +101,10 @@ def render_rows(
 ) -> Iterator[tuple[int, Chat | None, Output]]:
     """Each chat with its row's number and its prompt. A row that cannot be read has only an error."""
     chats = ((number, chat) for number, text in rows for chat in _parse_row(text, given))
-    while batch := list(islice(chats, BATCH_CHATS)):
-        outputs = _render(templates, name, (chat for _, chat in batch if isinstance(chat, Chat)))
-        for number, chat in batch:
+    for first in chats:
+        stretch, ahead = tee(chain([first], islice(chats, MAX_ROWS_AHEAD)))
+        outputs = _render(templates, name, (chat for _, chat in ahead if isinstance(chat, Chat)))
+        for number, chat in stretch:
             yield (number, chat, next(outputs)) if isinstance(chat, Chat) else (number, None, Output(error=chat))
 
 

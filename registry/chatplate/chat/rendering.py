@@ -1,9 +1,11 @@
 """Conversations to prompts, byte for byte as transformers' `apply_chat_template` renders them."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -17,6 +19,8 @@ BATCH_CHATS = 128
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # transformers' own tag. Templates that trim or measure a message must see the same text here.
 _CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
+
+_Prepared = tuple[dict[str, Any], str | None] | TemplateError
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,18 +58,27 @@ def render_chat(source: str, chat: Chat) -> Output:
 
 def render_all(source: str, chats: Iterable[Chat], mode: sandbox.Mode = "jinja2", **watch: Any) -> Iterator[Output]:
     """Streams in batches. A chat that fails gives an output with its error, and the rest go on."""
-    remaining = iter(chats)
-    while batch := list(islice(remaining, BATCH_CHATS)):
-        prepared = [_prepare(source, chat) for chat in batch]
-        outputs = sandbox.run(source, [one[0] | watch for one in prepared if isinstance(one, tuple)], mode)
-        for one in prepared:
-            if not isinstance(one, tuple):
-                yield Output(error=one)
-            else:
-                yield next(outputs) if one[1] is None else _cut_at_tag(next(outputs), one[1])
+    remaining, started = iter(chats), deque[Iterator[Output]]()
+    with ThreadPoolExecutor(sandbox.MAX_CHILDREN) as threads:
+        while batch := [_prepare(source, chat) for chat in islice(remaining, BATCH_CHATS)]:
+            jobs = [one[0] | watch for one in batch if isinstance(one, tuple)]
+            # In a long stream, the children render the next batches while the caller reads this one.
+            is_long = bool(started) or len(batch) == BATCH_CHATS
+            started.append(_finish(batch, sandbox.run(source, jobs, mode, threads if is_long else None)))
+            if len(started) > sandbox.MAX_CHILDREN:
+                yield from started.popleft()
+        yield from chain.from_iterable(started)
 
 
-def _prepare(source: str, chat: Chat) -> tuple[dict[str, Any], str | None] | TemplateError:
+def _finish(batch: Iterable[_Prepared], outputs: Iterator[Output]) -> Iterator[Output]:
+    for one in batch:
+        if not isinstance(one, tuple):
+            yield Output(error=one)
+        else:
+            yield next(outputs) if one[1] is None else _cut_at_tag(next(outputs), one[1])
+
+
+def _prepare(source: str, chat: Chat) -> _Prepared:
     """The sandbox's job, and the text that is to be continued."""
     try:
         if not chat.messages:

@@ -9,9 +9,11 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from selectors import EVENT_READ, DefaultSelector
 from typing import Any, Literal
 
@@ -135,9 +137,21 @@ def _is_spent(answers: list[dict[str, Any]]) -> bool:
     return answers[-1].get("limit") not in (None, "depth")
 
 
-def run(source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode = "jinja2") -> Iterator[Output]:
-    """A job has `variables`, and may pin the time as `now`. The limits hold for each job."""
-    answers = _ask(source, jobs, mode) if jobs else []
+def run(
+    source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode = "jinja2", threads: Executor | None = None
+) -> Iterator[Output]:
+    """A job has `variables`, and may pin the time as `now`. The limits hold for each job.
+
+    With `threads`, a child starts on them at once. Otherwise none does until an output is wanted.
+    """
+    ask = partial(_ask, source, jobs, mode)
+    return _outputs(source, jobs, mode, threads.submit(ask).result if threads and jobs else ask)
+
+
+def _outputs(
+    source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode, wait: Callable[[], list[dict[str, Any]]]
+) -> Iterator[Output]:
+    answers = wait() if jobs else []
     if len(jobs) > 1 and _is_spent(answers):
         # They may only have passed a limit together. A caller that has seen enough stops asking.
         for job in jobs:
