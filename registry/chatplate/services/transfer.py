@@ -1,7 +1,6 @@
 """Moves a whole registry through a file: JSON Lines, gzipped. It works between SQLite and PostgreSQL."""
 
 import gzip
-import json
 import os
 import zlib
 from collections import Counter
@@ -14,7 +13,8 @@ from typing import Any
 from alembic import command
 from alembic.migration import MigrationContext
 from alembic.util import CommandError
-from sqlalchemy import Connection, DateTime, MetaData, Table, func, select, text
+from pydantic_core import from_json, to_json
+from sqlalchemy import Connection, DateTime, MetaData, func, select, text
 from sqlalchemy.exc import StatementError
 
 from chatplate.db.models import Base
@@ -35,14 +35,15 @@ def export_registry(store: Store, path: Path) -> Counter[str]:
         with (
             store.snapshot() as connection,
             open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as raw,
-            gzip.open(raw, "wt", compresslevel=3, encoding="utf-8") as file,
+            gzip.open(raw, "wb", compresslevel=3) as file,
         ):
             revision = MigrationContext.configure(connection).get_current_revision()
-            print(json.dumps({"format": FORMAT, "revision": revision}), file=file)
+            file.write(to_json({"format": FORMAT, "revision": revision}) + b"\n")
             for table in Base.metadata.sorted_tables:
-                for row in connection.execute(select(table).execution_options(yield_per=BATCH_ROWS)).mappings():
-                    print(json.dumps([table.name, dict(row)], default=datetime.isoformat), file=file)
-                    counts[table.name] += 1
+                name, keys = str(table.name), list(map(str, table.c.keys()))
+                for rows in connection.execute(select(table).execution_options(yield_per=BATCH_ROWS)).partitions():
+                    file.write(b"".join(to_json([name, dict(zip(keys, row, strict=True))]) + b"\n" for row in rows))
+                    counts[name] += len(rows)
         draft.replace(path)
     except OSError as error:
         raise InvalidInputError(f"Cannot write {path}: {error.strerror}. Check the path and free space.") from error
@@ -55,10 +56,10 @@ def import_registry(store: Store, path: Path, actor: str) -> Counter[str]:
     """Into a store that holds nothing but the catalogue, in one transaction. An older export is upgraded."""
     try:
         with gzip.open(path, "rt", encoding="utf-8") as file, store.write() as session:
-            header = json.loads(file.readline())
+            header = from_json(file.readline())
             if header["format"] != FORMAT:
                 raise ValueError("it has another format")
-            counts = _load(session.connection(), header["revision"], map(json.loads, file))
+            counts = _load(session.connection(), header["revision"], map(from_json, file))
             audit.record(session, actor, "registry.import", path.name, f"{counts.total()} rows")
             return counts
     except CommandError as error:
@@ -78,7 +79,8 @@ def _load(connection: Connection, revision: str, rows: Iterator[Any]) -> Counter
         table = tables.tables[name]
         if name == "changes":  # the migration has put in its one row
             connection.execute(table.delete())
-        while batch := [_with_times(table, values) for _, values in islice(group, BATCH_ROWS)]:
+        times = [column.key for column in table.c if isinstance(column.type, DateTime)]
+        while batch := [_with_times(values, times) for _, values in islice(group, BATCH_ROWS)]:
             connection.execute(table.insert(), batch)
             counts[name] += len(batch)
         if connection.dialect.name == "postgresql" and table.c.id.type.python_type is int:
@@ -87,9 +89,8 @@ def _load(connection: Connection, revision: str, rows: Iterator[Any]) -> Counter
     return counts
 
 
-def _with_times(table: Table, values: dict[str, Any]) -> dict[str, Any]:
-    times = (key for key, value in values.items() if value and isinstance(table.c[key].type, DateTime))
-    return values | {key: datetime.fromisoformat(values[key]).astimezone(UTC) for key in times}
+def _with_times(values: dict[str, Any], times: list[str]) -> dict[str, Any]:
+    return values | {key: datetime.fromisoformat(values[key]).astimezone(UTC) for key in times if values[key]}
 
 
 def _clear(connection: Connection) -> None:
