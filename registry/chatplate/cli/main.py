@@ -1,8 +1,10 @@
 """The `chatplate` command."""
 
+import atexit
+import gc
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -27,9 +29,9 @@ class LazyGroup(click.Group):
         return sorted({*_COMMANDS, *entry_points(group="chatplate.commands").names})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        joined = (entry.value for entry in entry_points(group="chatplate.commands", name=cmd_name))
-        target = _COMMANDS.get(cmd_name) or next(joined, None)
-        return resolve_name(target) if target else None
+        if cmd_name in _COMMANDS:  # reading the entry points takes tens of milliseconds
+            return cast(click.Command, resolve_name(_COMMANDS[cmd_name]))
+        return next((entry.load() for entry in entry_points(group="chatplate.commands", name=cmd_name)), None)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -45,3 +47,6 @@ def main() -> None:
 
     Exits with 0 for a good result, 1 for a negative one, and 2 for bad input or a failure.
     """
+    # Imports make many objects and little garbage. Searching them, again at exit, took a fifth of a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)

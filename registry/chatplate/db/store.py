@@ -1,6 +1,7 @@
 """Opens the store, brings it up to date, and hands out transactions."""
 
 import sqlite3
+import weakref
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,6 +26,7 @@ RowT = TypeVar("RowT", bound=Row)
 class Store:
     def __init__(self, url: str) -> None:
         self.engine = _create_engine(url)
+        weakref.finalize(self, self.engine.dispose)  # also at exit, so that SQLite folds its log into the file
         self._writer = self.engine.execution_options(writes=True)
         self._sessions = sessionmaker(self._writer, expire_on_commit=False)
         self.own_changes = 0  # so that this process need not wait to see them
