@@ -1,6 +1,5 @@
 """One verification job, in a process of its own: from the Hub to the recorded verdict."""
 
-import json
 import logging
 import multiprocessing
 import os
@@ -19,10 +18,9 @@ from chatplate.hub.client import be_quiet
 from chatplate.logs import start_logging
 from chatplate.report import Verdict
 from chatplate.services import leases, verifications, workers
-from chatplate.services.publishing import published_candidates, yanked_templates
+from chatplate.services.publishing import published_candidates, published_tools, yanked_templates
 from chatplate.services.registry import Registry
 from chatplate.settings import Settings
-from chatplate.tools.schemas import parse_tools
 from chatplate_workers.bot.rehearsal import rehearsed_record
 from chatplate_workers.seat import Seat
 from chatplate_workers.sighting import open_head
@@ -72,7 +70,7 @@ def _verify(registry: Registry, seat: Seat, lease: leases.Lease) -> None:
     with registry.store.read() as session:
         job = session.get_one(Job, lease.job_id)
         template = job.template_version.template() if job.template_version else None
-        tools = parse_tools(json.loads(job.tool_set_version.source)) if job.tool_set_version else None
+        tools = published_tools(job.tool_set_version.source) if job.tool_set_version else None
         published, yanked = published_candidates(session), yanked_templates(session)
 
     def progress(step: str, fraction: float) -> None:

@@ -1,6 +1,5 @@
 """Templates and tool sets: their lists, each version, and the difference between two."""
 
-import json
 from typing import Any
 
 from flask import Blueprint, render_template
@@ -11,9 +10,9 @@ from chatplate.errors import NotFoundError, TemplateLimitError
 from chatplate.services import browsing, lookups
 from chatplate.services.facts import facts_of
 from chatplate.services.paging import Cursor
+from chatplate.services.publishing import published_tools
 from chatplate.services.versions import SHELVES, Shelf
 from chatplate.tools.compatibility import compare_tools
-from chatplate.tools.schemas import parse_tools
 from chatplate.web.api.versions import KIND
 from chatplate.web.context import registry, session, signed_in
 from chatplate.web.dashboard import diffs, inputs
@@ -58,7 +57,7 @@ def show(kind: str, name: str) -> str:
     shared = {"shelf": shelf, "row": row, "latest": _chosen(shelf, name, ""), "versions": versions}
     if kind == "tools":
         trials = browsing.trials_with(session(), row, inputs.ROWS, signed_in=signed_in())
-        return render_template("tool_set.html", **shared, tools=parse_tools(json.loads(row.source)), trials=trials)
+        return render_template("tool_set.html", **shared, tools=published_tools(row.source), trials=trials)
     users = lookups.users_of(session(), row.sha256, inputs.cursor(), signed_in=signed_in())
     return render_template("template.html", **shared, facts=facts_of(registry().store, row.source), users=users)
 
@@ -86,7 +85,7 @@ def _compared(shelf: Shelf[Any], name: str, asked: str) -> Version:
 
 
 def _tool_changes(old: str, new: str) -> dict[str, Any]:
-    compatible, changes = compare_tools(parse_tools(json.loads(old)), parse_tools(json.loads(new)))
+    compatible, changes = compare_tools(published_tools(old), published_tools(new))
     return {"compatible": compatible, "tool_changes": changes}
 
 
