@@ -1,6 +1,5 @@
 """A chat template, and the conversations that it renders."""
 
-import difflib
 import hashlib
 import re
 from typing import Any
@@ -12,10 +11,6 @@ Message = dict[str, Any]
 
 def sha256_of(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def source_diff(old: str, new: str, old_name: str, new_name: str) -> str:
-    return "\n".join(difflib.unified_diff(old.split("\n"), new.split("\n"), old_name, new_name, lineterm=""))
 
 
 def has_unstorable_characters(text: str) -> bool:

@@ -10,7 +10,7 @@ from chatplate.chat.checks.data import check_data
 from chatplate.chat.checks.findings import CheckResult, Severity
 from chatplate.chat.checks.fixes import Repair, repair
 from chatplate.chat.checks.suite import check_template
-from chatplate.chat.template import source_diff
+from chatplate.chat.source_diff import source_diff
 from chatplate.chat.tokens import TokenTable
 from chatplate.files import read_exactly, replace_files
 from chatplate.hub.edit import replace_template
