@@ -1,5 +1,7 @@
 """The app factory."""
 
+import gc
+
 from flask import Flask, Response, request
 from werkzeug.middleware.proxy_fix import ProxyFix
 
@@ -23,6 +25,7 @@ _SECURITY_HEADERS = {
 def create_app(registry: Registry | None = None) -> Flask:
     if registry is None:  # a server has started us, and this is its log
         start_logging((registry := Registry()).settings)
+        gc.freeze()  # searching what is imported would stall a request for 90 ms now and then
     app = create_api(registry)
     site.install(app)
     app.register_blueprint(health.routes)
