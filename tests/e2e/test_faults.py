@@ -1,6 +1,5 @@
 """The short form of `python -m benchmarks.faults`."""
 
-
 import pytest
 
 from benchmarks.faults import FaultRun

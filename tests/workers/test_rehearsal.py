@@ -1,4 +1,3 @@
-
 from transformers import AutoTokenizer, GenerationConfig
 
 from chatplate.chat.catalogue import find_template

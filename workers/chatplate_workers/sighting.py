@@ -2,12 +2,12 @@
 
 from chatplate.db.store import Store
 from chatplate.errors import NotFoundError
-from chatplate.hub.cache import BoundedCache
+from chatplate.hub.cache import Downloads
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.services.verifications import note_sighting
 
 
-def open_head(store: Store, hub_id: str, cache: BoundedCache, *, add_if_new: bool = True) -> Checkpoint:
+def open_head(store: Store, hub_id: str, cache: Downloads, *, add_if_new: bool = True) -> Checkpoint:
     try:
         head = open_on_hub(hub_id, cache=cache)
     except NotFoundError:  # which is also how a private one looks from outside

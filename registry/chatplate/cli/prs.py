@@ -55,9 +55,7 @@ def _decide(proposal_id: int, decision: str, seen: int | None = None) -> str:
 
 @prs.command()
 @id_argument
-@click.option(
-    "--seen", type=click.IntRange(1), help="From `prs show`. Refused if the proposal has changed since."
-)
+@click.option("--seen", type=click.IntRange(1), help="From `prs show`. Refused if the proposal has changed since.")
 def approve(proposal_id: int, seen: int | None) -> None:
     """Have the hub worker open a proposal's pull request."""
     click.echo(f"Approved: {_decide(proposal_id, 'approve', seen)}")

@@ -1,6 +1,5 @@
 """Downloads that stay within a disk budget. It has a folder of its own, so it never deletes from the user's cache."""
 
-import hashlib
 import shutil
 import tempfile
 import threading
@@ -9,9 +8,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import HfApi, try_to_load_from_cache
+from huggingface_hub import HfApi, hf_hub_url, try_to_load_from_cache
 
-from chatplate.errors import UnavailableError, UnsupportedModelError
+from chatplate.chat.template import sha256_of
+from chatplate.errors import InvalidInputError, UnavailableError, UnsupportedModelError
+from chatplate.hub.client import streamed
 
 KEPT_FREE_BYTES = 2**28  # the store may be on the same disk
 SCRATCH_BYTES = 2**28
@@ -26,7 +27,7 @@ class BoundedCache:
         self._lock = threading.Lock()
 
     def download(self, api: HfApi, repo_id: str, commit: str, file: str) -> Path:
-        shelf = self._folder / hashlib.sha256(f"{repo_id}@{commit}".encode()).hexdigest()[:24]
+        shelf = self._folder / sha256_of(f"{repo_id}@{commit}")[:24]
         with self._lock:
             shelf.mkdir(parents=True, exist_ok=True)
             shelf.touch()
@@ -69,8 +70,28 @@ class BoundedCache:
             excess -= sizes.pop(old)
 
 
+class ScratchFiles:
+    """For small files that are read once. Each takes one request, where a cached download takes three."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._left = folder, SCRATCH_BYTES
+
+    def download(self, api: HfApi, repo_id: str, commit: str, file: str) -> Path:
+        url = hf_hub_url(repo_id, file, revision=commit, endpoint=api.endpoint)
+        if (path := self._folder / sha256_of(url)).exists():
+            return path
+        with streamed(url) as response, (partial := path.with_suffix(".part")).open("wb") as saved:
+            for chunk in response.iter_bytes():
+                self._left -= saved.write(chunk)
+                if self._left < 0:
+                    raise InvalidInputError(f"The small files of {repo_id} are over {SCRATCH_BYTES >> 20} MiB.")
+        return partial.replace(path)
+
+
+Downloads = BoundedCache | ScratchFiles
+
+
 @contextmanager
-def scratch_cache() -> Iterator[BoundedCache]:
-    """For small files that are read once."""
+def scratch_files() -> Iterator[ScratchFiles]:
     with tempfile.TemporaryDirectory(prefix="chatplate-") as folder:
-        yield BoundedCache(Path(folder), SCRATCH_BYTES)
+        yield ScratchFiles(Path(folder))

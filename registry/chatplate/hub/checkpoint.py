@@ -16,7 +16,7 @@ from chatplate.hub.ids import is_hub_id, without_address
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
 
-    from chatplate.hub.cache import BoundedCache
+    from chatplate.hub.cache import Downloads
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -40,7 +40,7 @@ class Checkpoint:
     private: bool = False
     gated: bool = False
     downloads: int = 0
-    cache: "BoundedCache | None" = field(default=None, compare=False)  # None for the user's own Hub cache
+    cache: "Downloads | None" = field(default=None, compare=False)  # None for the user's own Hub cache
 
     @property
     def restricted(self) -> bool:
@@ -165,7 +165,7 @@ def _hub_api(repo_id: str) -> "AbstractContextManager[HfApi]":
     return hub_api(repo_id)
 
 
-def open_on_hub(repo_id: str, revision: str | None = None, cache: "BoundedCache | None" = None) -> Checkpoint:
+def open_on_hub(repo_id: str, revision: str | None = None, cache: "Downloads | None" = None) -> Checkpoint:
     with _hub_api(repo_id) as api:
         info = api.model_info(repo_id, revision=revision)
     assert info.sha

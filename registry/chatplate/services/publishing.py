@@ -98,7 +98,7 @@ def publish_catalogue(store: Store) -> None:
                     "message": one.used_by,
                     "provenance": one.source,
                 }
-                TEMPLATES.add(session, one.name, one.template().source, "", **credit)
+                TEMPLATES.add(session, one.name, one.template().source, "", one.version, **credit)
 
 
 def published_candidates(session: Session) -> list[Template]:

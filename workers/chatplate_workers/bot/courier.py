@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from chatplate.db.models import ProposalState as State
 from chatplate.errors import ChatplateError, RateLimitError, UnavailableError
-from chatplate.hub.cache import scratch_cache
+from chatplate.hub.cache import scratch_files
 from chatplate.services import proposals, scans
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import follower, scan, sender
@@ -39,7 +39,7 @@ class Courier:
 
 
 def tend(registry: Registry, proposal_id: int) -> None:
-    with scratch_cache() as cache:
+    with scratch_files() as cache:
         errand = Errand(registry, proposal_id, cache)
         try:
             if errand.state in (State.SENDING, State.UNCONFIRMED):

@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from chatplate.db.models import Job, JobState, Proposal, now
 from chatplate.db.models import ProposalState as State
 from chatplate.errors import ConflictError
-from chatplate.hub.cache import BoundedCache
+from chatplate.hub.cache import Downloads
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.hub.edit import edited_files, hashes_of
 from chatplate.services import audit, bot_controls, jobs, proposals, queue
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Errand:
-    def __init__(self, registry: Registry, proposal_id: int, cache: BoundedCache) -> None:
+    def __init__(self, registry: Registry, proposal_id: int, cache: Downloads) -> None:
         self.registry, self.store, self._cache = registry, registry.store, cache
         with self.store.read() as session:
             self.proposal = proposals.get(session, proposal_id)

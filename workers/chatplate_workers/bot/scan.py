@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 from sqlalchemy.exc import SQLAlchemyError
 
 from chatplate.errors import ForbiddenError, RateLimitError, UnavailableError
-from chatplate.hub.cache import scratch_cache
+from chatplate.hub.cache import scratch_files
 from chatplate.hub.client import seconds_until_allowed
 from chatplate.services import bot_controls, scans, verifications
 from chatplate.services.registry import Registry
@@ -116,7 +116,7 @@ def look_at(registry: Registry, hub_id: str, downloads: int | None = None, *, dr
     with registry.store.read() as session:
         if bot_controls.opt_out_of(session, hub_id):
             return "opted_out"
-    with scratch_cache() as cache:
+    with scratch_files() as cache:
         checkpoint = None
         try:
             checkpoint = open_head(registry.store, hub_id, cache, add_if_new=False)
