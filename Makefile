@@ -9,7 +9,7 @@ run: $(INSTALLED)
 	@exec $(BIN)/chatplate serve --port $(PORT) --example HuggingFaceTB/SmolLM2-135M-Instruct
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

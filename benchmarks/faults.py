@@ -160,7 +160,9 @@ class FaultRun:
             blows = [self.kill_gpu_worker, self.kill_job_process, self.kill_hub_worker]
             blows += [self.restart_broker, self.double_messages]
             self.chooser.shuffle(blows)
-            for ended, blow in zip(range(1, len(self.kinds), JOBS_PER_BLOW), cycle(blows), strict=False):
+            for ended, blow in zip(
+                range(1, len(self.kinds), 1 if len(self.kinds) < 10 else JOBS_PER_BLOW), cycle(blows), strict=False
+            ):
                 self.until(lambda ended=ended: sum(job.state not in jobs.ACTIVE for job in self.rows(Job)) >= ended)
                 time.sleep(self.chooser.random())
                 self.tally[blow.__name__.replace("_", " ")] += blow() is not False

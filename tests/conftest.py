@@ -29,6 +29,11 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that the processes end together."""
+    items.sort(key=lambda item: (item.path.name != "test_real_models.py", item.path.parent.name != "e2e"))
+
+
 @pytest.fixture(autouse=True)
 def own_settings(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("CHATPLATE_") and name != "CHATPLATE_TEST_DATA"]:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -58,6 +59,8 @@ def take_seat(settings: Settings, queue: str, gpus: Sequence[Gpu] = ()) -> Seat:
 
 
 def list_gpus() -> list[Gpu]:
+    if version("torch").endswith("+cpu"):  # which saves importing it
+        return []
     listed = subprocess.run([sys.executable, "-P", "-c", _LIST_GPUS], capture_output=True, text=True, check=False)
     if listed.returncode:
         cause = listed.stderr.strip().rpartition("\n")[2]
