@@ -6,7 +6,7 @@ WINDOW_LINES = 200
 SURE_LINES = 20  # a shorter match may be a block that merely recurs
 
 
-class _HalvingMatcher(SequenceMatcher[str]):
+class HalvingMatcher(SequenceMatcher[str]):
     """difflib reads all that is left for each edit. Splitting at a match near the middle halves that instead."""
 
     def find_longest_match(self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None) -> Match:
@@ -19,7 +19,7 @@ class _HalvingMatcher(SequenceMatcher[str]):
 
 def source_diff(old: str, new: str, old_name: str, new_name: str) -> str:
     before, after, lines = old.split("\n"), new.split("\n"), list[str]()
-    for hunk in _HalvingMatcher(None, before, after).get_grouped_opcodes():
+    for hunk in HalvingMatcher(None, before, after).get_grouped_opcodes():
         lines.append(f"@@ -{_span(hunk[0][1], hunk[-1][2])} +{_span(hunk[0][3], hunk[-1][4])} @@")
         for tag, start, end, new_start, new_end in hunk:
             lines += [(" " if tag == "equal" else "-") + line for line in before[start:end]]

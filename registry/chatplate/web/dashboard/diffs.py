@@ -5,9 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from difflib import Match, SequenceMatcher
+from difflib import Match
 from itertools import islice, zip_longest
 
+from chatplate.chat.source_diff import HalvingMatcher
 from chatplate.web.dashboard import pieces
 from chatplate.web.dashboard.pieces import LINE_END, Piece
 
@@ -15,7 +16,7 @@ CONTEXT_LINES = 3
 MAX_ROWS = 2000
 # Matching is cubic at worst, and anyone may ask for it. What is left after this long shows as replaced whole.
 MATCH_SECONDS = 0.5
-MAX_PAIRS = 2_000_000  # that one search compares: parts that are too common start no match
+MAX_PAIRS = 200_000  # that one search compares: parts that are too common start no match
 _WORD = re.compile(rf"{pieces.control_pattern()}|\w+|.", re.DOTALL)
 
 
@@ -34,10 +35,13 @@ class Row:
     is_changed: bool = False
 
 
-class _Matcher(SequenceMatcher[str]):
+class _Matcher(HalvingMatcher):
     def __init__(self, old: Sequence[str], new: Sequence[str], deadline: float) -> None:
-        counts = Counter(new)
-        super().__init__(lambda part: counts[part] * len(old) > MAX_PAIRS, old, new, autojunk=False)
+        super().__init__(None, old, new, autojunk=False)
+        # Not as junk, which would also end a match that runs through them.
+        for part, count in Counter(new).items():
+            if count * len(old) > MAX_PAIRS:
+                del vars(self)["b2j"][part]
         self._deadline = deadline
 
     def find_longest_match(self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None) -> Match:
