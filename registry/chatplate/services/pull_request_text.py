@@ -25,7 +25,9 @@ chat = pipeline("text-generation", "{model}", revision="{commit}"{stops})
 template = hf_hub_download("{model}", "chat_template.jinja", revision="refs/pr/{number}")
 chat.tokenizer.chat_template = open(template, encoding="utf-8").read()
 """
-_ASK = 'print(chat([{"role": "user", "content": "What is the capital of France?"}])[0]["generated_text"][-1])'
+_ASK = """\
+messages = [{"role": "user", "content": "What is the capital of France?"}]
+print(chat(messages, do_sample=False)[0]["generated_text"][-1])"""
 
 
 def describe(proposal: Proposal, settings: Settings) -> str:
