@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from chatplate.errors import ForbiddenError, RateLimitError, UnavailableError
+from chatplate.errors import ForbiddenError, InvalidInputError, RateLimitError, UnavailableError
 from chatplate.hub.cache import scratch_files
 from chatplate.hub.client import seconds_until_allowed
 from chatplate.services import bot_controls, scans, verifications
@@ -137,6 +137,7 @@ def look_at(registry: Registry, hub_id: str, downloads: int | None = None, *, dr
         except Exception as error:  # a card's metadata can make huggingface_hub raise anything
             logger.info("A repository cannot be read", extra={"model": hub_id, "cause": str(error)})
             outcome = "unreadable"
+            checkpoint = checkpoint if isinstance(error, InvalidInputError) else None  # only a bad file lasts
     if checkpoint and not dry_run:
         with registry.store.write() as session:
             if outcome != "queued":
