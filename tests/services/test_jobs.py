@@ -7,12 +7,8 @@ from chatplate.db.models import Job, now
 from chatplate.errors import ChatplateError, ConflictError, NotFoundError, UnavailableError
 from chatplate.services import jobs, leases, workers
 from chatplate.services.registry import Registry
+from tests.support.records import write
 from tests.support.servers import free_port
-
-
-def write(registry, action, *arguments, **options):
-    with registry.store.write() as session:
-        return action(session, *arguments, **options)
 
 
 def claim(registry, worker="one", memory=1):

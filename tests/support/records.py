@@ -65,6 +65,11 @@ def run(registry, job, memory_bytes=2**40):
         return finished, finished.verification and finished.verification.report
 
 
+def write(registry, action, *arguments, **options):
+    with registry.store.write() as session:
+        return action(session, *arguments, **options)
+
+
 def all_proposals(registry):
     with registry.store.read() as session:
         return proposals.newest(session, Cursor(), signed_in=True).items

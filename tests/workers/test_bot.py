@@ -21,7 +21,7 @@ from chatplate.services.versions import TEMPLATES
 from chatplate.settings import Settings
 from chatplate_workers.bot.courier import MAX_LOOKS, Courier, tend
 from tests.support.hub import DROP_REPLY, HANG
-from tests.support.records import all_proposals, in_mode, record
+from tests.support.records import all_proposals, in_mode, record, write
 from tests.support.servers import wait_for
 
 FILES = {"config.json": b"{}", "tokenizer.json": b"{}", "tokenizer_config.json": b'{\n  "eos_token": "\\u00e9"\n}\n'}
@@ -59,11 +59,6 @@ def work(registry):
     while Courier(registry).do_next(None):
         pass
     return [proposal.state for proposal in reversed(all_proposals(registry))]
-
-
-def write(registry, action, *arguments, **options):
-    with registry.store.write() as session:
-        return action(session, *arguments, **options)
 
 
 def queued(registry):
