@@ -1,0 +1,144 @@
+"""A seeded generator of fine-tuning recipes, whose chat format is the ground truth."""
+
+import hashlib
+import random
+import re
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, TypeAdapter
+
+from benchmarks import SMOL, SMOL_CHAT
+from chatplate.chat.catalogue import formats
+from chatplate.chat.formats import MARKER, ChatFormat
+
+PYTHIA, GPT2, TINY = "EleutherAI/pythia-160m", "distilbert/distilgpt2", "tiny-sentencepiece"
+FAMILIES = {SMOL: "smollm2", SMOL_CHAT: "smollm2", PYTHIA: "pythia", GPT2: "gpt2", TINY: "sentencepiece"}
+FROZEN = Path(__file__).with_name("frozen.json")
+TUNING_COUNT = 85
+
+# Most fine-tunes on the Hub use one of these, so they are drawn more often than the rest of the catalogue.
+COMMON = (
+    "chatml alpaca alpaca-no-preamble vicuna vicuna-no-preamble llama-2 llama-3 mistral gemma zephyr tulu phi-3 "
+    "openchat openassistant solar deepseek-chat guanaco metharme orca-mini"
+).split()
+USER_WORDS = "Customer Patient Student Guest Client Visitor Player Query Request Reader Caller Pilot Me Task".split()
+ASSISTANT_WORDS = "Clerk Doctor Teacher Host Agent Guide Robot Result Reply Writer Helper Tower Expert Output".split()
+FRAMES = [
+    *("{}: ", "{}:\n", "[{}] ", "[[{}]] ", "<{}>", "<{}>\n", "<|{}|>\n", "<|{}|>", "## {}\n", "### {}: "),
+    *("**{}**: ", "({}) ", "=={}==\n", "{} => ", "@@{}>> ", "%%{}%%\n", "{} says:\n", ">>> {}\n"),
+]
+
+
+class Recipe(BaseModel, frozen=True):
+    seed: str
+    base: str
+    kind: Literal["catalogued", "one slot changed", "made up", "parent's", "prose"]
+    format: ChatFormat | None  # None for the parent's template, and for prose
+    loss: Literal["all tokens", "completion only"]
+    eos: bool  # without it, the text has no EOS after a reply
+    method: Literal["lora", "lora on attention", "full"]
+    steps: int
+    turns: int
+    adds_tokens: bool = False  # its delimiters become special tokens
+    sentencepiece: Literal["unset", "legacy", "not legacy", "normalizer"] | None = None
+    tokenizer_adds_bos: bool = False  # as when a script calls tokenizer(text), and not apply_chat_template
+    float32: bool = False  # how it is saved
+
+    @property
+    def name(self) -> str:
+        digest = hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:6]
+        return f"{self.base.rpartition('/')[2]}.{self.format.name if self.format else self.kind[:6]}.{digest}"
+
+    @property
+    def trained_format(self) -> ChatFormat | None:
+        if self.format is None or self.eos:
+            return self.format
+        opening, closing = self.format.assistant
+        return self.format.model_copy(update={"assistant": (opening, closing.replace("{eos}", ""))})
+
+
+def draw(split: str, index: int) -> Recipe:
+    """The bases take turns, and all else is drawn."""
+    chooser = random.Random(seed := f"{split} {index}")
+
+    def pick(weights):
+        return chooser.choices(list(weights), list(weights.values()))[0]
+
+    base = list(FAMILIES)[index % len(FAMILIES)]
+    own = {"parent's": 35} if base == SMOL_CHAT else {"prose": 6}
+    kind = pick({"catalogued": 55, "one slot changed": 22, "made up": 17} | own)
+    listed = formats()[chooser.choice(COMMON if chooser.random() < 0.75 else sorted(formats()))]
+    chat_format = {"catalogued": listed, "one slot changed": change_slot(listed, chooser), "made up": make_up(chooser)}
+    chosen = chat_format.get(kind)
+    method = pick({"lora": 55, "lora on attention": 20, "full": 25})
+    return Recipe(
+        seed=seed,
+        base=base,
+        kind=kind,
+        format=chosen,
+        loss="all tokens" if kind == "prose" else pick({"all tokens": 45, "completion only": 55}),
+        eos=not (chosen and "{eos}" in chosen.assistant[1] and chooser.random() < 0.17),
+        method=method,
+        steps=pick({40: 3, 80: 4, 150: 3}) * (2 if base == TINY else 1),
+        turns=pick({1: 45, 2: 55}),
+        adds_tokens=bool(chosen and method == "full" and special_looking(chosen) and chooser.random() < 0.7),
+        sentencepiece=pick({"unset": 3, "legacy": 1, "not legacy": 1, "normalizer": 1}) if base == TINY else None,
+        tokenizer_adds_bos=base == TINY and chooser.random() < 0.6,
+        float32=chooser.random() < 0.3,
+    )
+
+
+def special_looking(chat_format: ChatFormat) -> list[str]:
+    return sorted(set(MARKER.findall("".join([*chat_format.user, *chat_format.assistant]))))
+
+
+def change_slot(listed: ChatFormat, chooser: random.Random) -> ChatFormat:
+    """A near miss of a catalogued format, which is the likeliest source of a wrong `verified`."""
+    (user, user_end), (assistant, assistant_end) = listed.user, listed.assistant
+
+    def reword(header: str, words: list[str]) -> str:
+        old = re.findall(r"(?<![{\w])[A-Za-z]{2,}(?![\w}])", header)
+        if not old:
+            return header
+        new = chooser.choice(words)
+        new = new.upper() if old[-1].isupper() else new.lower() if old[-1].islower() else new
+        return new.join(header.rsplit(old[-1], 1))
+
+    def respace(text: str) -> str:
+        return text.rstrip() + chooser.choice([end for end in (" ", "\n", "\n\n") if text.rstrip() + end != text])
+
+    def recase(text: str) -> str:
+        return re.sub(
+            r"(?<![{\w])[A-Za-z]+", lambda word: word[0].title() if word[0].isupper() else word[0].upper(), text
+        )
+
+    changes = [
+        {"user": (reword(user, USER_WORDS), user_end)},
+        {"assistant": (reword(assistant, ASSISTANT_WORDS), assistant_end)},
+        {"assistant": (reword(assistant, ASSISTANT_WORDS), assistant_end)},
+        {"assistant": (recase(assistant), assistant_end)},
+        {"assistant": (respace(assistant), assistant_end)},
+        {"user": (user, respace(user_end))},
+        {"user": (user.replace("###", "##"), user_end), "assistant": (assistant.replace("###", "##"), assistant_end)},
+        {"preamble": "", "user": (user, user_end.strip() if "{eos}" in user_end else "{eos}" + user_end)},
+    ]
+    variants = [listed.model_copy(update=change) for change in changes]
+    return chooser.choice([one for one in variants if one != listed]).model_copy(update={"name": f"near-{listed.name}"})
+
+
+def make_up(chooser: random.Random) -> ChatFormat:
+    frame, case = chooser.choice(FRAMES), chooser.choice([str, str.lower, str.upper])
+    user, assistant = (frame.format(case(chooser.choice(words))) for words in (USER_WORDS, ASSISTANT_WORDS))
+    separator = chooser.choice(["\n", "\n", "\n\n"])
+    closing = "{eos}" + chooser.choice(["", separator])
+    return ChatFormat(name="made-up", user=(user, separator), assistant=(assistant, closing))
+
+
+def tuning() -> list[Recipe]:
+    return [draw("tuning", index) for index in range(TUNING_COUNT)]
+
+
+def frozen() -> list[Recipe]:
+    """`draw("frozen", N)` for N below 40, kept in a file so that a change to the catalogue cannot change them."""
+    return TypeAdapter(list[Recipe]).validate_json(FROZEN.read_bytes())
