@@ -7,8 +7,10 @@ from pydantic import BaseModel
 
 from chatplate.chat.template import Template
 
+VERIFIER_VERSION = 4  # raise it with any change that can alter a verdict: scans then queue older verdicts again
+
 Subject = Literal["inferred", "shipped", "given"]
-Origin = Literal["given", "shipped", "parent", "catalogue", "registry", "card", "dictated"]
+Origin = Literal["given", "shipped", "parent", "catalogue", "registry", "card", "dictated", "edited"]
 
 
 class Verdict(StrEnum):
@@ -26,11 +28,14 @@ class CandidateResult(BaseModel):
     name: str
     origin: Origin
     aliases: list[str] = []  # other templates that render a plain chat alike
+    probability: float | None = None  # that the model was trained on it; None if it was pruned or is untested
     conversations: int = 0  # how many it was scored on: 1 if it was pruned, and 0 if it is untested
-    score: float | None = None  # of the markers before a reply
+    score: float | None = None  # of the delimiters before a reply
     end_of_turn: float | None = None
-    imprint: float | None = None  # with a base model: a multiple of the imprint on ordinary text
-    share: float | None = None  # and how much of the change in the weights its markers explain together
+    alignment: float | None = None  # with a base model: the gradient alignment, a cosine times 100
+    mutual_information: float | None = None  # between the user's message and the reply's first token, in nats
+    imprint: float | None = None  # this and `share` are only in stored reports of verifiers 1 to 3
+    share: float | None = None
     objection: str | None = None  # why it is ruled out; None when nothing speaks against it
 
 
@@ -54,7 +59,7 @@ class Reading(BaseModel):
 class Contest(BaseModel):
     """The leading format and its closest rival. It illustrates the verdict, and has no part in reaching it."""
 
-    measure: Literal["score", "imprint", "share"]  # the field of the candidates that sets them apart
+    measure: Literal["probability", "score", "imprint", "share"]  # the candidates' field that sets them apart
     variants: list[str] = []  # the candidates that have the leader's own markers, and so are no rivals
     leader: Reading
     rival: Reading | None = None  # after a `mismatch`, the template under test
@@ -125,6 +130,8 @@ class Report(BaseModel):
     revision: str | None = None
     base_model: str | None = None  # the one that its weights were compared with
     verdict: Verdict
+    # The probability that the verdict is right. After `inconclusive`, that of the best candidate.
+    confidence: float | None = None
     subject: Subject = "inferred"  # where the template under test came from
     template: Template | None = None  # only with `verified` and `has_template`
     template_origin: Origin | None = None
