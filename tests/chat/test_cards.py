@@ -1,7 +1,10 @@
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from chatplate.chat import trainer_configs
 from chatplate.chat.cards import read_claims
 from chatplate.chat.catalogue import formats
 from chatplate.chat.rendering import render
@@ -13,8 +16,12 @@ ALPACA = formats()["alpaca"].preamble
 
 
 def described(body, prompt_template=None):
-    prompts = read_claims(body, prompt_template).prompts
-    return {name for name, shape in SHAPES.items() if any(prompt.describes(shape, "<s>") for prompt in prompts)}
+    shapes = read_claims(body, prompt_template).described(SHAPES.values(), "<s>")
+    return {name for name, shape in SHAPES.items() if shape in shapes}
+
+
+def card(block, language=""):
+    return f"# Model\n\n```{language}\n{block}\n```\n"
 
 
 @pytest.mark.parametrize(
@@ -72,3 +79,113 @@ def test_any_card_yields_templates_that_compile(pieces):
         for chat_format in prompt.formats("<s>"):
             chat = [{"role": "user", "content": "Question?"}]
             assert "Question?" in render(chat_format.template().source, chat, variables=TOKENS)
+
+
+TURNS = {"system": "You are Finch.", "user": "Why is the sky blue?", "assistant": "Air scatters blue light."}
+
+
+@pytest.mark.parametrize("name", ["alpaca", "chatml", "granite", "llama-2", "llama-3", "vicuna", "zephyr"])
+@pytest.mark.parametrize("roles", ["user", "system user", "user assistant", "user assistant user"])
+def test_a_worked_example_is_understood_however_it_is_written(name, roles):
+    chat = [{"role": role, "content": TURNS[role]} for role in roles.split()]
+    # With no delimiter of its own, a system message takes the preamble's place, and in a prompt it reads as one.
+    if is_preamble := name in ("alpaca", "vicuna") and "system" in roles:
+        name += "-no-preamble"
+    text = render(formats()[name].template().source, chat, variables=TOKENS, add_generation_prompt=roles.endswith("r"))
+    pieces = "".join(f"    {line!r}\n" for line in text.splitlines(keepends=True))
+    before, _, after = text.rpartition(TURNS["user"])
+    cards = [
+        card(text),
+        card(text).replace("\n", "\r\n"),
+        card(f"reply = generate({text!r})", "python"),
+        card(f'prompt = """\\\n{text}"""', "python"),
+        card(f"prompt = (\n{pieces})", "python"),
+        card(f"prompt = {before!r} + question + {after!r}", "python"),
+        card(f"{before}{{prompt}}{after}"),
+    ]
+    for written in cards[: 5 if is_preamble or roles.endswith("assistant") else None]:
+        assert name in described(written), written
+
+
+def test_a_worked_example_describes_only_the_formats_that_account_for_most_of_it():
+    assert described(card("<|user|>\nHi</s>\n<|assistant|>\nHello</s>")) == {"zephyr"}
+    plain = described(card("### Instruction:\nName a colour.\n\n### Response:\nBlue.</s>"))
+    assert "alpaca-no-preamble" in plain
+    assert not plain & {"alpaca", "vigogne-instruct", "deepseek-coder"}
+    assert described(card("pip install transformers")) == set()
+
+
+def axolotl(*datasets, top=""):
+    listed = "".join(f"  - path: someone/data\n    {dataset}\n" for dataset in datasets)
+    config = f"base_model: someone/base\n{top}\ndatasets:\n{listed}val_set_size: 0.05\nlora_r:"
+    return f"<details><summary>See axolotl config</summary>\n\naxolotl version: `0.4.1`\n{card(config, 'yaml')}"
+
+
+@pytest.mark.parametrize(
+    ("body", "names", "keeps_parent"),
+    [
+        (axolotl("type: alpaca"), ["alpaca"], False),
+        (axolotl("type: alpaca", top="chat_template: chatml"), ["alpaca"], False),
+        (axolotl("type: alpaca").replace("\n", "\r\n"), ["alpaca"], False),
+        (axolotl("type: sharegpt"), ["vicuna"], False),
+        (axolotl("type: sharegpt", top="chat_template: chatml"), ["chatml"], False),
+        (axolotl("type: sharegpt\n    conversation: llama3", "type: alpaca"), ["llama-3", "alpaca"], False),
+        (axolotl("type: chat_template", top="chat_template: phi_3  # Phi"), ["phi-3"], False),
+        (axolotl("type: chat_template\n    chat_template: gemma", top="chat_template: chatml"), ["gemma"], False),
+        (axolotl("type: chat_template"), [], True),
+        (axolotl("type: chat_template", top="chat_template: tokenizer_default"), [], True),
+        (axolotl("type: chat_template", top="chat_template: tokenizer_default_fallback_chatml"), ["chatml"], True),
+        (axolotl("type: chat_template", top="chat_template_jinja: '{% if x %}{% endif %}'"), [], False),
+        (axolotl("type: chat_template", top="chat_template: unheard_of"), [], False),
+        (axolotl("type: completion", top="# chat_template: chatml"), [], False),
+        (card("chat_template: chatml"), ["chatml"], False),
+        (card("datasets:\n  - tatsu-lab/alpaca"), [], False),
+        (card("model_name_or_path: someone/base\n# template: qwen\ntemplate: llama3"), ["llama-3"], False),
+        (card("llamafactory-cli train \\\n  --template vicuna \\\n  --stage sft"), ["vicuna"], False),
+        ("Trained by LLaMA-Factory with `--template=mistral`.", ["mistral-3"], False),
+        (card("llamafactory-cli train --template zephyr"), [], False),
+        (card("cookiecutter --template alpaca"), [], False),
+    ],
+)
+def test_a_trainers_config_names_the_format(body, names, keeps_parent):
+    claims = read_claims(body)
+    assert (claims.trainer_formats, claims.trainer_keeps_parent) == (names, keeps_parent)
+
+
+def test_every_format_that_a_trainer_can_name_is_in_the_catalogue():
+    tables = [table for name, table in vars(trainer_configs).items() if name.isupper() and isinstance(table, dict)]
+    assert len(tables) == 4
+    assert {name for table in tables for name in table.values()} <= set(formats())
+
+
+def test_a_custom_axolotl_format_is_a_prompt():
+    assert "mistral" in described(axolotl('type:\n      format: "[INST] {instruction} {input} [/INST]"'))
+    fields = ["system_prompt: Be brief.", 'system_format: "{system}\\n"', 'format: "Q: {instruction}\\nA: "']
+    [prompt] = read_claims(axolotl("\n      ".join(["type:", *fields]))).prompts
+    assert (prompt.opening, prompt.header, prompt.is_open_ended) == ("Be brief.\nQ: ", "\nA: ", False)
+
+
+DOUBLING = "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        f"a0: &a0 {{x: y}}\n{DOUBLING}datasets: [*a60]",
+        "datasets: " + "[" * 15_000,
+        "datasets:\n" + "- " * 2000,
+        "datasets: &a [*a]",
+        "datasets: [{type: [alpaca], chat_template: {}}]",
+        "datasets: !!python/object/apply:exit []",
+        'datasets: "\\UFFFFFFFF"',
+        'datasets: [{type: {format: "\\ud800 {instruction} A:"}}]',
+        f"datasets: [{{type: {{system_prompt: {'a' * 9000}, format: '{'{system}' * 150}{{instruction}} A:'}}}}]",
+        "x = 'a'" + " " * 3900 + "! 'b'",
+    ],
+    ids=range(10),
+)
+def test_a_hostile_card_claims_nothing_and_is_read_quickly(block):
+    started = time.process_time()
+    claims = read_claims(card(block) * 10)
+    assert (claims.prompts, claims.trainer_formats, claims.trainer_keeps_parent) == ([], [], False)
+    assert time.process_time() - started < 5

@@ -2,18 +2,27 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import starmap
 from textwrap import dedent
 
 from chatplate.chat.formats import ChatFormat, split_turns
 from chatplate.chat.shape import Shape
+from chatplate.chat.trainer_configs import AXOLOTL_KEY, read_trainer_claims
 
 MAX_EXAMPLE_CHARS = 4000
 MAX_EXAMPLES = 200
+MAX_EXAMPLE_STRINGS = 1000  # a block of code holds many
 MAX_PROMPTS = 4
+MIN_DELIMITER_CHARS = 10  # shorter ones turn up in any text
 
 _FENCE = re.compile(r"^[ \t]*(```|~~~)[^\n`]*\n(.{0,20000}?)\n[ \t]*\1", re.MULTILINE | re.DOTALL)
 _STRING = re.compile(r'"""(.*?)"""|\'\'\'(.*?)\'\'\'|"((?:[^"\\\n]|\\.)*)"|\'((?:[^\'\\\n]|\\.)*)\'', re.DOTALL)
+_CODE = re.compile(
+    r"""^[ \t]*(?:import |from \w+ import|(?:\w+ ?= ?(?:[\w.]*\()?|[\w.]+\(|return )\s*[fr]?["'])""", re.MULTILINE
+)
+# What joins two strings into one: nothing, a plus, or a variable between two of those.
+_JOINT = re.compile(r"[\s\\]*(?:\+\s*(?:([\w.]+)\s*\+\s*)?)?[fr]?")
 _INLINE = re.compile(r"`([^`\n]{8,400})`")
 # {prompt}, {{ user_message }}, <your question here>, [instruction]. A bare <user> or [INST] is a marker.
 _PLACEHOLDER = re.compile(
@@ -39,19 +48,16 @@ class CardPrompt:
     after_reply: str
 
     def describes(self, shape: Shape, bos: str) -> bool:
-        """Exactly, but for BOS and the blank space that a card cannot show."""
-
-        def bare(text: str) -> str:
-            return text.removeprefix(bos).removeprefix("<s>").lstrip()
-
+        """Exactly, but for BOS, the text of a system turn and the blank space that a card cannot show."""
         if self.before_system is None:
-            same_opening = bare(self.opening) == bare(shape.opening)
+            opening = _bare(self.opening, bos)
+            same_opening = opening == _bare(shape.opening, bos)
+            if (system := _system_delimiters(shape, bos)) and not shape.default_system_prompt:
+                same_opening |= opening.startswith(system[0]) and opening.endswith(system[1])
         else:
             before, after = shape.system or (None, None)
-            same_opening = before is not None and (bare(before), after) == (
-                bare(self.before_system),
-                self.opening,
-            )
+            shown = (_bare(self.before_system, bos), self.opening)
+            same_opening = before is not None and (_bare(before, bos), after) == shown
         header = shape.header.rstrip() if self.is_open_ended else shape.header
         return same_opening and header == self.header
 
@@ -82,10 +88,20 @@ class CardClaims:
     prompts: list[CardPrompt]
     examples: list[str]  # code, which may show a real chat in the format
     prose: str
+    trainer_formats: list[str] = field(default_factory=list)  # the catalogue formats that a trainer's config names
+    trainer_keeps_parent: bool = False  # by that config, it was trained with its base model's template
+
+    def described(self, shapes: Iterable[Shape], bos: str) -> set[Shape]:
+        """The shapes that its prompts describe. With no prompt, those that account for most of a worked example."""
+        if self.prompts:
+            return {shape for shape in shapes if any(prompt.describes(shape, bos) for prompt in self.prompts)}
+        covered = {shape: max((_covered(one, shape, bos) for one in self.examples), default=0) for shape in shapes}
+        most = max(covered.values(), default=0)
+        return {shape for shape, length in covered.items() if length == most > 0}
 
     def shows(self, user_header: str, header: str) -> bool:
         user_header, header = user_header.strip(), header.rstrip()
-        if not user_header or len(user_header + header) < 10:
+        if not user_header or len(user_header + header) < MIN_DELIMITER_CHARS:
             return False
         return any(header in example.partition(user_header)[2] for example in self.examples)
 
@@ -97,21 +113,79 @@ class CardClaims:
 
 def read_claims(body: str, prompt_template: object = None) -> CardClaims:
     """From a card's text and the `prompt_template` of its metadata."""
-    declared = [prompt_template] if isinstance(prompt_template, str) else []
+    declared = [prompt_template.replace("\r\n", "\n")] if isinstance(prompt_template, str) else []
+    body = body.replace("\r\n", "\n")
     blocks = [dedent(match[2]) for match in _FENCE.finditer(body)]
     prose = _FENCE.sub("", body)
-    examples = list(_examples([*declared, *blocks, *_INLINE.findall(prose)][:MAX_EXAMPLES]))
-    prompts = list(dict.fromkeys(filter(None, map(_parse_prompt, examples))))[:MAX_PROMPTS]
-    return CardClaims(prompts, examples, "\n".join([prose, *(f"format: {text}" for text in declared)]).lower())
+    snippets = [*declared, *blocks, *_INLINE.findall(prose)][:MAX_EXAMPLES]
+    trainer = read_trainer_claims(snippets, prose)
+    examples = list(dict.fromkeys(_examples(snippets)))[:MAX_EXAMPLE_STRINGS]
+    prompts = [*starmap(_trainer_prompt, trainer.custom_prompts), *filter(None, map(_parse_prompt, examples))]
+    return CardClaims(
+        prompts=list(dict.fromkeys(prompts))[:MAX_PROMPTS],
+        examples=examples,
+        prose="\n".join([prose, *(f"format: {text}" for text in declared)]).lower(),
+        trainer_formats=trainer.formats,
+        trainer_keeps_parent=trainer.keeps_parent,
+    )
+
+
+def _bare(text: str, bos: str) -> str:
+    return text.removeprefix(bos).removeprefix("<s>").lstrip()
+
+
+def _system_delimiters(shape: Shape, bos: str) -> tuple[str, str] | None:
+    """None when no delimiter sets a system message apart from a preamble or the user's message."""
+    before, after = shape.system or ("", "")
+    before = _bare(before, bos)
+    return (before, after) if before and before != _bare(shape.opening, bos) else None
+
+
+def _covered(example: str, shape: Shape, bos: str) -> int:
+    """How many characters of a worked example the shape accounts for. Zero unless it shows a whole prompt."""
+    opening, header = _bare(shape.opening, bos), shape.header.rstrip()
+    if not opening or len(opening + header) < MIN_DELIMITER_CHARS or header not in example.partition(opening)[2]:
+        return 0
+    system = _system_delimiters(shape, bos) or ()
+    others = (shape.closing.strip(), shape.between, *(system if all(part in example for part in system) else ()))
+    return len(opening + header) + sum(len(part) for part in others if part in example)
+
+
+def _trainer_prompt(opening: str, header: str) -> CardPrompt:
+    # axolotl tokenizes the reply apart, so a sentencepiece tokenizer may add the space that the header lacks.
+    return CardPrompt(opening, None, header, is_open_ended=header == header.rstrip(), after_reply="{eos}")
 
 
 def _examples(blocks: Iterable[str]) -> Iterator[str]:
     for block in blocks:
-        if len(block) > MAX_EXAMPLE_CHARS or "{%" in block:
+        if len(block) > MAX_EXAMPLE_CHARS or "{%" in block or AXOLOTL_KEY.search(block):
             continue
-        is_code = re.search(r"""^[ \t]*(?:import |from \w+ import|\w+ ?= ?\(?\s*[fr]?["'])""", block, re.MULTILINE)
-        texts = ["".join(groups) for groups in _STRING.findall(block)] if is_code else [block]
+        texts = _strings(block) if _CODE.search(block) else [block]
         yield from (text.replace("\\n\n", "\n").replace("\\n", "\n") for text in texts)
+
+
+def _strings(code: str) -> list[str]:
+    """Python's string literals, joined where the code joins them."""
+    strings: list[str] = []
+    end = 0
+    for match in _STRING.finditer(code):
+        text = re.sub(r"""\\\n|\\(?=["'])""", "", "".join(match.groups("")))
+        if strings and (joint := _JOINT.fullmatch(code, end, match.start())):
+            strings[-1] += (f"{{{joint[1]}}}" if joint[1] else "") + text
+        else:
+            strings.append(text)
+        end = match.end()
+    return strings
+
+
+def _first_opening(opening: str, header: str) -> str:
+    """Drops the exchanges that an example spells out before its placeholder."""
+    first, found, later = opening.partition(header.strip())
+    if not found:
+        return opening
+    # Both user turns open alike, so the longest ending of the last that the first holds too is that opening.
+    shared = next((later[start:] for start in range(len(later)) if later[start:] in first), "")
+    return first[: first.index(shared) + len(shared)] if shared.strip() else opening
 
 
 def _parse_prompt(example: str) -> CardPrompt | None:
@@ -127,6 +201,7 @@ def _parse_prompt(example: str) -> CardPrompt | None:
     roles = roles[before_system is not None :]
     if roles[:2] not in (["user"], ["user", "assistant"]) or not gaps[1].strip():
         return None
+    opening = _first_opening(gaps[0], gaps[1])
     if len(roles) == 1:
-        return CardPrompt(gaps[0], before_system, gaps[1].rstrip(), is_open_ended=True, after_reply="")
-    return CardPrompt(gaps[0], before_system, gaps[1], is_open_ended=False, after_reply=gaps[2])
+        return CardPrompt(opening, before_system, gaps[1].rstrip(), is_open_ended=True, after_reply="")
+    return CardPrompt(opening, before_system, gaps[1], is_open_ended=False, after_reply=gaps[2])
