@@ -5,6 +5,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+# The codes by which a template does something that its reader cannot see. Passing a limit is among them because
+# it ends the checks, so a template could do it to keep the others from being found.
+SECURITY_CODES = frozenset(
+    {"hidden_instruction", "invisible_characters", "lookalike_characters", "sandbox_escape", "template_limit"}
+)
+
 
 class Severity(StrEnum):
     ERROR = "error"  # a wrong prompt, or a crash, for ordinary input to a feature that the template has
@@ -55,3 +61,8 @@ class CheckResult(BaseModel):
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == Severity.ERROR]
+
+    @property
+    def security_findings(self) -> list[Finding]:
+        """A template that has one is never verified, served, locked or written."""
+        return [finding for finding in self.errors if finding.code in SECURITY_CODES]

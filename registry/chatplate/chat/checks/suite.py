@@ -1,5 +1,7 @@
 """Runs every check on one template."""
 
+from collections.abc import Callable, Iterable
+
 from chatplate.chat.checks import (
     characters,
     content_forms,
@@ -20,6 +22,7 @@ from chatplate.errors import TemplateError, TemplateLimitError
 
 CHECKS_VERSION = 1  # stored results of an older version are made again
 
+_SECURITY_CHECKS = (characters.check_characters, hidden.check_hidden_text, hidden.check_escapes)
 _CHECKS = (
     turns.check_texts,
     turns.check_system,
@@ -41,9 +44,7 @@ _CHECKS = (
     training.check_prefix,
     training.check_prefill,
     training.check_date,
-    characters.check_characters,
-    hidden.check_hidden_text,
-    hidden.check_escapes,
+    *_SECURITY_CHECKS,
     portability.check_line_ends,
     portability.check_engines,
 )
@@ -51,12 +52,23 @@ _CHECKS = (
 
 def check_template(source: str, tokenizer: TokenTable | None = None) -> CheckResult:
     """One finding for each code, the gravest first."""
+    return _run(_CHECKS, source, tokenizer)
+
+
+def security_findings(source: str) -> list[Finding]:
+    """The errors that bar a template from being verified, served, locked or written. It skips the other checks."""
+    return _run(_SECURITY_CHECKS, source, None).security_findings
+
+
+def _run(
+    checks: Iterable[Callable[[Prober], Iterable[Finding]]], source: str, tokenizer: TokenTable | None
+) -> CheckResult:
     findings: list[Finding] = []
     capabilities = Capabilities()
     try:
         prober = Prober(source, tokenizer)
         capabilities = _capabilities(prober)
-        for check in _CHECKS:
+        for check in checks:
             findings += check(prober)
     except LimitPassedError as passed:
         findings.append(passed.finding)
