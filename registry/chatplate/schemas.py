@@ -273,6 +273,7 @@ class PullRequest(BaseModel):
     revision: str
     state: str
     note: str
+    outdated: bool = Field(default=False, description="Its verdict is an older verifier's, so nothing is sent on it.")
     url: str | None
     template: Template | None
     evidence: str

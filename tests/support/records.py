@@ -8,7 +8,7 @@ from chatplate.chat.catalogue import find_template
 from chatplate.errors import NotFoundError
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.hub.edit import edited_files, record_of
-from chatplate.report import Report, Sample
+from chatplate.report import VERIFIER_VERSION, Report, Sample
 from chatplate.services import jobs, leases, proposals, verifications
 from chatplate.services.paging import Cursor
 from chatplate.services.registry import Registry
@@ -25,11 +25,11 @@ def in_mode(registry, mode, **settings):
 def record(
     registry, model="Owner/Model", *, commit=COMMIT, head=None, ref=None, restricted=False, ships=None, **fields
 ):
-    job = jobs.submit(registry, model, revision=ref)
+    job = jobs.submit(registry, model, revision=ref, **fields.pop("asked", {}))
     with registry.store.write() as session:
         lease = leases.claim(session, job.id, "test")
         verifications.note_sighting(session, model, restricted=restricted, head=head or commit)
-    defaults = {"verdict": "verified", "reasons": ["Because."], "verifier_version": 1}
+    defaults = {"verdict": "verified", "reasons": ["Because."], "verifier_version": VERIFIER_VERSION}
     if fields.get("verdict", "verified") == "verified":
         defaults |= {"template": find_template("chatml"), "template_origin": "catalogue", "stop_tokens": ["<|im_end|>"]}
         defaults["samples"] = [Sample(prompt="Hi", reply="Hello", stopped=True)]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template
+from chatplate.report import VERIFIER_VERSION
 from chatplate.services import jobs
 from chatplate.web.api.app import MAX_REQUEST_BYTES
 from chatplate.web.app import create_app
@@ -100,8 +101,8 @@ def test_no_other_verdict_is_served_or_proposed(client, registry, verdict):
 
 def test_a_failed_try_with_another_template_does_not_hide_the_verified_one(client, registry):
     record(registry)
-    record(registry, verdict="mismatch", subject="given", verifier_version=2)
-    record(registry, verdict="unsupported", verifier_version=2)
+    record(registry, verdict="mismatch", subject="given", verifier_version=VERIFIER_VERSION + 1)
+    record(registry, verdict="unsupported", verifier_version=VERIFIER_VERSION + 1)
     record(registry, subject="given", template=Template(name="theirs", source="T"))
     assert client.get(LOOKUP).json["template"]["name"] == "chatml"
     assert [proposal.state for proposal in all_proposals(registry)] == ["pending"]

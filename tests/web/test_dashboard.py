@@ -10,7 +10,16 @@ import pytest
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template
 from chatplate.db.models import Proposal, now
-from chatplate.report import CandidateResult, Contest, Reading, ReadToken, Sample, ToolTrial, TrialCase
+from chatplate.report import (
+    VERIFIER_VERSION,
+    CandidateResult,
+    Contest,
+    Reading,
+    ReadToken,
+    Sample,
+    ToolTrial,
+    TrialCase,
+)
 from chatplate.services import verifications
 from chatplate.services.publishing import publish_template, publish_tools
 from chatplate.services.pull_request_text import TITLE
@@ -101,14 +110,14 @@ def test_the_badge_says_verified_only_while_that_verdict_stands(client, registry
     assert badge(client) == "chat template: unknown"
     record(registry, subject="shipped", ships="x")
     assert badge(client) == "chat template: verified"
-    record(registry, subject="shipped", ships="x", verdict="mismatch", verifier_version=2)
+    record(registry, subject="shipped", ships="x", verdict="mismatch", verifier_version=VERIFIER_VERSION + 1)
     assert badge(client) == "chat template: mismatch"
-    record(registry, ships="x", verifier_version=2)
-    record(registry, subject="shipped", ships="x", verdict="unsupported", verifier_version=2)
+    record(registry, ships="x", verifier_version=VERIFIER_VERSION + 1)
+    record(registry, subject="shipped", ships="x", verdict="unsupported", verifier_version=VERIFIER_VERSION + 1)
     assert badge(client) == "chat template: mismatch"
     assert "ships is not the one that it was trained on" in client.get(PAGE).text
-    record(registry, ships="x", verifier_version=3)
-    record(registry, subject="shipped", ships="x", verdict="inconclusive", verifier_version=3)
+    record(registry, ships="x", verifier_version=VERIFIER_VERSION + 2)
+    record(registry, subject="shipped", ships="x", verdict="inconclusive", verifier_version=VERIFIER_VERSION + 2)
     assert badge(client) == "chat format: verified: chatml"
     assert "does not vouch for that one" in client.get(PAGE).text
     with registry.store.write() as session:
@@ -128,7 +137,7 @@ def test_a_list_colours_only_a_verdict_that_is_the_checkpoint_s_own_today(client
         return [" ".join(cell).strip() for cell in cells if cell[1] in ("Verified", "Mismatch")]
 
     record(registry, "owner/overruled")
-    record(registry, "owner/overruled", verdict="inconclusive", verifier_version=2)
+    record(registry, "owner/overruled", verdict="inconclusive", verifier_version=VERIFIER_VERSION + 1)
     record(registry, commit="b" * 40, head=COMMIT)
     record(registry)
     record(registry, subject="given", verdict="mismatch")
@@ -179,7 +188,7 @@ def test_a_proposal_s_page_says_what_was_and_would_be_sent(registry):
 
 def test_a_pull_request_s_link_shows_the_verdict_that_stands_at_its_commit(registry):
     overruled = record(registry, reasons=["First."])
-    record(registry, verdict="inconclusive", reasons=["Second."], verifier_version=2)
+    record(registry, verdict="inconclusive", reasons=["Second."], verifier_version=VERIFIER_VERSION + 1)
     record(registry, commit="b" * 40, reasons=["Third."])
     visitor = Visitor(in_mode(registry, "dry-run", public_url="https://chatplate.example"))
     assert "Second." in visitor.read(f"{PAGE}?revision={COMMIT}")

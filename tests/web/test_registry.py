@@ -4,7 +4,7 @@ import pytest
 
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template, sha256_of
-from chatplate.report import Report
+from chatplate.report import VERIFIER_VERSION, Report
 from chatplate.services import jobs, leases, verifications
 from chatplate.services.registry import Registry
 from chatplate.web import lookup_cache
@@ -241,7 +241,7 @@ def test_the_docs_page_and_the_metrics_answer(client, registry):
 
 def test_a_yank_brings_back_no_verdict_that_was_overruled(client, registry, write):
     record(registry, verdict="not_chat")
-    record(registry, verifier_version=2)
+    record(registry, verifier_version=VERIFIER_VERSION + 1)
     write("POST", "/templates/chatml/versions/1/yank")
     assert problem(client.get(LOOKUP)) == (404, "unknown_revision")
 

@@ -1,9 +1,14 @@
 """`chatplate prs`."""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from chatplate.cli.output import echo_diff, json_option, printable
 from chatplate.cli.registry import connect, echo_json, echo_rows
+
+if TYPE_CHECKING:
+    from chatplate.schemas import PullRequest
 
 id_argument = click.argument("proposal_id", metavar="ID", type=click.IntRange(1))
 
@@ -47,10 +52,10 @@ def show(proposal_id: int, as_json: bool) -> None:
             click.echo(f"To send exactly this: chatplate prs approve {found.id} --seen {found.seen}")
 
 
-def _decide(proposal_id: int, decision: str, seen: int | None = None) -> str:
+def _decide(proposal_id: int, decision: str, seen: int | None = None) -> "PullRequest":
     from chatplate.schemas import PullRequest
 
-    return printable(connect().ask(PullRequest, "POST", ["pull-requests", proposal_id, decision], seen=seen).model)
+    return connect().ask(PullRequest, "POST", ["pull-requests", proposal_id, decision], seen=seen)
 
 
 @prs.command()
@@ -58,14 +63,15 @@ def _decide(proposal_id: int, decision: str, seen: int | None = None) -> str:
 @click.option("--seen", type=click.IntRange(1), help="From `prs show`. Refused if the proposal has changed since.")
 def approve(proposal_id: int, seen: int | None) -> None:
     """Have the hub worker open a proposal's pull request."""
-    click.echo(f"Approved: {_decide(proposal_id, 'approve', seen)}")
+    approved = _decide(proposal_id, "approve", seen)
+    click.echo(printable(f"Approved: {approved.model}\n{approved.note}".strip()))
 
 
 @prs.command()
 @id_argument
 def reject(proposal_id: int) -> None:
     """Never send a pull request to this proposal's checkpoint."""
-    click.echo(f"Rejected: {_decide(proposal_id, 'reject')}")
+    click.echo(printable(f"Rejected: {_decide(proposal_id, 'reject').model}"))
 
 
 def _echo_status(method: str, body: object = None, *, as_json: bool = False) -> None:

@@ -25,7 +25,7 @@ from sqlalchemy import (
 from sqlalchemy.orm import DeclarativeBase, Mapped, declared_attr, mapped_column, relationship
 
 from chatplate.chat.template import Template
-from chatplate.report import Report
+from chatplate.report import VERIFIER_VERSION, Report
 
 _BYTE_ORDERED = Text().with_variant(Text(collation="C"), "postgresql")
 UNFINISHED = text("state IN ('queued', 'running')")
@@ -212,6 +212,10 @@ class Verification(Row):
     @cached_property
     def report(self) -> Report:
         return Report.model_validate_json(self.evidence)
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.verifier_version < VERIFIER_VERSION
 
 
 class JobState(StrEnum):

@@ -61,8 +61,7 @@ def _usable(session: Session, shelf: Shelf[Any], reference: str | None) -> int |
 
 def add(session: Session, job: Job, actor: str, *, place: int = ASKED_FOR, room: int = MAX_QUEUED) -> Job:
     """The job, or the unfinished one for the same request, which moves up to this place."""
-    asked = (job.model.lower(), job.revision or "main", job.template_version_id, job.tool_set_version_id)
-    job.request_key = json.dumps([*asked, job.base and job.base.lower(), job.ignore_template])
+    job.request_key = request_key(job)
     while not (twin := _unfinished(session, job.request_key)):
         if session.scalar(select(Job.id).filter_by(state=JobState.QUEUED).offset(room - 1).limit(1)):
             raise RateLimitError(f"{room:,} verifications are waiting already.", retry_after=600)
@@ -76,9 +75,19 @@ def add(session: Session, job: Job, actor: str, *, place: int = ASKED_FOR, room:
     return twin
 
 
-def _unfinished(session: Session, request_key: str | None) -> Job | None:
-    same = select(Job).where(Job.request_key == request_key, UNFINISHED)
-    return session.scalar(same) if request_key else None
+def request_key(job: Job) -> str:
+    asked = (job.model.lower(), job.revision or "main", job.template_version_id, job.tool_set_version_id)
+    return json.dumps([*asked, job.base and job.base.lower(), job.ignore_template])
+
+
+def repeat(first: Job, hub_id: str) -> Job:
+    """A request for the default branch, with an earlier job's options."""
+    kept = ("template_version_id", "tool_set_version_id", "base", "ignore_template", "restricted")
+    return Job(model=hub_id, **{key: getattr(first, key) for key in kept})
+
+
+def _unfinished(session: Session, key: str | None) -> Job | None:
+    return session.scalar(select(Job).where(Job.request_key == key, UNFINISHED)) if key else None
 
 
 def get(session: Session, job_id: str, *, signed_in: bool) -> Job:

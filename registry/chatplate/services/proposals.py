@@ -24,6 +24,10 @@ APPROVABLE = (State.PENDING, State.FAILED, State.UNCONFIRMED)
 REJECTABLE = (*APPROVABLE, State.APPROVED, State.SKIPPED)
 HAS_TEMPLATE = "The repository has a template now."
 NO_LONGER_VERIFIED = "A later verification did not confirm the template."
+OUTDATED = (
+    "Its verdict is from an older verifier, so nothing is sent until the checkpoint is verified again. "
+    "The next scan queues that, and so does `chatplate jobs submit {model}`."
+)
 _RENEWABLE = (State.PENDING, State.APPROVED, State.SKIPPED, State.FAILED, State.OPEN)
 WAITING_NOTES = {"dry-run": "Dry run: nothing is sent.", "approve": "It waits for approval.", "auto": ""}
 _IS_FOLLOWED = (Proposal.number > 0) & Proposal.state.in_((*_RENEWABLE, State.REJECTED))
@@ -44,24 +48,47 @@ def follow_verification(
     if proposal and (proposal.state not in _RENEWABLE or (proposal.number and not proposal.sent_at)):
         return None
     standing = lookups.standing_at_head(session, model)
-    if revision.shipped_template or not standing or standing.verdict != Verdict.VERIFIED:
+    is_upheld = standing and standing.verdict == Verdict.VERIFIED and not _fails_to_confirm(verification, proposal)
+    if revision.shipped_template or not is_upheld:
         if proposal:
             cause = HAS_TEMPLATE if revision.shipped_template else NO_LONGER_VERIFIED
             proposal.state, proposal.note, proposal.due_at = State.SKIPPED, cause, now()
         return proposal if proposal and proposal.number else None
     if standing is not verification or edit is None:
         return None
+    approver = proposal and _lasting_approver(proposal, edit)
     proposal = proposal or Proposal(model=model)
     is_sent_already = proposal.state == State.OPEN and proposal.hashes == edit.hashes
     proposal.verification, proposal.edit, proposal.diff = verification, json.dumps(edit.hashes), edit.diff
-    proposal.approver = proposal.checked_commit = proposal.recheck_id = None
+    proposal.approver, proposal.checked_commit, proposal.recheck_id = approver, None, None
     proposal.attempts, proposal.due_at = 0, now()
-    proposal.state = State.OPEN if is_sent_already else State.APPROVED if mode == "auto" else State.PENDING
-    proposal.note = "" if is_sent_already else WAITING_NOTES[mode]
+    proposal.state = State.OPEN if is_sent_already else State.APPROVED if approver or mode == "auto" else State.PENDING
+    proposal.note = "" if is_sent_already or approver else WAITING_NOTES[mode]
     session.add(proposal)
     if against := edit.fault or objection(session, proposal, faults):
         proposal.state, proposal.note = State.SKIPPED, against
     return proposal if proposal.state == State.APPROVED or proposal.number else None
+
+
+def _fails_to_confirm(verification: Verification, proposal: Proposal | None) -> bool:
+    """`unsupported` and a given template's failure displace no verdict, but an outdated proposal needs a new one."""
+    if not proposal or not proposal.verification.is_outdated or verification.is_outdated:
+        return False
+    is_its_template = verification.template_version_id == proposal.verification.template_version_id
+    return verification.verdict != Verdict.VERIFIED and (verification.subject != "given" or is_its_template)
+
+
+def _lasting_approver(proposal: Proposal, edit: EditRecord) -> str | None:
+    """An approval that only waited for the current verifier holds, as long as the edit has the same bytes."""
+    was_waiting = proposal.state == State.APPROVED and proposal.verification.is_outdated
+    return proposal.approver if was_waiting and proposal.hashes == edit.hashes else None
+
+
+def note_of(proposal: Proposal) -> str:
+    """Its note, after the reason for waiting that no stored note can give: the verifier has been replaced."""
+    if proposal.state in (*APPROVABLE, State.APPROVED) and proposal.verification.is_outdated:
+        return f"{OUTDATED.format(model=proposal.model.hub_id)} {proposal.note}".strip()
+    return proposal.note
 
 
 def objection(session: Session, proposal: Proposal, faults: Sequence[Finding]) -> str | None:

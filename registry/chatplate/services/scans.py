@@ -40,10 +40,14 @@ def note_read(session: Session, hub_id: str, commit: str | None, job: Job | None
     sighting.commit, sighting.job_id = commit, job.id if job else None
 
 
+def place_for(downloads: int) -> int:
+    return LAST_PLACE - min(downloads, LAST_PLACE - 1)
+
+
 def queue_job(session: Session, checkpoint: Checkpoint, downloads: int) -> bool:
     """False while a job for it is running, which may be on an older commit."""
     request = Job(model=checkpoint.name, ignore_template=False, restricted=checkpoint.restricted)
-    job = jobs.add(session, request, "scan", place=LAST_PLACE - min(downloads, LAST_PLACE - 1), room=MAX_QUEUED)
+    job = jobs.add(session, request, "scan", place=place_for(downloads), room=MAX_QUEUED)
     if job.state != JobState.RUNNING:
         note_read(session, checkpoint.name, checkpoint.revision, job)
     return job.state != JobState.RUNNING

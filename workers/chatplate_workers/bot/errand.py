@@ -14,12 +14,13 @@ from chatplate.errors import ConflictError
 from chatplate.hub.cache import Downloads
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.hub.edit import edited_files, hashes_of
-from chatplate.services import audit, bot_controls, jobs, proposals, queue
+from chatplate.services import audit, bot_controls, jobs, proposals, queue, reverification
 from chatplate.services.facts import facts_of
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import policy
 from chatplate_workers.sighting import open_head
 
+OUTDATED_SECONDS = 3600  # the new verdict makes it due at once, so this only makes up for an outage
 _MOVES = Counter("chatplate_worker_proposals", "Proposals that this worker has moved to each state.", ["state"])
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,18 @@ class Errand:
             self.move(State.PENDING, note=proposals.WAITING_NOTES[mode])
         return awaits
 
+    def awaits_verifier(self) -> bool:
+        """Nothing is sent on an older verifier's verdict. The checkpoint is queued again, and an approval is kept."""
+        if not self.proposal.verification.is_outdated:
+            return False
+        if objection := self.objection():
+            self.move(State.SKIPPED, note=objection)
+            return True
+        with self.store.write() as session:
+            if self.move_in(session, State.APPROVED, note="", after=OUTDATED_SECONDS):
+                reverification.queue(session, self.proposal.verification_id, "bot")
+        return True
+
     def objection(self) -> str | None:
         """The template may have been yanked since, or the checks may have grown."""
         assert self.report.template
@@ -65,8 +78,7 @@ class Errand:
         """As it was asked the first time. None while that is running already, perhaps on an older commit."""
         with self.store.write() as session:
             first = session.get_one(Job, self.proposal.verification.job_id)
-            kept = ("template_version_id", "tool_set_version_id", "base", "ignore_template", "restricted")
-            job = jobs.add(session, Job(model=self.repo_id, **{key: getattr(first, key) for key in kept}), "bot")
+            job = jobs.add(session, jobs.repeat(first, self.repo_id), "bot")
         queue.send(self.registry.celery, queue.VERIFY_TASK, job.id)
         return None if job.state == JobState.RUNNING else job
 

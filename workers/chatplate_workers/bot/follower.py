@@ -106,7 +106,7 @@ def _update(errand: Errand, head: Checkpoint, ours: DiscussionWithDetails) -> No
     if has_opted_out or policy.card_opts_out(head):
         _close(errand, ours, "The checkpoint has changed, and its owner has asked to hear no more from the bot.")
         return
-    if errand.awaits_approval():
+    if errand.awaits_approval() or errand.awaits_verifier():
         return
     if not _may_write(errand):
         _wait(errand, State.APPROVED, bot_controls.PAUSED)

@@ -12,7 +12,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from chatplate.errors import ForbiddenError, InvalidInputError, RateLimitError, UnavailableError
 from chatplate.hub.cache import scratch_files
 from chatplate.hub.client import seconds_until_allowed
-from chatplate.services import bot_controls, scans, verifications
+from chatplate.services import bot_controls, reverification, scans, verifications
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import listing, policy
 from chatplate_workers.bot.listing import Listed, Query
@@ -39,8 +39,11 @@ class Scan:
     on_progress: Callable[[str], None] = lambda _: None
     on_step: Callable[[], None] = lambda: None  # a sign of life
     outcomes: Counter[str] = field(default_factory=Counter)
+    _counted: set[str] = field(default_factory=set, init=False)  # queued for a proposal, before any page was read
 
     def run(self, *, restart: bool = False) -> Ending:
+        if ending := self._renew_proposals():
+            return ending
         name = self.query.name + (f"&downloads={self.min_downloads}" if self.min_downloads else "")
         with self.registry.store.read() as session:
             saved = scans.progress(session, name)
@@ -62,6 +65,28 @@ class Scan:
                 return "finished"
             page, place = self._read(place)
 
+    def _renew_proposals(self) -> Ending | None:
+        """Those on an older verifier's verdict, whether or not this scan's listing shows their checkpoints."""
+        with self.registry.store.read() as session:
+            outdated = reverification.behind_proposals(session)
+        for hub_id, verification_id in outdated:
+            self.on_step()
+            if self.outcomes["queued"] == self.limit:
+                return "limit"
+            try:
+                is_queued = self._queue_again(verification_id, reverification.PROPOSALS_PLACE)
+            except RateLimitError:
+                return "queue_full"
+            if is_queued:
+                self._counted.add(hub_id.lower())
+                self.outcomes["queued"] += 1
+                self.on_queued(Listed(id=hub_id))
+        return None
+
+    def _queue_again(self, verification_id: int, place: int) -> bool:
+        with self.registry.store.write() as session:
+            return reverification.queue(session, verification_id, "scan", place, dry_run=self.dry_run)
+
     def _read(self, place: str) -> tuple[list[Listed], str | None]:
         return self._patiently(lambda: listing.read_page(place), MAX_TRIES)
 
@@ -71,13 +96,19 @@ class Scan:
         with self.registry.store.write() as session:
             verifications.hide(session, [one.id.lower() for one in page if one.private or one.gated])
             settled = scans.settled(session, keys)
+            public = [one.id.lower() for one in page if not (one.private or one.gated)]
+            outdated = reverification.outdated_verdicts(session, public)
         for one, cause in zip(page, ruled_out, strict=True):
+            if (key := one.id.lower()) in self._counted:
+                continue
             if self.outcomes["queued"] == self.limit:
                 return "limit"
             try:
-                outcome = cause or (
-                    "unchanged" if one.sha and (one.id.lower(), one.sha) in settled else self._look(one)
-                )
+                old, place = outdated.get(key), scans.place_for(one.downloads or 0)
+                if old and one.sha in (None, old.commit) and self._queue_again(old.id, place):
+                    outcome = "queued"
+                else:
+                    outcome = cause or ("unchanged" if one.sha and (key, one.sha) in settled else self._look(one))
             except RateLimitError:
                 return "queue_full"
             self.outcomes[outcome] += 1

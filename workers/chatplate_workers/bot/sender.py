@@ -31,7 +31,7 @@ def find_lost(errand: Errand) -> None:
 
 
 def send(errand: Errand) -> None:
-    if errand.awaits_approval() or _is_held_back(errand):
+    if errand.awaits_approval() or errand.awaits_verifier() or _is_held_back(errand):
         return
     head = errand.open_head()
     listed = policy.pull_requests(head.name)

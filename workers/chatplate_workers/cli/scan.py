@@ -45,7 +45,8 @@ def scan(
 ) -> None:
     """Queue the Hub's checkpoints that have no template, the most downloaded first.
 
-    The workers of `chatplate serve` verify them. Example: chatplate scan --author my-org
+    Those with an older verifier's verdict are queued again. The workers of `chatplate serve` verify them.
+    Example: chatplate scan --author my-org
     """
     from chatplate.cli.admin import own_registry
     from chatplate.hub.client import be_quiet
@@ -57,7 +58,7 @@ def scan(
     def note(model: "Listed") -> None:
         queued.append(model.id)
         if not as_json:
-            click.echo(printable(f"{model.id}  ({model.downloads or 0:,} downloads)"))
+            click.echo(printable(model.id + ("" if model.downloads is None else f"  ({model.downloads:,} downloads)")))
 
     be_quiet()
     query = Query(author, search)

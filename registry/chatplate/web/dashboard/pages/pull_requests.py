@@ -21,6 +21,7 @@ def index() -> str:
         "pull_requests.html",
         page=proposals.newest(session(), inputs.cursor(), signed_in=signed_in(), state=state, search=search),
         counts=proposal_counts(),
+        note_of=proposals.note_of,
         bot=bot_controls.status(session(), registry().settings),
     )
 
@@ -32,6 +33,7 @@ def show(proposal_id: int) -> str:
     return render_template(
         "pull_request.html",
         proposal=proposal,
+        note=proposals.note_of(proposal),
         title=TITLE,
         description=describe(proposal, settings),
         bot=bot_controls.status(session(), settings),
