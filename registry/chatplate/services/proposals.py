@@ -56,7 +56,7 @@ def follow_verification(
         return proposal if proposal and proposal.number else None
     if standing is not verification or edit is None:
         return None
-    approver = proposal and _lasting_approver(proposal, edit)
+    approver = _lasting_approver(proposal, edit) if proposal else None
     proposal = proposal or Proposal(model=model)
     is_sent_already = proposal.state == State.OPEN and proposal.hashes == edit.hashes
     proposal.verification, proposal.edit, proposal.diff = verification, json.dumps(edit.hashes), edit.diff
