@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from chatplate.chat.checks.findings import refusal_for
 from chatplate.chat.template import sha256_of
 from chatplate.errors import InvalidInputError
 from chatplate.files import read_lines, read_text
@@ -35,7 +37,7 @@ class Lock(BaseModel):
         for pin in self.models:
             if pin.asked.lower() not in listed:
                 yield f"{pin.asked} is in the lock, but not in the list."
-            if fault := _fault(pin):
+            if fault := _fault(pin) or _refusal(pin):
                 yield fault
 
     def cache_notes(self) -> Iterator[str]:
@@ -60,6 +62,19 @@ def _fault(pin: Pin) -> str | None:
     return None
 
 
+def _refusal(pin: Pin) -> str | None:
+    """A lock can be older than the checks, and no registry is asked about it."""
+    refusal = pin.template and _refusal_of_source(pin.template)
+    return f"{pin.model}: {refusal} Verify it again, and run `chatplate lock`." if refusal else None
+
+
+@lru_cache(maxsize=256)
+def _refusal_of_source(source: str) -> str | None:
+    from chatplate.chat.checks.suite import security_findings
+
+    return refusal_for(security_findings(source))
+
+
 def read_model_list(path: Path) -> list[str]:
     """One `owner/name[@revision]` a line. `#` starts a comment."""
     asked: dict[str, str] = {}
@@ -78,6 +93,8 @@ def obstacle(asked: str, lookup: Lookup) -> str | None:
     """Why a lookup cannot be relied on for what was asked."""
     if lookup.verdict is None:
         return f"{asked} has no verdict in the registry. Queue a verification with `chatplate jobs submit`."
+    if lookup.refusal:
+        return f"{asked} has no verified template. {lookup.refusal}"
     if lookup.moved_on and asked.partition("@")[2] in ("", "main"):
         return (
             f"{asked} has changed since it was verified. Verify it again, or ask for {lookup.model}@{lookup.revision}."
@@ -116,4 +133,6 @@ def pinned(path: Path, model: str, revision: str | None) -> Pin:
         )
     if fault := _fault(found):
         raise InvalidInputError(fault, code="lock_edited")
+    if refusal := _refusal(found):
+        raise InvalidInputError(refusal, code="unsafe_template")
     return found

@@ -146,6 +146,9 @@ class Lookup(BaseModel):
     head: str | None = Field(default=None, description="The default branch's commit when the registry last looked.")
     moved_on: bool = Field(default=False, description="The default branch is no longer at `revision`.")
     template: Template | None = Field(default=None, description="Only when the verdict is `verified`.")
+    confidence: float | None = Field(default=None, description="The probability that `template` is the right one.")
+    verifier_version: int | None = None
+    refusal: str | None = Field(default=None, description="Why a template that was once verified is not served.")
     ships_template: bool = False
     shipped_sha256: str | None = None
     stop_tokens: list[str] = []

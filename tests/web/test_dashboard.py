@@ -210,7 +210,34 @@ def test_the_chart_shows_the_leader_its_rival_and_the_margin(client, registry):
     record(registry, candidates=candidates, contest=contest)
     page = client.get(PAGE).text
     assert re.findall(r'class="label" title="(.*?)"', page) == ["chatml", "alpaca"]
-    assert "The markers of chatml are 20 times as likely as those of alpaca." in page
+    assert "The delimiters of chatml are 20 times as likely as those of alpaca." in page
+
+
+def test_a_report_shows_its_confidence_and_each_candidate_s_probability(client, registry):
+    edited = Template(name="edited-0123abcd", source=CHATML + "\n\n")
+    candidates = [
+        CandidateResult(name=edited.name, origin="edited", probability=0.97, alignment=12.34, mutual_information=1.5),
+        CandidateResult(name="other", origin="dictated", probability=0.02),
+    ]
+    leader, rival = (Reading(candidate=c.name, origin=c.origin, strength=c.probability, tokens=[]) for c in candidates)
+    contest = Contest(measure="probability", leader=leader, rival=rival)
+    record(registry, template=edited, template_origin="edited", confidence=0.97, candidates=candidates, contest=contest)
+    page = text_of(client.get(PAGE))
+    assert "The probability of edited-0123abcd is 97%, and that of other is 2%." in page
+    assert all(part in page for part in ("Confidence97%", "12.3", "1.50", "extracted"))
+    assert not any(part in page for part in ("Weight delta", "dictated", "older verifier"))
+    assert client.get(f"/api/v1{PAGE}/template").json["confidence"] == 0.97
+    assert "with a confidence of 97%." in client.get("/api/v1/pull-requests/1").json["description"]
+    listed = text_of(client.get("/templates?origin=edited"))
+    assert (edited.name in listed, "chatml" in listed) == (True, False)
+
+
+def test_an_older_verifier_s_report_keeps_its_own_measures(client, registry):
+    candidates = [CandidateResult(name="chatml", origin="catalogue", score=-9, imprint=4.25, share=0.5)]
+    record(registry, candidates=candidates, verifier_version=3)
+    page = text_of(client.get(PAGE))
+    assert all(part in page for part in ("Weight delta", "4.2", "100%", "older verifier"))
+    assert "Confidence" not in page
 
 
 def test_only_the_template_under_test_is_called_ruled_out(client, registry):

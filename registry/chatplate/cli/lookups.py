@@ -41,12 +41,15 @@ def lookup(subject: str, raw: bool, as_json: bool) -> None:
 
 
 def _show_model(found: "Lookup") -> None:
+    from chatplate.report_text import percent
+
     click.echo(printable(f"{found.status}  {found.model}" + (f" @ {found.revision[:12]}" if found.revision else "")))
     if not (found.template and found.usage):
         return
     stops = zip(found.stop_tokens, found.stop_token_ids or [None] * len(found.stop_tokens), strict=True)
     facts = {
         "Template": f"{found.template.name}  {found.template.sha256}",
+        "Confidence": found.confidence and percent(found.confidence),
         "Stop tokens": ", ".join(text if token is None else f"{text} ({token})" for text, token in stops),
         "BOS": found.bos
         and ("the template writes it" if found.bos.written_by_template else "the template writes none"),

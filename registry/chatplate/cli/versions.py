@@ -25,8 +25,10 @@ def _shelf() -> "Shelf[Any, Any]":
 
 
 def _cells(row: "Version") -> list[object]:
-    marks = ", ".join(row.tags + ["yanked"] * row.yanked)
-    return [row.name, row.version, row.origin, row.sha256[:12], marks, (row.message or "").partition("\n")[0][:50]]
+    from chatplate.report_text import origin_label
+
+    marks, message = ", ".join(row.tags + ["yanked"] * row.yanked), (row.message or "").partition("\n")[0][:50]
+    return [row.name, row.version, origin_label(row.origin), row.sha256[:12], marks, message]
 
 
 @click.command()

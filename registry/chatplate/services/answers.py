@@ -2,19 +2,20 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from pydantic import BaseModel
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
+from chatplate.chat.checks.findings import refusal_for
 from chatplate.chat.template import Template
 from chatplate.db.models import Verification
 from chatplate.db.store import Store
 from chatplate.errors import InvalidInputError
 from chatplate.report import BosRule, Verdict
-from chatplate.schemas import Lookup, Usage
+from chatplate.schemas import Facts, Lookup, Usage
 from chatplate.services.facts import facts_of
 from chatplate.services.lookups import Standing
 from chatplate.tools.call_format import CallFormat
@@ -28,19 +29,35 @@ class _Served(BaseModel):
     """The part of a report that is served."""
 
     template: Template
+    confidence: float | None = None
     stop_tokens: list[str]
     stop_token_ids: list[int | None] | None = None
     bos: BosRule | None = None
 
 
 def answers(store: Store, session: Session, standings: Sequence[Standing]) -> list[Lookup]:
-    ids = [row.id for row in standings if row.verdict == Verdict.VERIFIED]
-    served = {
-        key: _Served.model_validate_json(text) for key, text in session.connection().execute(_EVIDENCE, {"ids": ids})
-    }
+    served = _read_served(session, standings)
     if sum(len(served[row.id].template.source) for row in standings if row.id in served) > MAX_TEMPLATE_CHARS:
         raise InvalidInputError("These models' templates are too long for one answer. Ask for fewer.", code="too_large")
     return [_answer(store, row, served.get(row.id)) for row in standings]
+
+
+def refusals(store: Store, session: Session, verdicts: Iterable[Standing | Verification]) -> dict[int, str]:
+    """By id, the `verified` ones that the lookup refuses to serve, and why."""
+    facts = {key: facts_of(store, one.template.source) for key, one in _read_served(session, verdicts).items()}
+    return {key: refusal for key, one in facts.items() if (refusal := _refusal(one))}
+
+
+def _read_served(session: Session, verdicts: Iterable[Standing | Verification]) -> dict[int, _Served]:
+    ids = [one.id for one in verdicts if one.verdict == Verdict.VERIFIED]
+    rows = session.connection().execute(_EVIDENCE, {"ids": ids})
+    return {key: _Served.model_validate_json(text) for key, text in rows}
+
+
+def _refusal(facts: Facts) -> str | None:
+    """Stored verdicts never change, and they can be older than the checks or than the verifier's use of them."""
+    refusal = refusal_for(facts.security_findings)
+    return refusal and f"{refusal} Verify the checkpoint again to look for a clean one."
 
 
 def _answer(store: Store, row: Standing, served: _Served | None) -> Lookup:
@@ -48,6 +65,7 @@ def _answer(store: Store, row: Standing, served: _Served | None) -> Lookup:
         model=row.hub_id,
         status="shipped" if row.shipped_sha256 else "base_model" if row.verdict == Verdict.NOT_CHAT else "unknown",
         verdict=row.verdict,
+        verifier_version=row.verifier_version,
         revision=row.commit,
         head=row.head,
         moved_on=row.commit != row.head,
@@ -58,6 +76,8 @@ def _answer(store: Store, row: Standing, served: _Served | None) -> Lookup:
     if served is None:
         return lookup
     facts = facts_of(store, served.template.source)
+    if refusal := _refusal(facts):
+        return lookup.model_copy(update={"verdict": Verdict.INCONCLUSIVE, "refusal": refusal})
     calls = facts.call_format
     return lookup.model_copy(
         update={

@@ -5,6 +5,7 @@ import re
 from chatplate.db.models import Proposal, ProposalState
 from chatplate.hub.checkpoint import GENERATION_CONFIG
 from chatplate.hub.edit import stops_left, stops_to_add
+from chatplate.report_text import percent
 from chatplate.settings import Settings
 
 # The bot knows its own pull requests by this title. Changing it would make the bot repeat them.
@@ -51,7 +52,8 @@ def describe(proposal: Proposal, settings: Settings) -> str:
         added
         and f"It also adds the end-of-turn id ({', '.join(map(str, added.values()))}) to `eos_token_id` in "
         "`generation_config.json`. Without that, generation runs past the end of a reply.",
-        f"### Why this format\n\nIt was verified against the weights at commit `{report.revision}`."
+        f"### Why this format\n\nIt was verified against the weights at commit `{report.revision}`"
+        + ("." if report.confidence is None else f", with a confidence of {percent(report.confidence)}.")
         + (f" [See all the evidence]({evidence})." if settings.public_url else ""),
         _bullets(report.reasons),
         sample and f"A prompt in this format, and the model's reply:\n\n{_quoted(sample.prompt + sample.reply)}",

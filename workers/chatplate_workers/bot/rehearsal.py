@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from chatplate.chat.checks.findings import refusal_for
+from chatplate.chat.checks.suite import security_findings
 from chatplate.errors import InvalidInputError, UnavailableError
 from chatplate.hub.checkpoint import GENERATION_CONFIG, Checkpoint
 from chatplate.hub.edit import EditRecord, edited_files, record_of, stops_to_add
@@ -25,6 +27,9 @@ def rehearsed_record(checkpoint: Checkpoint, report: Report) -> EditRecord:
 
 
 def rehearsed_files(checkpoint: Checkpoint, report: Report) -> dict[str, bytes]:
+    assert report.template
+    if refusal := refusal_for(security_findings(report.template.source)):
+        raise InvalidInputError(f"{refusal} Run `chatplate check` on it to see where.", code="unsafe_template")
     files, original = edited_files(checkpoint, report), checkpoint.fetch_tokenizer_and_config().absolute()
     with tempfile.TemporaryDirectory(prefix="chatplate-") as folder:
         for name in checkpoint.small_files - files.keys():

@@ -7,6 +7,7 @@ import click
 
 from chatplate.cli.output import echo_paragraph, echo_table, printable
 from chatplate.report import CandidateResult, Report, Verdict
+from chatplate.report_text import columns_of, percent
 
 SHOWN_CANDIDATES = 5
 _COLOURS = {Verdict.VERIFIED: "green", Verdict.MISMATCH: "red", Verdict.UNSUPPORTED: "red"}
@@ -30,6 +31,11 @@ def _show(report: Report) -> None:
         version = f"@{report.template.version}" if report.template.version else ""
         click.echo(printable(f"\nTemplate     {report.template.name}{version}"))
         click.echo(printable(f"Stop tokens  {' '.join(report.stop_tokens)}"))
+    elif report.confidence is not None:
+        click.echo()
+    if report.confidence is not None:
+        label = "Best format" if report.verdict == Verdict.INCONCLUSIVE else "Confidence"
+        click.echo(f"{label:13}{percent(report.confidence)}")
     _section("To fix", report.warnings())
     _section("Evidence", report.reasons[1:])
     _section("Not determined", report.undetermined)
@@ -44,20 +50,15 @@ def _show(report: Report) -> None:
 
 def _candidates(candidates: Sequence[CandidateResult]) -> None:
     shown = candidates[:SHOWN_CANDIDATES]
-    click.secho(f"\nCandidates ({len(shown)} of {len(candidates)}; log-probabilities, 0 is certain)", bold=True)
-
-    def number(value: float | None) -> str:
-        return "-" if value is None else f"{value:.1f}"
-
+    click.secho(f"\nCandidates ({len(shown)} of {len(candidates)})", bold=True)
+    columns = columns_of(shown)
     rows = [
-        (
-            one.name,
-            *map(number, (one.score, one.end_of_turn, one.imprint)),
-            textwrap.shorten(one.objection or "-", 70),
-        )
+        (one.name, *(column.text(one) or "-" for column in columns), textwrap.shorten(one.objection or "-", 50))
         for one in shown
     ]
-    echo_table(["FORMAT", "MARKERS", "END", "IMPRINT", "AGAINST IT"], rows, indent="  ")
+    echo_table(["FORMAT", *(column.heading.upper() for column in columns), "AGAINST IT"], rows, indent="  ")
+    if legend := " ".join(column.meaning for column in columns if column.meaning):
+        echo_paragraph(legend, "  ")
 
 
 def _section(heading: str, lines: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """What a check reports."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -66,3 +67,11 @@ class CheckResult(BaseModel):
     def security_findings(self) -> list[Finding]:
         """A template that has one is never verified, served, locked or written."""
         return [finding for finding in self.errors if finding.code in SECURITY_CODES]
+
+
+def refusal_for(findings: Sequence[Finding]) -> str | None:
+    """Why a template with these security findings is refused. It quotes none of the template's own words."""
+    codes = ", ".join(finding.code for finding in findings)
+    return (
+        f"The template has a security finding ({codes}), so it is never served, locked or written." if codes else None
+    )

@@ -45,6 +45,8 @@ def template(owner: str, name: str, query: RevisionQuery) -> schemas.Lookup:
 def raw_template(owner: str, name: str, query: RevisionQuery) -> Response:
     """The verified template as a file."""
     lookup = _look_up(f"{owner}/{name}", query.revision)
+    if lookup.refusal:
+        raise NotFoundError(f"{lookup.model} has no verified template. {lookup.refusal}", code="not_verified")
     if lookup.template is None:
         raise NotFoundError(
             f"{lookup.model} has no verified template: its verdict is {lookup.verdict}. See {lookup.evidence}.",

@@ -4,12 +4,18 @@ from collections.abc import Iterable
 
 from chatplate.db.models import Revision, Verification, Version
 from chatplate.report import Verdict
-from chatplate.services import lookups
-from chatplate.web.context import session, signed_in
+from chatplate.services import answers, lookups
+from chatplate.web.context import registry, session, signed_in
+
+UNSAFE = "security finding"
 
 
 def _histories(revisions: Iterable[Revision]) -> dict[str, lookups.History]:
     return lookups.histories(session(), {revision.model.key for revision in revisions}, signed_in=signed_in())
+
+
+def refusals(verdicts: Iterable[lookups.Standing | Verification | None]) -> dict[int, str]:
+    return answers.refusals(registry().store, session(), filter(None, verdicts))
 
 
 def shipped_test(history: lookups.History, commit: str) -> lookups.Standing | None:
@@ -32,7 +38,8 @@ def of_results(verifications: Iterable[Verification | None]) -> dict[int, str]:
     """By id, for those that are not simply the checkpoint's verdict today."""
     tests = list(filter(None, verifications))
     histories = _histories(test.revision for test in tests)
-    return {test.id: caveat for test in tests if (caveat := _of_result(test, histories[test.revision.model.key]))}
+    caveats = {test.id: caveat for test in tests if (caveat := _of_result(test, histories[test.revision.model.key]))}
+    return caveats | dict.fromkeys(refusals(tests), UNSAFE)
 
 
 def _of_result(test: Verification, history: lookups.History) -> str | None:

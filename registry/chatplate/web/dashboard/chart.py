@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from chatplate.report import CandidateResult, Contest, Report
-from chatplate.web.dashboard.wording import candidate_name, probability
+from chatplate.web.dashboard.wording import candidate_name, percent, probability
 
 BARS = 7
 _SURPRISE_LEVELS = (0.7, 2.3, 4.6)  # nats: a probability of a half, a tenth and a hundredth
 _CAPTIONS = {
-    "score": "How likely the model finds each format's markers between a question and the reply. Nothing earlier in "
-    "the text gives them away.",
-    "imprint": "How strongly the change from the base model's weights lines up with each format's markers, as a "
-    "multiple of ordinary text.",
-    "share": "How much of the change from the base model's weights each format's markers explain, beside the one "
-    "that explains most.",
+    "probability": "The probability that the model was trained on each format. The rest goes to formats that are not "
+    "shown or were not tried, and to its being no chat model.",
+    "score": "How likely the model finds each format's delimiters between a question and the reply. Nothing "
+    "earlier in the text gives them away.",
+    "imprint": "How strongly the change from the base model's weights lines up with each format's delimiters, "
+    "as a multiple of ordinary text.",
+    "share": "How much of the change from the base model's weights each format's delimiters explain, beside the "
+    "one that explains most.",
 }
 
 
@@ -57,10 +59,14 @@ def chart_of(report: Report) -> Chart | None:
 
 def _likely_measure(candidates: Sequence[CandidateResult]) -> str:
     """For a report that does not say."""
+    if any(candidate.probability is not None for candidate in candidates):
+        return "probability"
     return "share" if candidates and candidates[0].share is not None else "score"
 
 
 def _scaled(measure: str, value: float, top: float) -> tuple[float, str]:
+    if measure == "probability":
+        return value, percent(value)
     if measure == "score":
         return math.exp(value), probability(value)
     length = max(value, 0) / top if top > 0 else 0
@@ -72,13 +78,15 @@ def _margin(contest: Contest) -> str | None:
         return None
     leader, rival = (candidate_name(one.candidate, one.origin) for one in (contest.leader, contest.rival))
     ahead, behind = contest.leader.strength, contest.rival.strength
+    if contest.measure == "probability":
+        return f"The probability of {leader} is {percent(ahead)}, and that of {rival} is {percent(behind)}."
     if ahead <= behind or (contest.measure != "score" and ahead <= 0):
         return f"This measure does not put {leader} ahead of {rival}. See the other evidence."
     if contest.measure != "score":
         return f"By this measure, {rival} reaches {max(behind, 0) / ahead:.0%} of {leader}."
     ratio = math.exp(min(ahead - behind, 20))
     times = "over a million" if ratio > 1e6 else f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}"
-    return f"The markers of {leader} are {times} times as likely as those of {rival}."
+    return f"The delimiters of {leader} are {times} times as likely as those of {rival}."
 
 
 def surprise_level(nats: float) -> int:

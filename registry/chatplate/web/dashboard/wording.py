@@ -5,6 +5,9 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from chatplate.db.models import now
+from chatplate.report_text import columns_of as columns_of
+from chatplate.report_text import origin_label as origin_label
+from chatplate.report_text import percent as percent
 
 
 class Term(NamedTuple):
@@ -14,7 +17,7 @@ class Term(NamedTuple):
 
 
 VERDICTS = {
-    "verified": Term("Verified", "good", "The model's own weights single this format out."),
+    "verified": Term("Verified", "good", "The evidence singles this format out."),
     "mismatch": Term("Mismatch", "bad", "Prompts in this template cost quality, with no error to show it."),
     "inconclusive": Term("Inconclusive", "unsure", "Chatplate does not guess, so it serves no template."),
     "not_chat": Term("Base model", "quiet", "Having no chat template is right for it."),
@@ -66,6 +69,10 @@ CAPABILITIES = {
     "stable_prefix": "Stable prefix",
     "loss_mask": "Loss mask",
 }
+ORIGINS = {
+    origin: Term(origin_label(origin), "quiet")
+    for origin in ("catalogue", "published", "imported", "parent", "card", "dictated", "edited")
+}
 SUBJECTS = {"inferred": "Inferred from the weights", "shipped": "The one that it ships", "given": "One that was given"}
 _UNITS = ((86_400, "day"), (3600, "hour"), (60, "minute"))
 _RECENT_DAYS = 30
@@ -91,6 +98,4 @@ def counted(count: int, noun: str) -> str:
 
 
 def probability(log_probability: float) -> str:
-    """Never rounded to certainty, one way or the other."""
-    share = math.exp(log_probability)
-    return ">99%" if share > 0.995 else f"{share:.0%}" if share >= 0.01 else "<1%"
+    return percent(math.exp(log_probability))

@@ -29,6 +29,8 @@ def _words(history: lookups.History, revision: str) -> tuple[str, str, str]:
         return label, "unknown", "quiet"
     if not is_pinned and standing.commit != standing.head:
         return label, "changed since tested", "quiet"
+    if caveats.refusals([standing]):
+        return label, caveats.UNSAFE, "bad"
     if standing.verdict == Verdict.VERIFIED and standing.subject != "shipped":
         # What was verified is not the file in the repository, so the badge must not seem to vouch for that.
         if caveats.ships_mismatch(history, standing.commit):

@@ -26,7 +26,8 @@ def index() -> str:
     page = lookups.models(session(), inputs.cursor(), search, signed_in=signed_in(), verdict=verdict)
     listed = lookups.histories(session(), [model.key for model in page.items], signed_in=signed_in())
     rows = [(model, listed[model.key]) for model in page.items]
-    return render_template("checkpoints.html", page=page, rows=rows, pasted=references.parse(search))
+    refusals = caveats.refusals(history.standing(model.head) for model, history in rows)
+    return render_template("checkpoints.html", page=page, rows=rows, refusals=refusals, pasted=references.parse(search))
 
 
 @routes.get("/models/<path:hub_id>")
@@ -60,6 +61,7 @@ def untested(hub_id: str, revision: str | None) -> str:
 
 def _surroundings(model: Model, history: lookups.History) -> dict[str, object]:
     page = browsing.verifications_of(session(), model, inputs.cursor())
+    listed = {one.id for one in page.items}
     commits = dict.fromkeys(one.revision.commit for one in page.items)
     return {
         "model": model,
@@ -68,6 +70,7 @@ def _surroundings(model: Model, history: lookups.History) -> dict[str, object]:
         "history": page,
         "by_commit": {commit: [one for one in page.items if one.revision.commit == commit] for commit in commits},
         "yanked_ids": {row.id for row in history.rows if row.yanked_at},
+        "refusals": caveats.refusals(row for row in history.rows if row.id in listed),
         "standing_ids": {standing.id for standing in map(history.standing, commits) if standing},
         "proposal": proposals.of_model(session(), model),
         "active_job": browsing.active_job_for(session(), model.hub_id, signed_in=signed_in()),
@@ -76,13 +79,15 @@ def _surroundings(model: Model, history: lookups.History) -> dict[str, object]:
 
 def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, object]:
     shown, standing = session().get_one(Verification, row.id), history.standing(row.commit)
-    stands = standing is not None and standing.id == row.id
+    refusal = caveats.refusals([row]).get(row.id)
+    stands = standing is not None and standing.id == row.id and not refusal
     return {
         "shown": shown,
         "report": shown.report,
         "chart": None if row.verdict == Verdict.NOT_CHAT else chart_of(shown.report),
         "command": _command(shown),
         "stands": stands,
+        "refusal": refusal,
         "standing": standing,
         "is_yanked": bool(row.yanked_at),
         "shipped_test": caveats.shipped_test(history, row.commit),

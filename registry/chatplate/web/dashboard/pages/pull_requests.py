@@ -5,6 +5,7 @@ from flask.typing import ResponseReturnValue
 
 from chatplate.errors import InvalidInputError
 from chatplate.services import bot_controls, proposals, workers
+from chatplate.services.facts import facts_of
 from chatplate.services.pull_request_text import TITLE, describe
 from chatplate.web.context import authorize, registry, session, signed_in
 from chatplate.web.dashboard import inputs, links, references, visitors
@@ -29,7 +30,9 @@ def index() -> str:
 @routes.get("/pull-requests/<int:proposal_id>")
 def show(proposal_id: int) -> str:
     proposal, settings = proposals.get(session(), proposal_id, signed_in=signed_in()), registry().settings
-    objection = proposals.objection(session(), proposal, [])
+    template = proposal.verification.report.template
+    faults = facts_of(registry().store, template.source).security_findings if template else []
+    objection = proposals.objection(session(), proposal, faults)
     return render_template(
         "pull_request.html",
         proposal=proposal,

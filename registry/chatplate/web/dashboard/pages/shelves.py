@@ -16,9 +16,9 @@ from chatplate.tools.compatibility import compare_tools
 from chatplate.web.api.versions import KIND
 from chatplate.web.context import registry, session, signed_in
 from chatplate.web.dashboard import diffs, inputs
+from chatplate.web.dashboard.wording import ORIGINS
 from chatplate.web.limits import rate_limited
 
-ORIGINS = ("catalogue", "published", "imported", "parent", "card", "dictated")
 SHOWN_PROMPT_CHARS = 20_000
 SHOWN_CHARS = 200_000  # of all the prompts on one page
 LISTED_VERSIONS = 100
