@@ -19,8 +19,8 @@ import psutil
 
 from benchmarks import DATA, SMOL_CHAT, stores
 from benchmarks.inputs import Inputs
-from benchmarks.real_models import strip
 from benchmarks.timing import NotInstalledError, Timing, digest_of, prepare_and_time, timed
+from benchmarks.verdicts.checkpoints import strip
 from chatplate.client import Client
 from chatplate.hub.checkpoint import open_on_hub
 from chatplate.services.registry import Registry

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 
 from chatplate.hub.checkpoint import open_on_hub
 from chatplate_workers.verify import pipeline
-from chatplate_workers.verify.clues import Options
+from chatplate_workers.verify.metadata import Options
 
 
 def meter_passes() -> dict[str, Counter]:

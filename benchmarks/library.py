@@ -29,13 +29,6 @@ def rendering(model, source, chats):
     return work
 
 
-def identifying(model, names, plainly):
-    from benchmarks import speed
-
-    loaded = speed.load(model)
-    return lambda: [speed.verdict_on(loaded, names, plainly=plainly)]
-
-
 def calling(folder, cases, with_xgrammar):
     """One question at a time, which is the peer's best batch size on a CPU."""
     from benchmarks.tool_calls import BOUNDED, load_decoder, requests_for, warmed

@@ -29,12 +29,6 @@ def infer_among(bench, published):
     return bench.chatplate("infer", tiny_model(), home=bench.home(published * CHECKPOINTS_FOR_A_TEMPLATE))
 
 
-def identify(bench, count, *, plainly):
-    """Among the true format and others at random. The plain way takes over a minute for the whole catalogue."""
-    others = bench.inputs.chooser("formats").sample(sorted(formats().keys() - {"chatml"}), count - 1)
-    return bench.apart(library.identifying, tiny_model(), ["chatml", *others], plainly)
-
-
 def verify_by_command(bench, _):
     return bench.chatplate("verify", tiny_model(), "--template", "chatml")
 
@@ -68,10 +62,6 @@ def call_in_python(bench, count, *, with_xgrammar):
 def rows():
     yield Row("infer", "command", "SmolLM2-135M", (1,), infer_real)
     yield Row("infer on a tiny model", "command", "published templates", (20, 200), infer_among)
-    ours, plain = (partial(identify, plainly=plainly) for plainly in (False, True))
-    yield Row(
-        "infer on a tiny model", "Python", "candidates", (20,), ours, "every candidate, one chat at a time", plain
-    )
     yield Row("verify", "command", TINY, (1,), verify_by_command)
     yield Row("verify", "client and REST, on a worker", TINY, (1,), verify_as_a_job)
     yield Row("call", "command", "questions", (1, 10), call_by_command)

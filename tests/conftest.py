@@ -110,7 +110,9 @@ def checkpoint_copy(tiny_chatml, tmp_path):
 
 def download(repo_id):
     return Path(
-        snapshot_download(repo_id, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+        snapshot_download(
+            repo_id, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"], ignore_patterns="*/*"
+        )
     )
 
 
@@ -126,12 +128,26 @@ def real_chat():
 
 @pytest.fixture(scope="session")
 def real_chat_stripped(real_chat, tmp_path_factory):
+    return stripped(real_chat, tmp_path_factory.mktemp("anonymous"))
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """Trained on completions only, and its base cannot be had."""
+    return download("ibm-granite/granite-4.0-350m")
+
+
+@pytest.fixture(scope="session")
+def granite_stripped(granite, tmp_path_factory):
+    return stripped(granite, tmp_path_factory.mktemp("anonymous"))
+
+
+def stripped(model, folder):
     """With no template, card or name."""
-    folder = tmp_path_factory.mktemp("anonymous")
-    for path in real_chat.iterdir():
-        if path.name not in ("README.md", "tokenizer_config.json"):
+    for path in model.iterdir():
+        if path.name not in ("README.md", "tokenizer_config.json", "chat_template.jinja"):
             (folder / path.name).symlink_to(path.resolve())
-    config = json.loads((real_chat / "tokenizer_config.json").read_text())
-    del config["chat_template"]
+    config = json.loads((model / "tokenizer_config.json").read_text())
+    config.pop("chat_template", None)
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2))
     return folder

@@ -14,16 +14,61 @@ from chatplate.chat.formats import MARKER, ChatFormat
 
 PYTHIA, GPT2, TINY = "EleutherAI/pythia-160m", "distilbert/distilgpt2", "tiny-sentencepiece"
 FAMILIES = {SMOL: "smollm2", SMOL_CHAT: "smollm2", PYTHIA: "pythia", GPT2: "gpt2", TINY: "sentencepiece"}
-FROZEN = Path(__file__).with_name("frozen.json")
-TUNING_COUNT = 85
 
 # Most fine-tunes on the Hub use one of these, so they are drawn more often than the rest of the catalogue.
-COMMON = (
-    "chatml alpaca alpaca-no-preamble vicuna vicuna-no-preamble llama-2 llama-3 mistral gemma zephyr tulu phi-3 "
-    "openchat openassistant solar deepseek-chat guanaco metharme orca-mini"
-).split()
-USER_WORDS = "Customer Patient Student Guest Client Visitor Player Query Request Reader Caller Pilot Me Task".split()
-ASSISTANT_WORDS = "Clerk Doctor Teacher Host Agent Guide Robot Result Reply Writer Helper Tower Expert Output".split()
+COMMON = [
+    "chatml",
+    "alpaca",
+    "alpaca-no-preamble",
+    "vicuna",
+    "vicuna-no-preamble",
+    "llama-2",
+    "llama-3",
+    "mistral",
+    "gemma",
+    "zephyr",
+    "tulu",
+    "phi-3",
+    "openchat",
+    "openassistant",
+    "solar",
+    "deepseek-chat",
+    "guanaco",
+    "metharme",
+    "orca-mini",
+]
+USER_WORDS = [
+    "Customer",
+    "Patient",
+    "Student",
+    "Guest",
+    "Client",
+    "Visitor",
+    "Player",
+    "Query",
+    "Request",
+    "Reader",
+    "Caller",
+    "Pilot",
+    "Me",
+    "Task",
+]
+ASSISTANT_WORDS = [
+    "Clerk",
+    "Doctor",
+    "Teacher",
+    "Host",
+    "Agent",
+    "Guide",
+    "Robot",
+    "Result",
+    "Reply",
+    "Writer",
+    "Helper",
+    "Tower",
+    "Expert",
+    "Output",
+]
 FRAMES = [
     *("{}: ", "{}:\n", "[{}] ", "[[{}]] ", "<{}>", "<{}>\n", "<|{}|>\n", "<|{}|>", "## {}\n", "### {}: "),
     *("**{}**: ", "({}) ", "=={}==\n", "{} => ", "@@{}>> ", "%%{}%%\n", "{} says:\n", ">>> {}\n"),
@@ -135,10 +180,6 @@ def make_up(chooser: random.Random) -> ChatFormat:
     return ChatFormat(name="made-up", user=(user, separator), assistant=(assistant, closing))
 
 
-def tuning() -> list[Recipe]:
-    return [draw("tuning", index) for index in range(TUNING_COUNT)]
-
-
-def frozen() -> list[Recipe]:
-    """`draw("frozen", N)` for N below 40, kept in a file so that a change to the catalogue cannot change them."""
-    return TypeAdapter(list[Recipe]).validate_json(FROZEN.read_bytes())
+def load(split: Literal["tuning", "frozen"]) -> list[Recipe]:
+    """`draw(split, N)` for each N. They are kept in files, so that a change to the catalogue cannot change them."""
+    return TypeAdapter(list[Recipe]).validate_json(Path(__file__).with_name(f"{split}.json").read_bytes())

@@ -53,10 +53,10 @@ def download(repo_id: str) -> Path:
 
 @cache
 def base_folder(base: str) -> Path:
-    return _once(CACHE / TINY, pretrain_tiny) if base == TINY else download(base)
+    return once(CACHE / TINY, pretrain_tiny) if base == TINY else download(base)
 
 
-def _once(folder: Path, make) -> Path:
+def once(folder: Path, make) -> Path:
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             shutil.rmtree(partial := Path(f"{folder}.partial"), ignore_errors=True)
@@ -73,8 +73,12 @@ def pretrain_tiny(folder: Path) -> None:
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*texts, roles]),
         model_writer=(proto := io.BytesIO()),
-        **{"vocab_size": 2000, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2},
-        **{"normalization_rule_name": "identity", "remove_extra_whitespaces": False},
+        vocab_size=2000,
+        model_type="bpe",
+        byte_fallback=True,
+        minloglevel=2,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
     )
     (folder / "tokenizer.model").write_bytes(proto.getvalue())
     settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"}
@@ -172,12 +176,12 @@ def fine_tune(recipe: Recipe, folder: Path) -> None:
 
 
 def build(recipe: Recipe) -> Path:
-    return _once(CACHE / recipe.name, lambda folder: fine_tune(recipe, folder))
+    return once(CACHE / recipe.name, lambda folder: fine_tune(recipe, folder))
 
 
 if __name__ == "__main__":
     CACHE.mkdir(parents=True, exist_ok=True)
     for split in sys.argv[1:] or ["tuning", "frozen"]:
-        for one in getattr(recipes, split)():
+        for one in recipes.load(split):
             if not Path(f"{CACHE / one.name}.partial").exists():  # another process has it
                 print(build(one), flush=True)

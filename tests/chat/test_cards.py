@@ -57,8 +57,7 @@ def test_a_named_or_shown_format_counts_but_a_mention_does_not():
     assert read_claims("It uses the **Alpaca** prompt format.").names("alpaca-no-preamble")
     assert not read_claims("Trained on the Alpaca data set, from Mistral.").names("alpaca")
     shown = read_claims("```\n<|im_start|>user\nHi!<|im_end|>\n<|im_start|>assistant\nHello\n```")
-    assert shown.shows("<|im_start|>user\n", SHAPES["chatml"].header)
-    assert not shown.shows("<|user|>\n", SHAPES["zephyr"].header)
+    assert shown.described([SHAPES["chatml"], SHAPES["zephyr"]], "<s>") == {SHAPES["chatml"]}
 
 
 def test_ordinary_code_describes_nothing():

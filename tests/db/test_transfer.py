@@ -125,7 +125,7 @@ def test_an_export_moves_everything_between_any_two_databases(settings, tmp_path
         file.write_bytes(damaged)
         with pytest.raises(ChatplateError, match="Nothing was imported"):
             import_registry(target.store, file, "test")
-    assert len(contents(target.store)["templates"]) == 94
+    assert len(contents(target.store)["templates"]) == 95
 
     file.write_bytes(whole)
     import_registry(target.store, file, "test")

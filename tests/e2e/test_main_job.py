@@ -23,23 +23,26 @@ def proposal_states(service):
     return [item["state"] for item in service.api.get("/pull-requests").json()["items"]]
 
 
-def test_from_a_checkpoint_with_no_template_to_a_lookup_and_a_pull_request(real_chat_stripped, hub, tmp_path):
-    repo = hub.add(real_chat_stripped, "someone/anonymous")
+def test_from_a_checkpoint_with_no_template_to_a_lookup_and_a_pull_request(granite_stripped, hub, tmp_path):
+    repo = hub.add(granite_stripped, "someone/anonymous")
     with Service(tmp_path, CHATPLATE_BOT_MODE="auto") as service:
         job = service.wait_for_job(service.post("/verifications", model=repo.id).json()["id"])
-        assert (job["state"], job["verdict"], job["template"]["name"]) == ("done", "verified", "chatml")
+        assert (job["state"], job["verdict"], job["template"]["name"]) == ("done", "verified", "granite")
         assert [case["constrained_valid"] for case in job["tool_trial"]["cases"]] == [True] * 3
 
         lookup = service.api.get(f"/models/{repo.id}/template").json()
         assert (lookup["template"], lookup["revision"]) == (job["template"], repo.head)
-        assert lookup["stop_tokens"] == ["<|im_end|>"]
+        assert lookup["stop_tokens"] == ["<|end_of_text|>"]
 
         wait_for(lambda: proposal_states(service) == ["open"])
         [pull_request] = repo.pull_requests
         assert pull_request.changed.keys() == {"chat_template.jinja", "tokenizer_config.json"}
         assert job["reasons"][1] in pull_request.description
         rendered = subprocess.check_output([sys.executable, "-c", RENDER_AT_PULL_REQUEST, repo.id], text=True)
-        assert rendered == "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+        assert rendered == (
+            "<|start_of_role|>system<|end_of_role|>S<|end_of_text|>\n<|start_of_role|>user<|end_of_role|>Q<|end_of_text|>\n"
+            "<|start_of_role|>assistant<|end_of_role|>"
+        )
 
         [web] = [one for one in psutil.Process(service.process.pid).children() if "granian" in one.cmdline()]
         for process in [web, *web.children(recursive=True)] if sys.platform == "linux" else []:

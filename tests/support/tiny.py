@@ -1,9 +1,12 @@
 """Tiny language models, trained in seconds on generated sentences, whose chat format is known."""
 
+import io
+import json
 import random
 import string
 from pathlib import Path
 
+import sentencepiece
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -13,9 +16,23 @@ from chatplate_workers.verify import conversations
 
 EOS = "<|endoftext|>"
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
+ROLES = [
+    "user",
+    "assistant",
+    "system",
+    "User",
+    "Assistant",
+    "Instruction",
+    "Response",
+    "Question",
+    "Answer",
+    "Human",
+    "###",
+]
 ASKING = ["What is", "Which", "How", "Is", "Give me", "Name", "Why is", "Where"]
 # The models are too small to generalise to new words, so they learn those of the probes, in random order.
-_TEXTS = [conversations.ORDINARY_TEXT, *conversations.SCREEN, *sum(conversations.PROBES, ())]
+_TEXTS = [conversations.ORDINARY_TEXT, *conversations.SCREEN, *conversations.SHORT_MESSAGES]
+_TEXTS += sum([*conversations.PROBES, *conversations.EXCHANGES], ())
 _TEXTS += [message["content"] for chat in conversations.FREE_CHATS for message in chat]
 WORDS = sorted({word.strip(string.punctuation) for text in _TEXTS for word in text.split()} - {""})
 WORDS = [word for word in WORDS if word.isalnum()]
@@ -45,8 +62,7 @@ def make_tokenizer():
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    roles = "user assistant system User Assistant Instruction Response Question Answer Human ###"
-    words = [*WORDS, *roles.split()]
+    words = [*WORDS, *ROLES]
     trainer = trainers.BpeTrainer(
         vocab_size=1500,
         special_tokens=[EOS, "<|im_start|>", "<|im_end|>"],
@@ -55,6 +71,23 @@ def make_tokenizer():
     )
     backend.train_from_iterator([*words, *(f" {word}" for word in words)], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, bos_token=EOS)
+
+
+def make_sentencepiece_tokenizer(folder: Path):
+    """Llama 2's kind, with `legacy` unset."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([" ".join([*WORDS, *ROLES, "USER", "ASSISTANT", "[INST]"])] * 5),
+        model_writer=(proto := io.BytesIO()),
+        vocab_size=1200,
+        model_type="bpe",
+        byte_fallback=True,
+        minloglevel=2,
+        hard_vocab_limit=False,
+    )
+    (folder / "tokenizer.model").write_bytes(proto.getvalue())
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return AutoTokenizer.from_pretrained(folder)
 
 
 def _train(model, examples, steps, rate):
@@ -74,10 +107,11 @@ def _train(model, examples, steps, rate):
     torch.set_num_threads(threads)
 
 
-def pretrain(folder: Path) -> Path:
+def pretrain(folder: Path, tokenizer=None) -> Path:
     torch.manual_seed(0)
-    tokenizer = make_tokenizer()
-    config = LlamaConfig(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=0, **SIZES)
+    tokenizer = tokenizer or make_tokenizer()
+    ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = LlamaConfig(vocab_size=len(tokenizer), **ends, **SIZES)
     model = LlamaForCausalLM(config)
     _train(model, lambda chooser: (tokenizer.encode(prose(chooser)),) * 2, 200, 5e-3)
     model.save_pretrained(folder)

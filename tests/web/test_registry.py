@@ -80,7 +80,7 @@ def test_a_cursor_neither_skips_nor_repeats_while_rows_are_added(client, write):
         seen += [row["name"] for row in listing["items"]]
         write("POST", f"/templates/0-{len(seen)}/versions", source="x")
         page = listing["next_page"]
-    assert len(seen) == len(set(seen)) == 94
+    assert len(seen) == len(set(seen)) == 95
 
 
 def test_diffs_say_what_follows_from_a_change(client, write):

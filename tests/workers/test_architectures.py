@@ -4,12 +4,15 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from chatplate.chat.catalogue import formats
 from chatplate.hub.checkpoint import open_folder
 from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.runtime.model import Query
 from chatplate_workers.tooldec.contexts import Feed, choose_context
 from chatplate_workers.tooldec.packed_weights import PackedWeights
-from chatplate_workers.verify.imprint import Imprint, Markup
+from chatplate_workers.verify.alignment import WeightDelta
+from chatplate_workers.verify.candidates import from_format
+from chatplate_workers.verify.targets import Targets
 from tests.support import tiny
 
 ATTENTION = {"num_attention_heads": 4, "intermediate_size": 64}
@@ -30,7 +33,7 @@ ARCHITECTURES = {
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 @torch.no_grad()
-def test_predicting_decoding_and_sensing(model_type, tmp_path):
+def test_predicting_decoding_and_aligning(model_type, tmp_path):
     torch.manual_seed(0)
     tokenizer = tiny.make_tokenizer()
     sizes = {
@@ -48,15 +51,22 @@ def test_predicting_decoding_and_sensing(model_type, tmp_path):
         tokenizer.save_pretrained(tmp_path / name)
     plain = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     model = load_model(open_folder(tmp_path / "tuned"))
-    imprint = Imprint(model, load_base(open_folder(tmp_path / "base"), model.vocabulary))
+    delta = WeightDelta(model, load_base(open_folder(tmp_path / "base"), model.vocabulary))
 
     ids = list(range(300, 320))
     expected = plain(torch.tensor([ids])).logits[0].log_softmax(-1)
-    longer, shorter = model.predict([Query(ids, [19]), Query(ids[:17], [5])], imprint.sense)
+    longer, shorter = model.predict([Query(ids, [19]), Query(ids[:17], [5])], delta.overlap_sensor)
     assert longer.log_probs[19] == pytest.approx(float(expected[18, ids[19]]), abs=1e-3)
     assert shorter.log_probs[5] == pytest.approx(float(expected[4, ids[5]]), abs=1e-3)
     assert min(shorter.sensed) > 0
-    assert len(imprint.shares([Markup("User: ", "\nAssistant: ", "\nUser: "), Markup("", " A", tiny.EOS)])) == 2
+    # Padding must not reach a gradient: a format aligns the same beside a longer one as alone.
+    short, long = (
+        from_format(formats()[name], "catalogue", model.vocabulary) for name in ("openbuddy", "deepseek-chat")
+    )
+    targets = Targets(model, short.delimiters)
+    alone, together = delta.align([short], targets)[0], delta.align([short, long], targets)[0]
+    assert vars(together) == pytest.approx(vars(alone), abs=1e-3)
+    assert 0 < abs(alone.header) < 1
 
     greedy = list(ids)
     for _ in range(4):

@@ -11,7 +11,7 @@ def test_a_mismatch_sets_the_true_format_beside_the_one_under_test(tiny_chatml):
     found = report("verify", tiny_chatml, "--template", "alpaca-no-preamble")
     leader, rival = found["contest"]["leader"], found["contest"]["rival"]
     assert (found["verdict"], leader["candidate"], rival["origin"]) == ("mismatch", "chatml", "given")
-    assert leader["strength"] == pytest.approx(found["candidates"][0]["score"])
+    assert leader["strength"] == pytest.approx(found["candidates"][0]["probability"])
     scored = "".join(token["text"] for token in markers(leader))
     assert scored == "<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n<|im_start|>user\n"
     surprise = [sum(token["surprise"] for token in markers(one)) for one in (leader, rival)]

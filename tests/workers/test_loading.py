@@ -156,11 +156,11 @@ def test_an_adapter_is_merged_into_the_base_that_it_names(hub, tiny_base, tmp_pa
 def test_batches_shrink_when_memory_runs_out_and_the_scores_stay_the_same(tiny_chatml):
     model = load_model(open_folder(tiny_chatml))
     queries = [Query(list(range(3, 20 + extra)), [5, 9]) for extra in range(8)]
-    expected = [model.predict([query])[0].total([5, 9]) for query in queries]
+    expected = [sum(model.predict([query])[0].log_probs.values()) for query in queries]
 
     def fits_two_rows(_, inputs):
         if len(inputs[0]) > 2:
             raise torch.OutOfMemoryError
 
     model.network.get_input_embeddings().register_forward_pre_hook(fits_two_rows)
-    assert [one.total([5, 9]) for one in model.predict(queries)] == pytest.approx(expected, abs=1e-3)
+    assert [sum(one.log_probs.values()) for one in model.predict(queries)] == pytest.approx(expected, abs=1e-3)

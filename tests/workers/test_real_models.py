@@ -1,4 +1,4 @@
-"""The real 135M pair. benchmarks/real_models.py runs the larger ones."""
+"""Real models. `benchmarks.verdicts` runs more of them, and the fine-tunes."""
 
 import json
 import random
@@ -6,9 +6,14 @@ import random
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from chatplate.chat.catalogue import find_template
+from chatplate.chat.template import Template
 from chatplate.hub.checkpoint import open_folder
+from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.verify import pipeline
-from chatplate_workers.verify.clues import Options
+from chatplate_workers.verify.candidates import gather, make_candidate
+from chatplate_workers.verify.metadata import Options, read_metadata
+from chatplate_workers.verify.verdict import Verifier
 from tests.support import tiny
 from tests.support.commands import chatplate, report
 
@@ -37,6 +42,17 @@ def test_the_vendors_own_template_is_verified_against_its_base(real_chat, real_b
     assert all(case["constrained_valid"] for case in found["tool_trial"]["cases"])
 
 
+def test_a_model_that_never_learned_its_delimiters_has_its_own_template_verified_and_chatml_refuted(granite):
+    checkpoint = open_folder(granite)
+    model = load_model(checkpoint)
+    pool = gather(model.vocabulary, read_metadata(checkpoint, Options(weights_only=True)), [])
+    templates = Template(name="own", source=checkpoint.shipped_template), find_template("chatml")
+    tested = [make_candidate(template, "given", model.vocabulary) for template in templates]
+    standing = pool.add(tested)
+    verifier = Verifier(model, pool, None, Options())  # one search serves both
+    assert [verifier.verify(*pair).verdict for pair in zip(tested, standing, strict=True)] == ["verified", "mismatch"]
+
+
 def test_call_makes_the_right_call(real_chat, tmp_path):
     (tools := tmp_path / "tools.json").write_text(json.dumps([WEATHER]))
     result = chatplate("call", real_chat, "--tools", tools, "What is the weather in Paris?", "--json")
@@ -44,7 +60,7 @@ def test_call_makes_the_right_call(real_chat, tmp_path):
     assert json.loads(result.stdout)["tool_calls"] == [{"name": "get_weather", "arguments": {"city": "Paris"}}]
 
 
-def test_a_reply_only_fine_tune_is_identified_by_its_imprint_and_only_with_its_base(real_base, tmp_path):
+def test_a_reply_only_fine_tune_is_identified_only_with_its_base(real_base, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(real_base)
     model = AutoModelForCausalLM.from_pretrained(real_base, dtype=torch.float32).requires_grad_(False)
     trained = model.model.layers[-10:].requires_grad_(True)

@@ -99,12 +99,6 @@ class CardClaims:
         most = max(covered.values(), default=0)
         return {shape for shape, length in covered.items() if length == most > 0}
 
-    def shows(self, user_header: str, header: str) -> bool:
-        user_header, header = user_header.strip(), header.rstrip()
-        if not user_header or len(user_header + header) < MIN_DELIMITER_CHARS:
-            return False
-        return any(header in example.partition(user_header)[2] for example in self.examples)
-
     def names(self, format_name: str) -> bool:
         name = re.escape(format_name.removesuffix("-bos").removesuffix("-no-preamble")).replace(r"\-", "[ -]?")
         kind = r"(?:(?:prompt|chat|instruction)[ _-]?)?(?:format|template)"

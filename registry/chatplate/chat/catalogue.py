@@ -32,6 +32,10 @@ def _turns(chat_format: ChatFormat) -> tuple[str, ...]:
 
 
 def find_template(name: str) -> Template | None:
-    """A format's template by name, or its variant that starts with BOS."""
-    variants = (variant for plain in formats().values() for variant in (plain, plain.with_bos()))
+    """A format's template by name, or its variant that starts with BOS, or with BOS and a space."""
+    variants = (
+        variant
+        for plain in formats().values()
+        for variant in (plain, plain.with_bos(), plain.with_bos().with_space_after_bos())
+    )
     return next((variant.template() for variant in variants if variant.name == name), None)

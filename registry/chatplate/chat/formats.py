@@ -56,6 +56,12 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
             return self
         return self.model_copy(update={"name": f"{self.name}-bos", "bos": True})
 
+    def with_space_after_bos(self) -> Self:
+        """For a sentencepiece tokenizer that reads `<s>USER` as `US`, `ER`, where `tokenizer("USER")` gives `▁USER`."""
+        start = {"bos": False, "prefix": "{bos} "} if self.bos else {}
+        user = (self.user[0].replace("{bos}", "{bos} "), self.user[1])
+        return self.model_copy(update={"name": f"{self.name}-space", "user": user, **start})
+
     def template(self) -> Template:
         lines = [_TEXT_MACRO, *self._opening(), *self._loop(), *self._generation_prompt()]
         return Template(name=self.name, version=self.version, source="\n".join(lines) + "\n")

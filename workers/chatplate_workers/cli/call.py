@@ -103,7 +103,7 @@ def _load(
     model = load_model(checkpoint)
     if source is None:
         from chatplate_workers.verify import pipeline
-        from chatplate_workers.verify.clues import Options
+        from chatplate_workers.verify.metadata import Options
 
         options = common.with_registry(Options(tool_trial=False, progress=progress))
         report = pipeline.infer(checkpoint, options, model=model)

@@ -13,7 +13,7 @@ import click
 from chatplate.cli.output import printable
 
 if TYPE_CHECKING:
-    from chatplate_workers.verify.clues import Options
+    from chatplate_workers.verify.metadata import Options
 
 model_argument = click.argument("model")
 revision_option = click.option("--revision", metavar="R", help="A branch, tag or commit on the Hub.")

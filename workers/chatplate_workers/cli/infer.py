@@ -36,7 +36,7 @@ def infer(
     from chatplate_workers.bot.rehearsal import rehearsed_files
     from chatplate_workers.cli.report_view import finish
     from chatplate_workers.verify import pipeline
-    from chatplate_workers.verify.clues import Options
+    from chatplate_workers.verify.metadata import Options
 
     with common.progress_bar() as progress:
         checkpoint = open_checkpoint(model, revision)

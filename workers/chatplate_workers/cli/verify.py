@@ -33,7 +33,7 @@ def verify(
     from chatplate.hub.checkpoint import open_checkpoint
     from chatplate_workers.cli.report_view import finish
     from chatplate_workers.verify import pipeline
-    from chatplate_workers.verify.clues import Options
+    from chatplate_workers.verify.metadata import Options
 
     with common.progress_bar() as progress:
         given = None if template is None else resolve_template(template)

@@ -25,7 +25,7 @@ from chatplate_workers.bot.rehearsal import rehearsed_record
 from chatplate_workers.seat import Seat
 from chatplate_workers.sighting import open_head
 from chatplate_workers.verify import pipeline
-from chatplate_workers.verify.clues import Options
+from chatplate_workers.verify.metadata import Options
 
 USABLE_MEMORY = 0.8  # of a worker's: a model that needs more is safer on a larger one
 

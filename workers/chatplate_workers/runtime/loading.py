@@ -9,7 +9,6 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from torch.nn.utils import parametrize
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
@@ -39,30 +38,22 @@ def load_model(checkpoint: Checkpoint) -> LanguageModel:
     transformers.logging.disable_progress_bar()
     whole = adapted_model(checkpoint) if checkpoint.is_adapter else checkpoint
     config = _load_config(whole)
-    dtype = _choose_dtype(whole, config, on_gpu=torch.cuda.is_available())
     vocabulary = _load_vocabulary(checkpoint if checkpoint.has_tokenizer else whole)
-    network = _load_weights(whole, config, dtype, "auto" if torch.cuda.is_available() else None)
+    network = _load_network(whole, config)
     if checkpoint.is_adapter:
         network = _merge_adapter(checkpoint, network, len(vocabulary.tokenizer))
     return LanguageModel(network.eval(), vocabulary)
 
 
 def load_base(checkpoint: Checkpoint, vocabulary: Vocabulary) -> LanguageModel:
-    """A model to compare with. Little runs through it, so it stays on the CPU at the size that it has on disk."""
+    """A model to compare with, which reads the fine-tune's token ids."""
     config = _load_config(checkpoint)
-    _choose_dtype(checkpoint, config, on_gpu=False)
-    network = _load_weights(checkpoint, config, "auto", None)
-    # Most CPUs are ten times slower in half precision, so each weight is widened as it is used.
-    for module in list(network.modules()):
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter.dtype in (torch.bfloat16, torch.float16):
-                parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
-    return LanguageModel(network.eval(), vocabulary)
+    return LanguageModel(_load_network(checkpoint, config).eval(), vocabulary)
 
 
-class _Widen(torch.nn.Module):
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.float()
+def _load_network(checkpoint: Checkpoint, config: PreTrainedConfig) -> Any:
+    dtype = _choose_dtype(checkpoint, config, on_gpu=torch.cuda.is_available())
+    return _load_weights(checkpoint, config, dtype, "auto" if torch.cuda.is_available() else None)
 
 
 def adapted_model(adapter: Checkpoint) -> Checkpoint:

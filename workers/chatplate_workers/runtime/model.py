@@ -1,7 +1,7 @@
 """A loaded causal language model, and the two things that we ask of it: to predict and to write."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,9 +31,6 @@ class Prediction:
     log_probs: dict[int, float]  # by position, of the token that stands there
     favourites: dict[int, dict[int, float]]  # by position, the likeliest tokens and their probabilities
     sensed: list[float]  # the sensor's reading at each token
-
-    def total(self, positions: Sequence[int]) -> float:
-        return sum(self.log_probs[position] for position in positions)
 
 
 class LanguageModel:
@@ -73,9 +70,41 @@ class LanguageModel:
                 results.update(zip(batch, predictions, strict=True))
         return [results[index] for index in range(len(queries))]
 
-    def read(self, sequences: Sequence[Sequence[int]]) -> None:
-        """A forward pass with no output layer, for the sake of hooks."""
-        self.network.base_model(**self._pad(sequences, "right"), use_cache=False)
+    @torch.inference_mode()
+    def next_token_probabilities(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
+        return self.logits([Query(ids, [len(ids)]) for ids in prompts]).softmax(-1)
+
+    def logits(self, queries: Sequence[Query]) -> torch.Tensor:
+        """One forward pass. A row for each position of each query."""
+        rows = [row for row, query in enumerate(queries) for _ in query.positions]
+        columns = [position - 1 for query in queries for position in query.positions]
+        inputs = self._pad([query.ids for query in queries], "right")
+        # The output layer is the largest, so it sees only the states that are read. A hook leaves the
+        # architecture's own scaling of logits in place.
+        head = self.network.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, states: states[0][rows, columns][None]):
+            logits: torch.Tensor = self.network(**inputs, use_cache=False).logits[0].float()
+        if logits[:, 0].isnan().any():
+            raise UnsupportedModelError("The model's outputs are NaN. Check that its weights are whole.")
+        return logits
+
+    @contextmanager
+    def input_gradients(self) -> Iterator[None]:
+        """A backward pass then reaches every layer's output, and computes no weight's gradient."""
+        embeddings = self.network.requires_grad_(False).get_input_embeddings()
+        # A copy, since some architectures scale their embeddings in place.
+        with torch.enable_grad(), embeddings.register_forward_hook(lambda _, __, out: out.requires_grad_().clone()):
+            yield
+
+    @torch.no_grad()
+    def take_new_tokens(self, tuned: "LanguageModel") -> None:
+        """Grows a base model's embeddings by the tokens that a fine-tune added."""
+        if tuned.size > self.size:
+            self.network.resize_token_embeddings(tuned.size, mean_resizing=False)
+            for part in ("get_input_embeddings", "get_output_embeddings"):
+                ours, theirs = (getattr(model.network, part)().weight for model in (self, tuned))
+                ours[self.size :] = theirs[self.size : tuned.size]
+            self.size = tuned.size
 
     def _batches(self, queries: Sequence[Query], indices: list[int]) -> Iterator[list[int]]:
         """Queries of like length go together, so that little is padding."""
@@ -92,19 +121,9 @@ class LanguageModel:
 
     @torch.inference_mode()
     def _predict_batch(self, queries: Sequence[Query], sensor: Sensor | None) -> list[Prediction]:
-        rows = [row for row, query in enumerate(queries) for _ in query.positions]
-        columns = [position - 1 for query in queries for position in query.positions]
-        inputs = self._pad([query.ids for query in queries], "right")
-        # The output layer is the largest, so it sees only the states that are read. A hook leaves the
-        # architecture's own scaling of logits in place.
-        head = self.network.get_output_embeddings()
-        with (
-            head.register_forward_pre_hook(lambda _, states: states[0][rows, columns][None]),
-            sensor(inputs["input_ids"].shape) if sensor else nullcontext() as sensed,
-        ):
-            log_probs = self.network(**inputs, use_cache=False).logits[0].float().log_softmax(-1)
-        if log_probs[:, 0].isnan().any():
-            raise UnsupportedModelError("The model's outputs are NaN. Check that its weights are whole.")
+        shape = torch.Size([len(queries), max(len(query.ids) for query in queries)])
+        with sensor(shape) if sensor else nullcontext() as sensed:
+            log_probs = self.logits(queries).log_softmax(-1)
         predictions = []
         parts = log_probs.split([len(query.positions) for query in queries])
         for row, (query, part) in enumerate(zip(queries, parts, strict=True)):

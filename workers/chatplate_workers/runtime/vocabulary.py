@@ -9,6 +9,8 @@ from transformers import PreTrainedTokenizerFast
 from chatplate.chat.rendering import render
 from chatplate.chat.template import Message
 
+SPACES = (" ", "\u0120", "\u2581")  # as plain, byte-level BPE and sentencepiece vocabularies write one
+
 
 class Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
@@ -21,9 +23,15 @@ class Vocabulary:
     def adds_bos(self) -> bool:
         return self.bos_id is not None and self.tokenizer.encode("a")[0] == self.bos_id
 
-    @property
-    def bos_prefix(self) -> list[int]:
-        return [self.bos_id] if self.adds_bos and self.bos_id is not None else []
+    @cached_property
+    def drops_space_after_bos(self) -> bool:
+        """Whether a text's first word loses its sentencepiece space when BOS is written before it, and not added."""
+        added, bos = self.tokenizer.encode("a"), self.special_tokens.get("bos_token", "")
+        return self.adds_bos and self.encode(f"{bos}a") != added == self.encode(f"{bos} a")
+
+    @cached_property
+    def blank_ids(self) -> frozenset[int]:
+        return frozenset(token for blank in (" ", "\n", "\n\n", " \n") for token in self.encode(blank))
 
     @cached_property
     def control_ids(self) -> frozenset[int]:
@@ -62,4 +70,4 @@ class Vocabulary:
 
     def starts_with_space(self, token: int) -> bool:
         piece = self.tokenizer.backend_tokenizer.id_to_token(token) or ""
-        return piece.startswith((" ", "\u0120", "\u2581"))  # plain, byte-level BPE, sentencepiece
+        return piece.startswith(SPACES)

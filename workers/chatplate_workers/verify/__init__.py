@@ -1,1 +1,1 @@
-"""Finding the chat format that a model was trained on."""
+"""Finds the chat format that a model was trained on. `verdict.py` makes the verdict; start there."""

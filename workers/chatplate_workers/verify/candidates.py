@@ -1,19 +1,20 @@
-"""The templates that are tried on a checkpoint."""
+"""The templates that are tried on a checkpoint, and what provenance says of each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from chatplate.chat import catalogue
-from chatplate.chat.cards import CardClaims
-from chatplate.chat.formats import ChatFormat
+from chatplate.chat.formats import MARKER, ChatFormat, split_turns
 from chatplate.chat.shape import Shape, shape_of
 from chatplate.chat.template import Template
 from chatplate.errors import TemplateError
 from chatplate.report import Origin
 from chatplate_workers.runtime.stops import Stop, find_stop
 from chatplate_workers.runtime.vocabulary import Vocabulary
-from chatplate_workers.verify.imprint import Markup
+from chatplate_workers.verify.conversations import PROBES
+from chatplate_workers.verify.layout import Delimiters, lay_out
+from chatplate_workers.verify.metadata import Metadata
 
 
 @dataclass(eq=False)
@@ -22,98 +23,162 @@ class Candidate:
     origin: Origin
     shape: Shape
     stop: Stop
-    bos: str
-    aliases: list[str] = field(default_factory=list)  # other templates that render a plain chat alike
-    in_card: bool = False
+    delimiters: Delimiters
+    key: tuple[int, ...]  # the token ids of a probe. Templates that share it are one to the weights
+    dedicated: list[str]  # the special tokens that it spells out, if the vocabulary has them all
+    stops_with_eos: bool
+    source_format: ChatFormat | None = None
+    rank: int | None = None  # in the catalogue, which lists the most used formats first. An edit has its leader's
+    edit: str | None = None  # the kind of edit that made it from a leader
+    claimed: bool = False  # the card, a trainer's config or the checkpoint's own template says so
+    equivalents: list["Candidate"] = field(default_factory=list)  # later ones with its key
 
     @property
     def name(self) -> str:
         return self.template.name
 
     @property
-    def is_nominated(self) -> bool:
-        return self.in_card or self.origin not in ("catalogue", "registry")
-
-    @cached_property
-    def user_header(self) -> str:
-        """What opens a later user turn. Where that is the stop too, nothing lies between the two."""
-        after_stop = self.shape.between[self.stop.reach :] if self.shape.closing.strip() else self.shape.between
-        return after_stop.lstrip().removeprefix(self.bos)
-
-    @cached_property
-    def markers(self) -> tuple[str, str, str]:
-        """What makes a format itself. Candidates that share it differ only in openings and separators."""
-        return self.user_header, self.shape.header, self.shape.between[: self.stop.reach]
+    def members(self) -> list["Candidate"]:
+        return [self, *self.equivalents]
 
     @property
-    def markup(self) -> Markup:
-        return Markup(self.shape.opening, self.shape.header, self.shape.between)
+    def plain_name(self) -> str:
+        """Without what the tokenizer adds to it."""
+        return self.name.removesuffix("-space").removesuffix("-bos")
 
     @property
-    def bare_markup(self) -> Markup:
-        """Without its preamble."""
-        opening = self.bos * self.shape.opening.startswith(self.bos) + self.user_header
-        return self.markup._replace(opening=opening) if self.preamble else self.markup
+    def is_claimed(self) -> bool:
+        return any(member.claimed for member in self.members)
+
+    @property
+    def rarity(self) -> int:
+        """The best rank among its members. One that is not in the catalogue counts as half way down it."""
+        ranks = [one.rank for one in self.members if one.rank is not None and (one is self or not one.edit)]
+        return min(ranks, default=len(catalogue.formats()) // 2)
+
+    @property
+    def is_listed(self) -> bool:
+        """Someone wrote it down before the search began."""
+        return any(member.origin not in ("dictated", "edited") for member in self.members)
+
+    def comes_from(self, *origins: Origin) -> bool:
+        return any(member.origin in origins for member in self.members)
+
+    @property
+    def system_prompt(self) -> str:
+        """What it adds to a chat that has no system message, with the delimiters around it."""
+        return self.shape.opening.removeprefix(self.delimiters.bos).removesuffix(self.delimiters.user)
 
     @cached_property
-    def preamble(self) -> str:
-        """The words that it adds to a chat that has no system message."""
-        if self.shape.default_system_prompt.strip():
-            return self.shape.default_system_prompt
-        opening = self.shape.opening.removeprefix(self.bos).removesuffix(self.user_header)
-        return opening if len(opening.split()) >= 3 else ""
+    def format(self) -> ChatFormat:
+        """Its plain chats as slots. For a template that is no ChatFormat, without any preamble."""
+        if self.source_format:
+            return self.source_format
+        parts = self.delimiters
+        user_closing, header = split_turns(parts.header)
+        return ChatFormat(
+            name="",
+            bos=bool(parts.bos),
+            system_rule="in_first_user_turn",  # it invents no delimiter
+            user=(parts.user, user_closing),
+            assistant=(header, parts.closing),
+        )
 
 
 def make_candidate(template: Template, origin: Origin, vocabulary: Vocabulary, stops: Sequence[str] = ()) -> Candidate:
     shape = shape_of(template.source, vocabulary.special_tokens)
     stop = find_stop(shape, vocabulary, stops)
-    return Candidate(template, origin, shape, stop, vocabulary.special_tokens.get("bos_token", ""))
-
-
-def from_format(chat_format: ChatFormat, origin: Origin, vocabulary: Vocabulary) -> Candidate | None:
-    """None when it needs a token that the tokenizer lacks."""
-    template = (chat_format.with_bos() if vocabulary.adds_bos else chat_format).template()
-    if origin != "catalogue":  # named for its content, so that two formats never share a name
-        template = Template(name=f"{origin}-{template.sha256[:8]}", source=template.source)
-    return from_template(template, origin, vocabulary, chat_format.stop)
+    delimiters = Delimiters.of(shape, stop, vocabulary)
+    key = tuple(lay_out(vocabulary, delimiters, PROBES[0]).ids)
+    special = [vocabulary.decode([token]) for token in sorted(vocabulary.control_ids.intersection(key))]
+    # A template that writes `eos_token` has no token of its own. One that spells the same token out does.
+    has_all = all(text in "".join(special) for text in MARKER.findall(shape.header + shape.between))
+    dedicated = [text for text in special if has_all and text in template.source]
+    stops_with_eos = stop.token_id is not None and stop.token_id == vocabulary.eos_id
+    return Candidate(template, origin, shape, stop, delimiters, key, dedicated, stops_with_eos)
 
 
 def from_template(
     template: Template, origin: Origin, vocabulary: Vocabulary, stops: Sequence[str] = ()
 ) -> Candidate | None:
+    """None when it cannot write a plain chat with this tokenizer."""
     try:
         return make_candidate(template, origin, vocabulary, stops)
     except TemplateError:
         return None
 
 
-def from_catalogue(vocabulary: Vocabulary) -> list[Candidate | None]:
-    return [from_format(chat_format, "catalogue", vocabulary) for chat_format in catalogue.formats().values()]
+def from_format(chat_format: ChatFormat, origin: Origin, vocabulary: Vocabulary) -> Candidate | None:
+    template = chat_format.template()
+    if origin != "catalogue":  # named for its content, so that two formats never share a name
+        template = Template(name=f"{origin}-{template.sha256[:8]}", source=template.source)
+    if candidate := from_template(template, origin, vocabulary, chat_format.stop):
+        candidate.source_format = chat_format
+    return candidate
 
 
-def from_card(claims: CardClaims, known: Sequence[Candidate], vocabulary: Vocabulary) -> list[Candidate]:
+def tokenizations(chat_format: ChatFormat, origin: Origin, vocabulary: Vocabulary) -> Iterator[Candidate]:
+    """The format as a training script may have tokenized it.
+
+    A sentencepiece tokenizer that adds BOS itself starts the text with a space. Given BOS as text, some do not.
+    """
+    plain = from_format(chat_format.with_bos() if vocabulary.adds_bos else chat_format, origin, vocabulary)
+    if plain and vocabulary.drops_space_after_bos:
+        yield from filter(None, [from_format(plain.format.with_space_after_bos(), origin, vocabulary)])
+    yield from filter(None, [plain])
+
+
+class Pool:
+    """Candidates by key. The first with a key stands for the rest."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[tuple[int, ...], Candidate] = {}
+
+    def __iter__(self) -> Iterator[Candidate]:
+        return iter(list(self._by_key.values()))
+
+    def add(self, candidates: Iterable[Candidate | None]) -> list[Candidate]:
+        """Returns those that stand for them."""
+        standing = []
+        for candidate in filter(None, candidates):
+            kept = self._by_key.setdefault(candidate.key, candidate)
+            if all((one.origin, one.name) != (candidate.origin, candidate.name) for one in kept.members):
+                kept.equivalents.append(candidate)
+            standing.append(kept)
+        return list(dict.fromkeys(standing))
+
+
+def gather(vocabulary: Vocabulary, metadata: Metadata, published: Sequence[Template]) -> Pool:
+    parents = [from_template(template, "parent", vocabulary) for template in metadata.parent_templates]
+    known = list(filter(None, parents))
+    names = list(catalogue.formats())
+    for name, chat_format in catalogue.formats().items():
+        for candidate in tokenizations(chat_format, "catalogue", vocabulary):
+            candidate.rank = names.index(name.removesuffix("-no-preamble"))
+            known.append(candidate)
+    known += filter(None, (from_template(template, "registry", vocabulary) for template in published))
+    from_card = _read_claims(metadata, known, vocabulary)
+    pool = Pool()
+    pool.add([*known, *from_card])
+    return pool
+
+
+def _read_claims(metadata: Metadata, known: Sequence[Candidate], vocabulary: Vocabulary) -> list[Candidate]:
     """Marks the known candidates that the card describes, and returns new ones for what no known one matches."""
-    bos = vocabulary.special_tokens.get("bos_token", "")
-    described, new = [], []
-    for prompt in claims.prompts:
-        matches = [candidate for candidate in known if prompt.describes(candidate.shape, bos)]
-        described += matches
-        if not matches:
-            new += distinct(from_format(chat_format, "card", vocabulary) for chat_format in prompt.formats(bos))
-    if not claims.prompts:
-        described = [one for one in known if claims.shows(one.user_header, one.shape.header)] or [
-            one for one in known if any(map(claims.names, (one.name, *one.aliases)))
-        ]
-    for candidate in described + new:
-        candidate.in_card = True
+    claims, bos = metadata.claims, vocabulary.special_tokens.get("bos_token", "")
+    shapes = claims.described([one.shape for one in known], bos)
+    new = [
+        candidate
+        for prompt in claims.prompts
+        if not any(prompt.describes(shape, bos) for shape in shapes)
+        for chat_format in prompt.formats(bos)
+        for candidate in tokenizations(chat_format, "card", vocabulary)
+    ]
+    for candidate in known:
+        name = candidate.plain_name
+        is_named = not (shapes or new) and claims.names(name)
+        is_trainers = name in claims.trainer_formats or (claims.trainer_keeps_parent and candidate.origin == "parent")
+        candidate.claimed = candidate.shape in shapes or is_named or is_trainers
+    for candidate in new:
+        candidate.claimed = True
     return new
-
-
-def distinct(candidates: Iterable[Candidate | None]) -> list[Candidate]:
-    """Of those that render alike, the first stands for all."""
-    by_shape: dict[Shape, Candidate] = {}
-    for candidate in filter(None, candidates):
-        kept = by_shape.setdefault(candidate.shape, candidate)
-        if candidate.name not in (kept.name, *kept.aliases):
-            kept.aliases.append(candidate.name)
-    return list(by_shape.values())

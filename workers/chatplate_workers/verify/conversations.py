@@ -1,4 +1,4 @@
-"""The conversations that we show a model. Changing them changes verdicts, so raise VERIFIER_VERSION."""
+"""The conversations that we show a model. After changing one, refit the decision and raise VERIFIER_VERSION."""
 
 from chatplate.chat.template import Message
 
@@ -9,26 +9,27 @@ def chat(*texts: str, system: str | None = None) -> list[Message]:
     return ([{"role": "system", "content": system}] if system else []) + turns
 
 
-# Every candidate is screened on this one, so it is as short as it can be.
-SCREEN = ("What is the capital of Peru?", "It is Lima.")
+# Every format is screened on this one, so it is as short as it can be.
+SCREEN = ("Name a fruit.",)
 
-# Each message is plainly complete, and no two start alike: what a model expects in all of them is a marker.
+# Candidates are measured on these. Each message is plainly complete, so that a delimiter is due after it.
 PROBES = [
-    ("Which planet is closest to the Sun?", "Mercury is the planet closest to the Sun.", "Name a red fruit."),
-    ("Give me a word that rhymes with cat.", "A word that rhymes with cat is hat.", "How far is the Moon?"),
-    ("Is a whale a fish? Answer briefly.", "No, a whale is a mammal.", "Suggest a name for my dog."),
-    ("What is 12 plus 30?", "The sum of 12 and 30 is 42.", "Translate hello into French."),
+    ("What is two plus five?", "It is seven.", "Greet me in French.", "Bonjour!"),
+    ("Name a red fruit.", "A cherry."),
 ]
 
-SYSTEM_PROMPTS = ["You are a helpful assistant.", "Answer every question truthfully and politely."]
+# No two end or are answered alike, so what a model writes after all of them is a delimiter.
+EXCHANGES = [
+    ("Which planet is closest to the Sun?", "Mercury is the closest."),
+    ("Give me a word that rhymes with cat.", "One such word is hat."),
+    ("Is a whale a fish? Answer briefly.", "No, a whale is a mammal."),
+]
 
-# It reads like a preamble, but is no format's.
-DECOY_PREAMBLE = (
-    "This page lists some requests from visitors to our library. Staff reply to each one in turn, and try to be "
-    "clear, brief and kind. Where something is unknown, they say so. Nothing here was edited afterwards, apart from "
-    "names and dates. Older entries are kept in the archive, which opens on weekday mornings, and copies can be "
-    "ordered at the front desk for a small fee. Please do not write on these sheets, or take them from the room."
-)
+# A chat model starts its reply to each of these differently.
+SHORT_MESSAGES = [
+    *("Hi", "thanks!", "2+2", "Who are you?", "Bonjour", "tell me a joke"),
+    *("Is ice cold?", "I feel sad", "Define gravity.", "capital of Peru", "Goodbye.", "Can pigs fly?"),
+]
 
 # These ask for short answers, so that a model that knows how to stop does so soon.
 FREE_CHATS = [
@@ -38,7 +39,7 @@ FREE_CHATS = [
     chat("What is the capital of Italy?", "The capital of Italy is Rome.", "What is the capital of Spain?"),
 ]
 
-# What no format resembles: it sets the level against which an imprint is read.
+# Text in no format. Its activations are what whitening removes.
 ORDINARY_TEXT = """\
 Rivers carry sediment to the sea, where it settles over many years and slowly turns to rock. Name three of them.
 Why is the sky blue? Air scatters blue light more than red light.

@@ -1,88 +1,126 @@
-"""The evidence in sentences that a model's owner can read."""
+"""The evidence in sentences that a model's owner can read. They come from the features that decided."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
 
 from chatplate.hub.lineage import Parent
+from chatplate.report import CandidateResult, Verdict
+from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.candidates import Candidate
-from chatplate_workers.verify.contest import rivals_of
-from chatplate_workers.verify.fits import Fit
-from chatplate_workers.verify.identify import Finding
-from chatplate_workers.verify.marker_tokens import describe_marker_tokens
-from chatplate_workers.verify.scorer import Scorer
-from chatplate_workers.verify.variants import knows_system_turn
+from chatplate_workers.verify.features import Measurement
+from chatplate_workers.verify.verdict import Conclusion, Verifier, describe
 
+SHOWN_FEATURES = 3
 _SOURCES = {
     "given": "the given template",
     "shipped": "the template that it ships",
     "parent": "its parent's template",
     "card": "the format in its card",
     "dictated": "a format that it wrote out itself, and that the catalogue lacks",
+    "edited": "a format that the catalogue lacks",
 }
 
 
-def headline(candidate: Candidate) -> str:
-    return f"The model was trained on {_SOURCES.get(candidate.origin, f'the {candidate.name} format')}."
+def _percent(log_probability: float) -> str:
+    share = math.exp(log_probability)
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
 
 
-def weights(scorer: Scorer, finding: Finding) -> Iterator[str]:
-    if finding.winner is None:
-        endings = [fit for fit in scorer.measured if fit.candidate.stop.token_id is not None]
-        if best := max(endings, key=lambda fit: fit.end_of_turn, default=None):
-            yield (
-                f"After a complete reply it gives {best.candidate.stop.text} a probability of "
-                f"{_percent(best.end_of_turn)} at best, under {best.candidate.name}."
-            )
-        return
-    winner, candidate = finding.winner, finding.winner.candidate
-    if finding.road == "markers":
-        yield from _markers(scorer, winner, rivals_of(scorer, candidate))
-    else:
-        yield from _imprint(scorer, winner)
-    yield f"After a complete reply it gives {candidate.stop.text} a probability of {_percent(winner.end_of_turn)}."
-    yield describe_marker_tokens(scorer.model, candidate)
-    if finding.generation:
-        yield (
-            f"Left to write in {len(finding.generation.samples)} chats, second turns included, it answered and "
-            f"stopped in {finding.generation.clean} with no leaked marker and no words for the user."
+def _cosine(part: str) -> Callable[[Measurement], str]:
+    return lambda its: f"{100 * getattr(its.alignment, part):.2f}"
+
+
+def _start(field: str, style: str) -> Callable[[Measurement], str]:
+    return lambda its: format(getattr(its.first_token, field), style)
+
+
+# For the features whose name holds each word, tried in order: what they measure, and its value for a candidate.
+_TOPICS: dict[str, tuple[str, Callable[[Measurement], str] | None]] = {
+    "prior": ("Provenance and how common a format is", None),
+    "delta_trained": ("How far training singled out the delimiters' tokens", None),
+    "alignment_header": ("Gradient alignment at the reply's header", _cosine("header")),
+    "alignment_chat": ("Gradient alignment over a whole chat", _cosine("chat")),
+    "alignment": ("Gradient alignment at the user's header", _cosine("user")),
+    "special_tokens": ("Having its own special tokens in the vocabulary", None),
+    "user_header": ("The probability of the user's header", lambda its: _percent(sum(its.likelihood.first_user))),
+    "header": ("The probability of the delimiters after a question", lambda its: _percent(sum(its.likelihood.header))),
+    "stop": ("The probability of the stop after a complete reply", lambda its: _percent(its.likelihood.stop)),
+    "preamble": (
+        "How well the model knows the preamble",
+        lambda its: _percent(fmean(its.likelihood.preamble or [-99])),
+    ),
+    "reply": ("The log-probability of a reply's first token", lambda its: f"{its.likelihood.reply_start:.1f}"),
+    "information": ("Mutual information between a message and its reply's start", _start("mutual_information", ".2f")),
+    "echo": ("The probability of repeating the message", _start("echo", ".0%")),
+    "leak": ("The probability of starting a reply with a delimiter", _start("leak", ".0%")),
+    "": ("The probability of the next turn's delimiters", lambda its: _percent(sum(its.likelihood.next_turn))),
+}
+
+
+def _advantages(verifier: Verifier, ahead: Candidate, behind: Candidate) -> list[str]:
+    """The topics that favour one over the other, by how much."""
+    totals: dict[str, float] = Counter()
+    for candidate, sign in ((ahead, 1), (behind, -1)):
+        for name, term in verifier.decision.contributions[candidate].items():
+            totals[next(word for word in _TOPICS if word in name)] += sign * term
+    return [word for word in sorted(totals, key=lambda word: -totals[word]) if totals[word] > 0]
+
+
+def _deciding_features(verifier: Verifier, ahead: Candidate, behind: Candidate) -> Iterator[str]:
+    topics = dict(_TOPICS[word] for word in _advantages(verifier, ahead, behind))
+    for topic, value in list(topics.items())[:SHOWN_FEATURES]:
+        values = value and [value(verifier.search.measured[one]) for one in (ahead, behind)]
+        yield f"{topic}: " + (
+            f"{values[0]} for the first, {values[1]} for the second." if values else "favours the first."
         )
 
 
-def _markers(scorer: Scorer, winner: Fit, rivals: Sequence[Fit]) -> Iterator[str]:
-    text = (
-        f"After a question it predicts the markers of {winner.candidate.name}, {winner.candidate.shape.header!r}, "
-        f"with a probability of {_percent(winner.header)}."
-    )
-    if rival := max(rivals, key=lambda fit: fit.header, default=None):
-        text += f" The best of {len(rivals)} other formats, {rival.candidate.name}, gets {_percent(rival.header)}."
-    yield text
-    if scorer.base:
-        before = scorer.on_base(winner.candidate)
-        knew = f"gives them {_percent(before.header)}" if before else "lacks their tokens"
-        yield f"The base model {knew}, so they were learned in this fine-tune."
+def _headline(candidate: Candidate) -> str:
+    return f"The model was trained on {_SOURCES.get(candidate.origin, f'the {candidate.name} format')}."
 
 
-def _imprint(scorer: Scorer, winner: Fit) -> Iterator[str]:
-    candidate = winner.candidate
-    yield (
-        f"The change from the base model's weights lines up with the markers of {candidate.name} "
-        f"{winner.imprint:.1f} times as strongly as with ordinary text."
-    )
-    rivals = [one for one in scorer.shares if one.markers[:2] != candidate.markers[:2]]
-    if candidate in scorer.shares and (rival := max(rivals, key=scorer.shares.__getitem__, default=None)):
-        ratio = scorer.shares[rival] / scorer.shares[candidate]
-        yield f"The best other format, {rival.name}, explains {ratio:.0%} as much of that change."
-    if not winner.writes_whole_turn:
-        yield "No control, with a marker's word, case, punctuation or blank space changed, explains it better."
+def reasons(
+    verifier: Verifier, conclusion: Conclusion, instead: Conclusion | None, tested: Candidate | None
+) -> Iterator[str]:
+    """`instead` is what `infer` concludes after a mismatch. `tested` stands for the tested template in the pool."""
+    yield _headline(conclusion.verified) if conclusion.verified else conclusion.reason
+    if instead and instead.verified:
+        yield _headline(instead.verified)
+    measured, probabilities = verifier.search.measured, verifier.probabilities
+    if conclusion.verdict == Verdict.NOT_CHAT:
+        best = max((one for one in measured if one.stop.is_artificial), key=lambda one: measured[one].likelihood.stop)
+        yield (
+            f"After a complete reply it gives {best.stop.text} a probability of "
+            f"{_percent(measured[best].likelihood.stop)} at best, under {describe(best)}."
+        )
+    elif leader := tested if tested and conclusion.verified else verifier.leader:
+        others = [one for one in verifier.ranked if one.delimiters.header != leader.delimiters.header]
+        closest = (others if conclusion.verified else verifier.ranked[1:])[:1]
+        for rival in [tested] if tested and tested is not leader and tested in measured else closest:
+            yield (
+                f"Of {len(verifier.search.screened)} formats screened and {len(measured)} measured, {describe(leader)} "
+                f"has a probability of {probabilities[leader]:.1%}, and {describe(rival)} has "
+                f"{probabilities[rival]:.1%}. A format that is not among them has {probabilities['other']:.1%}."
+            )
+            yield from _deciding_features(verifier, leader, rival)
+    if conclusion.verified and (generation := conclusion.generation):
+        yield (
+            f"Left to write in {len(generation.samples)} chats, second turns included, it answered "
+            f"{len(generation.samples) - len(generation.faults)} with no echo and no leaked delimiter, and stopped in "
+            f"{sum(sample.stopped for sample in generation.samples)}."
+        )
+    yield from conclusion.passed_over
+    yield from _card(verifier, (instead or conclusion).verified)
 
 
-def card(candidates: Sequence[Candidate], winner: Candidate | None) -> Iterator[str]:
-    described = [candidate for candidate in candidates if candidate.in_card]
-    if winner and any(candidate.markers == winner.markers for candidate in described):
+def _card(verifier: Verifier, verified: Candidate | None) -> Iterator[str]:
+    claimed = [one for one in verifier.ranked if any(each.claimed and each.origin != "shipped" for each in one.members)]
+    if verified and any(one.key == verified.key for one in claimed):
         yield "The card describes the same format."
-    elif described:
-        verb = "contradict" if winner else "do not confirm"
-        yield f"The card describes {described[0].name}, which the weights {verb}."
+    elif claimed:
+        yield f"The card describes {describe(claimed[0])}, which the weights {'contradict' if verified else 'do not confirm'}."
 
 
 def lineage(parents: Sequence[Parent]) -> Iterator[str]:
@@ -92,30 +130,68 @@ def lineage(parents: Sequence[Parent]) -> Iterator[str]:
         yield f"It was {parent.relation} from {parent.name}, which {ending}"
 
 
-def undetermined(scorer: Scorer, finding: Finding, fit: Fit) -> Iterator[str]:
-    candidate, vocabulary = fit.candidate, scorer.model.vocabulary
-    if not candidate.preamble:
+def ranking(verifier: Verifier, verified: Candidate | None) -> list[CandidateResult]:
+    """The measured candidates by probability, and then those that were only screened."""
+    search, results = verifier.search, []
+    for candidate in verifier.ranked:
+        its, shown = search.measured[candidate], verified if verified and verified.key == candidate.key else candidate
+        behind = _advantages(verifier, verifier.ranked[0], candidate)
+        results.append(
+            CandidateResult(
+                name=shown.name,
+                origin=shown.origin,
+                aliases=list(
+                    dict.fromkeys(
+                        one.name
+                        for one in candidate.members
+                        if one.origin in ("catalogue", "registry") and one is not shown
+                    )
+                ),
+                probability=round(verifier.probabilities[candidate], 4),
+                conversations=2,
+                score=round(sum(its.likelihood.header), 2),
+                end_of_turn=round(its.likelihood.stop, 2),
+                alignment=its.alignment and round(100 * its.alignment.header, 2),
+                mutual_information=its.first_token and round(its.first_token.mutual_information, 2),
+                objection=f"Behind the leader: {_TOPICS[behind[0]][0].lower()}." if behind else None,
+            )
+        )
+    pruned = sorted(
+        search.screened.keys() - search.measured.keys(), key=lambda one: (-search.screened[one].header, one.name)
+    )
+    return results + [
+        CandidateResult(
+            name=one.name,
+            origin=one.origin,
+            conversations=1,
+            score=round(search.screened[one].header, 2),
+            objection="Screened out.",
+        )
+        for one in pruned
+    ]
+
+
+def undetermined(verifier: Verifier, conclusion: Conclusion, vocabulary: Vocabulary) -> Iterator[str]:
+    candidate, generation = conclusion.verified, conclusion.generation
+    assert candidate
+    assert generation
+    if conclusion.undetermined:
+        rivals = ", ".join(map(describe, conclusion.undetermined))
+        yield f"Blank space. The weights allow {rivals} too, under which the model gives the same replies."
+    if not candidate.system_prompt.strip():
         yield "Whether it was trained with a default system prompt. This template adds none."
-    elif not fit.recites_opening:
-        yield f"The default system prompt, {candidate.preamble[:300]!r}. The weights do not confirm its words."
+    elif not candidate.delimiters.preamble:
+        yield f"The default system prompt, {candidate.system_prompt[:300]!r}. The weights do not confirm its words."
     if candidate.origin in ("given", "shipped", "parent", "registry"):
         yield "What this template does with tools, or for particular inputs. Only plain chats were tested."
-    if not knows_system_turn(scorer, fit):
-        yield "How a system message is written. The weights do not show it."
-    if finding.road == "imprint":
-        yield "The blank space between markers, and the user's header, which the weights show only faintly."
-    if not fit.writes_next_turn:
-        yield "What separates a reply from the next question. The model does not predict it."
-    starts_with_bos = bool(candidate.bos) and candidate.shape.opening.startswith(candidate.bos)
+    yield "How a system message is written. It is taken from the template."
+    if not any(sample.stopped for sample in generation.samples):
+        yield f"The stop. The model did not write {candidate.stop.text!r} in any sample, so limit a reply's length."
+    bos = vocabulary.special_tokens.get("bos_token", "")
     if vocabulary.adds_bos:
-        follows = "does too" if starts_with_bos else "does not"
-        yield f"BOS. The tokenizer adds {candidate.bos}, and this template {follows}."
-    elif starts_with_bos and not candidate.shape.between.count(candidate.bos):
-        yield f"BOS. This template starts with {candidate.bos}, though the tokenizer adds none."
-    if not scorer.base:
-        yield "Whether it was later tuned in another format. Only a comparison with its base model shows that."
-
-
-def _percent(log_probability: float) -> str:
-    share = math.exp(log_probability)
-    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+        follows = "does too" if candidate.shape.opening.startswith(bos) else "does not"
+        yield f"BOS. The tokenizer adds {bos}, and this template {follows}."
+    elif candidate.delimiters.bos:
+        yield f"BOS. This template starts with {bos}, though the tokenizer adds none."
+    if not verifier.has_base:
+        yield "Whether it was later tuned a little in another format. Only a comparison with its base model shows that."

@@ -1,45 +1,85 @@
-"""A conversation as tokens, with the markers told apart from the messages."""
+"""A conversation as token ids, with each token's part in it."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Literal, Self
 
-from chatplate.chat.shape import find_spans
-from chatplate.chat.template import Message
+from chatplate.chat.shape import Shape
+from chatplate_workers.runtime.stops import Stop
 from chatplate_workers.runtime.vocabulary import Vocabulary
+
+Part = Literal["bos", "preamble", "user", "question", "header", "reply", "closing"]
+
+
+@dataclass(frozen=True)
+class Delimiters:
+    bos: str
+    preamble: str
+    first_user: str  # the same as `user`, unless the template opens its first turn otherwise
+    user: str
+    header: str  # from the end of a question to the reply
+    closing: str  # from the end of a reply to the next user turn
+    stop_reach: int  # how many characters after a reply its stop ends
+
+    @property
+    def has_separator(self) -> bool:
+        """Blank space between a reply's stop and the next turn."""
+        return self.closing != self.closing.rstrip() != ""
+
+    @classmethod
+    def of(cls, shape: Shape, stop: Stop, vocabulary: Vocabulary) -> Self:
+        closing = shape.closing.strip() and shape.closing.rstrip()
+        end = len(closing) if shape.between.startswith(closing) else stop.reach
+        user = shape.between[end:].lstrip()
+        bos = vocabulary.special_tokens.get("bos_token", "")
+        bos = bos if shape.opening.startswith(bos) and not user.startswith(bos) else ""
+        opening = shape.opening.removeprefix(bos)
+        preamble = opening.removesuffix(user) if opening.endswith(user) and len(opening.split()) > 1 else ""
+        preamble = preamble if preamble.strip() else ""
+        first_user = opening.removeprefix(preamble)
+        # A model with special tokens for a system turn takes any text there, so that text is no part of its format.
+        if len(preamble.split()) > 2 and vocabulary.encode(preamble)[0] in vocabulary.control_ids:
+            preamble = ""
+        return cls(bos, preamble, first_user, user, shape.header, shape.between.removesuffix(user), stop.reach)
 
 
 @dataclass(frozen=True)
 class Layout:
     ids: list[int]
-    ends: list[int]  # where each token ends in the text
-    spans: list[tuple[int, int]]  # where each message lies in the text
-    gaps: list[range]  # the marker tokens before each message, and after the last
+    parts: list[Part]
+    turns: list[int]  # the exchange that each token belongs to, counted from 0
+    stops: list[range]  # for each reply, the tokens from its end through its stop
+    questions: Sequence[str]
 
-    def tokens_after(self, message: int, characters: int) -> range:
-        """The marker tokens that cover this many characters after a message."""
-        gap = self.gaps[message + 1]
-        last = bisect_right(self.ends, self.spans[message][1] + characters - 1)
-        return range(gap.start, min(last + 1, gap.stop))
-
-
-def lay_out(vocabulary: Vocabulary, source: str, messages: Sequence[Message], reply: str = "") -> Layout:
-    """With `reply`, the generation prompt is written and the reply follows it, as when the model writes."""
-    text = vocabulary.render(source, messages, add_generation_prompt=messages[-1]["role"] == "user")
-    spans = find_spans(text, messages) + ([(len(text), len(text) + len(reply))] if reply else [])
-    return _tokenize(vocabulary, text + reply, spans)
+    def positions(self, *parts: Part, turn: int | None = None) -> list[int]:
+        """Never the first, which nothing predicts, and which attention treats unlike any other."""
+        return [at for at in range(1, len(self.ids)) if self.parts[at] in parts and turn in (None, self.turns[at])]
 
 
-def lay_out_pieces(vocabulary: Vocabulary, *pieces: str) -> Layout:
-    """From markers and messages in turn, starting with a marker."""
-    edges = list(accumulate(map(len, pieces)))
-    return _tokenize(vocabulary, "".join(pieces), list(zip(edges[::2], edges[1::2], strict=False)))
-
-
-def _tokenize(vocabulary: Vocabulary, text: str, spans: list[tuple[int, int]]) -> Layout:
-    ids, offsets = vocabulary.encode_with_offsets(text)
-    ends = [end for _, end in offsets]
-    # A token belongs where it ends: " The" is the message's, and ".\n\n" is the marker's.
-    edges = [0, *(bisect_right(ends, edge) for span in spans for edge in span), len(ids)]
-    return Layout(ids, ends, spans, list(map(range, edges[::2], edges[1::2])))
+def lay_out(vocabulary: Vocabulary, delimiters: Delimiters, texts: Sequence[str]) -> Layout:
+    """Questions and replies in turn. It ends with the last reply's stop, or with the prompt for a last question."""
+    pieces: list[tuple[Part, int, str]] = [("bos", 0, delimiters.bos), ("preamble", 0, delimiters.preamble)]
+    for turn, question in enumerate(texts[::2]):
+        pieces += [("user", turn, delimiters.user if turn else delimiters.first_user), ("question", turn, question)]
+        if 2 * turn + 1 == len(texts):  # a closing space belongs to the reply's first token
+            pieces.append(("header", turn, delimiters.header.rstrip(" ")))
+            break
+        through_stop = (delimiters.closing + delimiters.user)[: delimiters.stop_reach]
+        closing = through_stop if 2 * turn + 2 == len(texts) else delimiters.closing
+        pieces += [
+            ("header", turn, delimiters.header),
+            ("reply", turn, texts[2 * turn + 1]),
+            ("closing", turn, closing),
+        ]
+    ids, offsets = vocabulary.encode_with_offsets("".join(text for _, _, text in pieces))
+    edges, ends = list(accumulate(len(text) for _, _, text in pieces)), [end for _, end in offsets]
+    # A token belongs where it ends: " The" is the message's, and ".\n\n" is the delimiter's.
+    owners = [pieces[bisect_left(edges, max(end, 1))] for end in ends]
+    stops = [
+        range(bisect_right(ends, edge), min(bisect_left(ends, edge + delimiters.stop_reach) + 1, len(ids)))
+        for (part, _, _), edge in zip(pieces, edges, strict=True)
+        if part == "reply"
+    ]
+    return Layout(ids, [part for part, _, _ in owners], [turn for _, turn, _ in owners], stops, texts[::2])

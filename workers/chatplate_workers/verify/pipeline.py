@@ -6,9 +6,8 @@ from chatplate.chat import sandbox
 from chatplate.chat.template import Template
 from chatplate.errors import InvalidInputError, UnsupportedModelError
 from chatplate.hub.checkpoint import Checkpoint
-from chatplate.report import Report, Verdict
-from chatplate_workers.verify.clues import Options, Subject, gather_clues
-from chatplate_workers.verify.thresholds import VERIFIER_VERSION
+from chatplate.report import VERIFIER_VERSION, Report, Verdict
+from chatplate_workers.verify.metadata import Options, Subject, read_metadata
 
 if TYPE_CHECKING:
     from chatplate_workers.runtime.model import LanguageModel
@@ -61,16 +60,16 @@ def _examine(
     checkpoint: Checkpoint, subject: Subject | None, options: Options, model: "LanguageModel | None"
 ) -> Report:
     origin = subject.origin if subject else "inferred"
-    clues = None
+    metadata = None
     try:
         options.progress("Reading the card and the lineage", 0.02)
-        clues = gather_clues(checkpoint, options)
+        metadata = read_metadata(checkpoint, options)
         options.progress("Loading the model", 0.05)
         from chatplate_workers.verify.examination import examine
 
-        return _report(checkpoint, subject=origin, **examine(checkpoint, subject, clues, options, model))
+        return _report(checkpoint, subject=origin, **examine(checkpoint, subject, metadata, options, model))
     except UnsupportedModelError as error:
-        untested = clues.untested_candidates() if clues else []
+        untested = metadata.untested_candidates() if metadata else []
         return _report(
             checkpoint, subject=origin, verdict=Verdict.UNSUPPORTED, reasons=[str(error)], candidates=untested
         )

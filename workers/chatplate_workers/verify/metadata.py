@@ -37,7 +37,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Clues:
+class Metadata:
     parents: Sequence[Parent]
     claims: CardClaims
 
@@ -67,10 +67,10 @@ class Clues:
         return False
 
 
-def gather_clues(checkpoint: Checkpoint, options: Options) -> Clues:
+def read_metadata(checkpoint: Checkpoint, options: Options) -> Metadata:
     card = Card() if options.weights_only else read_card(checkpoint)
     if options.base:
         parents = [given_parent(checkpoint, options.base)]
     else:
         parents = [] if options.weights_only else find_parents(checkpoint, card)
-    return Clues(parents, read_claims(card.body, card.metadata.get("prompt_template")))
+    return Metadata(parents, read_claims(card.body, card.metadata.get("prompt_template")))

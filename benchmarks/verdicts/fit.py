@@ -1,0 +1,206 @@
+"""Fits the decision's weights to the collected cases, checks them with each base family left out, and writes them.
+
+python -m benchmarks.verdicts.fit [--dry-run] [--errors]
+"""
+
+import json
+import pickle
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.verdicts.collect import FOLDER, Case
+from benchmarks.verdicts.recipes import GPT2, PYTHIA, TINY
+from chatplate_workers.verify import decision, features
+from chatplate_workers.verify.decision import THRESHOLD, Features, Outcome
+
+# Priors are drawn towards rough counts: an edit is one of about twenty, and a tenth of the formats have one.
+PRIOR_PENALTY = 0.5
+PRIOR_CENTRES = {
+    "prior_rare": -2,
+    "prior_extracted": -5,
+    "prior_edit_of_extracted": -7,
+    "prior_edit": -5,
+    "prior_edit_word": -2,
+    "prior_preamble": -1,
+    "prior_claimed": 1.5,
+    "prior_parent": 1,
+    # A model that is sure of some header was not trained on one that it finds unlikely. Few cases show this, since
+    # extraction then nearly always finds the true one.
+    "delta_other_taught": 4,
+    "other_header": 4,
+    "not_chat_header": 8,
+    "not_chat_stop": 8,
+    "not_chat_claimed": 2,
+    **{f"{mode}{slot}_contradicted": 7 for mode in ("", "delta_") for slot in ("stop", "next_turn")},
+}
+PENALTY = 0.01  # on each squared weight
+CARD_WEIGHTS = {"no card": 1, "truthful card": 0.5, "lying card": 0.25, "nearly true card": 0.5}
+# There are few real models, and they are what users bring.
+KIND_WEIGHTS = {"real base": 70, "real chat": 12, "real, hidden": 3, "real, renamed": 2}
+WIDTHS = {TINY: 128, PYTHIA: 768, GPT2: 768, "HuggingFaceTB/SmolLM2-360M": 960}
+RISKY, RISKY_WEIGHT, RISKY_ROUNDS = 0.8, 3, 3
+MISSING_WEIGHT = 0.03
+NEAR_MISS_WEIGHT = 0.07
+ABSTENTION = 0.03  # what the outcome `other` is worth when a candidate was right. It caps the pull of hopeless cases
+
+
+@dataclass
+class Example:
+    case: Case
+    rows: dict[Outcome, Features]
+    right: list[Outcome]
+    weight: float
+    is_simulated: bool = False
+
+
+def example_of(case: Case, weight: float, *, is_simulated: bool = False) -> Example:
+    right = [one for one in case.measured if case.grades[one] == "exact"] or ["other"]
+    if case.checkpoint.format and right != ["other"]:
+        # After training on single turns several are exact. The fit is to prefer the one that made the training set.
+        blank = re.search(r"\s*$", case.checkpoint.format.assistant[1])[0]
+        right = [one for one in right if re.search(r"\s*$", one.delimiters.closing)[0] == blank] or right
+    if case.checkpoint.format is None:
+        right = ["unchanged" if case.condition.has_base else "not_chat"]
+        # Training on prose, or on very little, removes the signs of a base model. Abstaining is then as right.
+        right += ["other"] * (
+            not case.condition.has_base and (case.checkpoint.kind == "prose" or case.checkpoint.repo_id == TINY)
+        )
+    elif case.condition.has_base and case.checkpoint.kind in ("real chat", "parent's"):
+        right = [*right, "unchanged"]  # which leaves the format to the evidence without a base
+    rows = features.compute(case.measured, WIDTHS.get(case.checkpoint.base, 576) if case.condition.has_base else None)
+    return Example(case, rows, right, weight, is_simulated)
+
+
+def near_misses(case: Case) -> Iterator[Case]:
+    """The case as it would be if the catalogue had a neighbour of the true format, and lacked the true one.
+
+    A true format with another word is then not among the candidates. One with another edit is found by that edit.
+    """
+    exact = [one for one in case.measured if case.grades[one] == "exact"]
+    truth = next((one for one in exact if one.comes_from("catalogue")), None)
+    for neighbour in case.measured if truth and case.condition.claim is None else ():
+        if neighbour.edit and neighbour.rank is not None and neighbour not in exact:
+            listed, edited = copy(neighbour), copy(truth)
+            listed.origin, listed.rank, listed.edit = "catalogue", truth.rarity, None
+            edited.origin, edited.rank, edited.edit, edited.equivalents = "edited", truth.rarity, neighbour.edit, []
+            swapped = {neighbour: listed, truth: edited}
+            kept = [one for one in case.measured if neighbour.edit != "word" or not same_words(one, truth)]
+            if neighbour in kept:
+                measured = {swapped.get(one, one): case.measured[one] for one in kept}
+                yield replace(case, measured=measured, grades={swapped.get(one, one): case.grades[one] for one in kept})
+
+
+def same_words(first, second) -> bool:
+    texts = [(one.delimiters.user + one.delimiters.header).lower() for one in (first, second)]
+    return len({"".join(filter(str.isalpha, text)) for text in texts}) == 1
+
+
+def load_examples() -> list[Example]:
+    examples = []
+    for file in sorted(FOLDER.glob("*.pickle")):
+        for case in pickle.loads(file.read_bytes()):
+            weight = CARD_WEIGHTS[case.condition.card] * KIND_WEIGHTS.get(case.checkpoint.kind, 1)
+            examples.append(example_of(case, weight))
+            # As if the true format were missing, while the rest of the evidence stayed as it is.
+            rows = {one: row for one, row in examples[-1].rows.items() if case.grades.get(one, "wrong") == "wrong"}
+            if case.checkpoint.format and case.checkpoint.recipe and len(rows) < len(examples[-1].rows):
+                examples.append(Example(case, rows, ["other"], weight * MISSING_WEIGHT, is_simulated=True))
+            simulated = list(near_misses(case))
+            examples += [
+                example_of(one, weight * NEAR_MISS_WEIGHT / len(simulated), is_simulated=True) for one in simulated
+            ]
+    return examples
+
+
+def fit(examples: list[Example]) -> dict[str, float]:
+    """A wrong verdict is the worst outcome, so the cases that come near one count for more in the next fit."""
+    for _ in range(RISKY_ROUNDS):
+        weights = maximize_likelihood(examples)
+        examples = [
+            replace(one, weight=one.weight * RISKY_WEIGHT)
+            if not one.is_simulated and outcome(one, weights, RISKY)[0] == "wrong"
+            else one
+            for one in examples
+        ]
+    return maximize_likelihood(examples)
+
+
+def maximize_likelihood(examples: list[Example]) -> dict[str, float]:
+    """With an L2 penalty. Where several outcomes are right, their probabilities add up."""
+    names = sorted({name for example in examples for row in example.rows.values() for name in row})
+    rows = [
+        (index, row, one in each.right or ABSTENTION * (one == "other"))
+        for index, each in enumerate(examples)
+        for one, row in each.rows.items()
+    ]
+    values = torch.tensor([[row.get(name, 0.0) for name in names] for _, row, _ in rows], dtype=torch.float64)
+    owners, is_right = (
+        torch.tensor([index for index, _, _ in rows]),
+        torch.tensor([float(right) for _, _, right in rows]),
+    )
+    importance = torch.tensor([example.weight for example in examples], dtype=torch.float64)
+    centres = torch.tensor([PRIOR_CENTRES.get(name, 0.0) for name in names])
+    penalties = torch.tensor([PRIOR_PENALTY if "prior" in name or name in PRIOR_CENTRES else PENALTY for name in names])
+    is_free = torch.tensor(["prior" in name or "bias" in name for name in names])
+    parameters = torch.full([len(names)], 0.5, dtype=torch.float64, requires_grad=True)
+
+    def constrained() -> torch.Tensor:
+        """Each feature is defined so that more of it speaks for its outcome."""
+        return parameters.where(is_free, parameters.square())
+
+    optimizer = torch.optim.LBFGS([parameters], max_iter=1000, line_search_fn="strong_wolfe")
+
+    def loss() -> torch.Tensor:
+        optimizer.zero_grad()
+        weights = constrained()
+        odds = (values @ weights).clamp(-300, 300).exp()
+        total, right = (torch.zeros_like(importance).index_add(0, owners, one) for one in (odds, odds * is_right))
+        value = (importance * (total.log() - right.log())).sum() + (penalties * (weights - centres).square()).sum()
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    return {name: round(weight, 3) for name, weight in zip(names, constrained().tolist(), strict=True)}
+
+
+def outcome(example: Example, weights: dict[str, float], threshold: float = THRESHOLD) -> tuple[str, float]:
+    """What the threshold alone makes of it, before the model writes freely."""
+    best, probability = next(iter(decision.decide(example.rows, defaultdict(float, weights)).probabilities.items()))
+    if probability < threshold or best == "other":
+        return "inconclusive", probability
+    return "exact" if best in example.right else example.case.grades.get(best, "wrong"), probability
+
+
+def show(title: str, results: list[tuple[Example, dict[str, float]]]) -> None:
+    counts = defaultdict(Counter)
+    for example, weights in results:
+        case, (result, probability) = example.case, outcome(example, weights)
+        kind = "simulated near miss" if example.is_simulated else case.checkpoint.kind
+        counts[case.condition.name, kind][result] += 1
+        if "--errors" in sys.argv and result in ("wrong", "blank space") and not example.is_simulated:
+            print(f"  {result}: {case.checkpoint.name}, {case.condition.name}, {probability:.3f}")
+    print(title)
+    for (condition, kind), results in sorted(counts.items()):
+        print(f"  {condition:27}{kind:21}", ", ".join(f"{count} {name}" for name, count in sorted(results.items())))
+
+
+def main() -> None:
+    examples = load_examples()
+    weights = fit(examples)
+    show("Fitted on all", [(example, weights) for example in examples])
+    families = {example.case.checkpoint.family for example in examples}
+    without = {name: fit([one for one in examples if one.case.checkpoint.family != name]) for name in families}
+    show("With its base family left out", [(one, without[one.case.checkpoint.family]) for one in examples])
+    if "--dry-run" not in sys.argv:
+        Path(decision.__file__).with_name("weights.json").write_text(json.dumps(weights, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""Turns measurements into the features that the decision weighs. More of a feature speaks for its outcome.
+
+Priors are shared. Of the rest, those named `delta_` are used with a base model, and the others without one.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from chatplate_workers.verify.alignment import Alignment
+from chatplate_workers.verify.candidates import Candidate
+from chatplate_workers.verify.decision import Features, Outcome
+from chatplate_workers.verify.likelihood import FirstToken, Likelihood, predicted
+
+BASE_ECHO, BASE_LEAK = 0.09, 0.27  # what base models reach. More is no more evidence of one
+COMMON_FORMATS = 20  # the first in the catalogue
+
+
+@dataclass
+class Measurement:
+    likelihood: Likelihood
+    first_token: FirstToken | None = None  # without a base
+    alignment: Alignment | None = None  # with one
+    base_likelihood: Likelihood | None = None  # with one, where the header is predicted at all
+
+    @property
+    def header_learned(self) -> float:
+        """How much better than its base the model predicts the header. Without a base, how well."""
+        before = self.base_likelihood.header_predicted if self.base_likelihood else 0
+        return max(0, self.likelihood.header_predicted - before)
+
+
+Measured = Mapping[Candidate, Measurement]
+
+
+def compute(measured: Measured, width: int | None) -> dict[Outcome, Features]:
+    """`width` is the hidden size of the base model, and None without one."""
+    if not measured:
+        return {"other": {}}
+    rows = _with_base(measured, width) if width else _without_base(measured)
+    return {one: row | (_priors(one) if isinstance(one, Candidate) else {}) for one, row in rows.items()}
+
+
+def _priors(candidate: Candidate) -> Features:
+    is_parents = candidate.comes_from("parent")
+    priors: Features = {
+        "prior_claimed": candidate.is_claimed,
+        "prior_card_alone": candidate.origin == "card",
+        "prior_parent": is_parents,
+        "prior_preamble": bool(candidate.delimiters.preamble) and not (candidate.is_claimed or is_parents),
+        "prior_separator": candidate.delimiters.has_separator,
+    }
+    if not candidate.is_listed and candidate.rank is None:
+        return priors | {"prior_extracted" if candidate.comes_from("dictated") else "prior_edit_of_extracted": 1}
+    edit: Features = {} if candidate.is_listed else {"prior_edit": 1, f"prior_edit_{candidate.edit}": 1}
+    return priors | edit | {"prior_rare": candidate.rarity >= COMMON_FORMATS}
+
+
+def _likelihood_features(candidate: Candidate, measured: Measured, taught: float) -> Features:
+    """`taught` is how far the loss is known to have covered delimiters. Only then does an unlikely one count."""
+    its, parts = measured[candidate].likelihood, candidate.delimiters
+    has_stop = bool(parts.closing.strip())
+
+    def length(likelihood: Likelihood) -> float:
+        return sum(math.exp(token) for token in likelihood.first_user)
+
+    # A header that lacks its closing blank space is as likely as the whole one, but is shorter.
+    alike = [each for one, each in measured.items() if one.delimiters.first_user.strip() == parts.first_user.strip()]
+    # What the model is sure to write after the same prompt speaks against anything else there.
+    prompt = parts.preamble, parts.first_user, parts.header
+    same = {
+        one: each.likelihood
+        for one, each in measured.items()
+        if (one.delimiters.preamble, one.delimiters.first_user, one.delimiters.header) == prompt
+    }
+    stopping = [each for one, each in same.items() if one.delimiters.closing.strip()]
+    continuing = [each for one, each in same.items() if one.stop.text == candidate.stop.text and each.next_turn]
+    return {
+        "user_header": taught * (predicted(sum(its.first_user)) - 1),
+        "user_header_length": taught * max(-1, length(its) - max(length(one.likelihood) for one in alike)),
+        "next_turn": taught * (predicted(sum(its.next_turn) if has_stop else its.stop) - 1),
+        "stop_contradicted": math.exp(its.stop) * has_stop
+        - max(math.exp(one.stop) for one in stopping or [its]) * bool(stopping),
+        "next_turn_contradicted": taught
+        * (math.exp(sum(its.next_turn)) - max(math.exp(sum(one.next_turn)) for one in continuing))
+        if its.next_turn
+        else 0,
+        "separator": 2 * predicted(its.next_turn[0]) - 1 if parts.has_separator and its.next_turn else 0,
+        "preamble": taught * (2 * math.exp(fmean(its.preamble)) - 1) if its.preamble else 0,
+        "stop_eos": predicted(its.stop) - 1 if candidate.stops_with_eos else 0,
+        "stop_absent_bias": not has_stop,
+        "reply_start": predicted(its.reply_start - max(one.likelihood.reply_start for one in measured.values())) - 1,
+        "special_tokens": bool(candidate.dedicated),
+    }
+
+
+def _words(candidate: Candidate) -> str:
+    return "".join(filter(str.isalpha, candidate.delimiters.header))
+
+
+def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
+    alignments = {one: its.alignment for one, its in measured.items() if its.alignment}
+    taught = max(its.header_learned * predicted(sum(its.likelihood.first_user)) for its in measured.values())
+    # The level of a cosine varies a hundredfold between checkpoints, so each counts relative to the best.
+    best = {part: max(1e-4, *(getattr(one, part) for one in alignments.values())) for part in Alignment.COSINES}
+    word_edits, listed = [one for one in alignments if one.edit == "word"], [one for one in alignments if one.is_listed]
+    rows: dict[Outcome, Features] = {}
+    for candidate, alignment in alignments.items():
+        its = measured[candidate]
+        row = _likelihood_features(candidate, measured, taught) | {
+            "header_learned": its.header_learned,
+            "header_sure": taught * math.exp(sum(its.likelihood.header)),
+            "trained_tokens": alignment.explained_tokens,
+            "trained_words": (1 - taught) * math.asinh(alignment.header_words) / 3,
+        }
+        for part, top in best.items():
+            gap = max(-1, getattr(alignment, part) / top - 1)
+            row |= {f"alignment_{part}": (1 - taught) * gap, f"alignment_{part}_if_taught": taught * gap}
+        # Under a true format the alignment peaks. Under the nearest thing to an unknown one, others come close.
+        for name, rivals in (("word", word_edits), ("format", listed)):
+            others = [alignments[one].header for one in rivals if _words(one) != _words(candidate)]
+            margin = (alignment.header - max(others, default=alignment.header)) / best["header"]
+            row[f"alignment_header_margin_{name}"] = (1 - taught) * min(max(margin, 0), 1 / 2)
+        rows[candidate] = {f"delta_{name}": value for name, value in row.items()}
+    faintness = -math.log(4 * best["header"] * width**0.5)  # a narrow model aligns more by chance
+    rows["other"] = {"delta_other_bias": 1, "delta_other_taught": taught, "delta_other_faintness": faintness}
+    rows["unchanged"] = {"delta_unchanged_bias": 1, "delta_unchanged_faintness": faintness}
+    return rows
+
+
+def _without_base(measured: Measured) -> dict[Outcome, Features]:
+    starts = {one: its.first_token for one, its in measured.items() if its.first_token}
+    most_information = max(start.mutual_information for start in starts.values())
+    # On this scale 99% is well ahead of 90%. A model that was tuned again is surest under its new format.
+    sureness = {one: -math.log(1e-3 - its.likelihood.stop) for one, its in measured.items()}
+    rows: dict[Outcome, Features] = {}
+    for candidate, start in starts.items():
+        its, header = measured[candidate].likelihood, measured[candidate].likelihood.header_predicted
+        row = _likelihood_features(candidate, measured, header)
+        rows[candidate] = row | {
+            "reply_start": header * row["reply_start"],  # a real chat model has its own way to start
+            "header": header,
+            "header_sure": math.exp(sum(its.header)),
+            "special_tokens_trained": row["special_tokens"] * predicted(its.stop),
+            "information": start.mutual_information,
+            "information_gap": start.mutual_information - most_information,
+            "information_if_sure": start.mutual_information * math.exp(-start.entropy),
+            "echo": -start.echo,
+            "leak": -start.leak,
+            "stop_sure": max(-1, (sureness[candidate] - max(sureness.values())) / 3),
+        }
+    # Any model can copy the next user's header from the first, so only a closing of its own counts as a stop.
+    stops = {one: its.likelihood.stop for one, its in measured.items() if one.delimiters.closing.strip()}
+    plain = [one for one in starts if one.stops_with_eos and one.origin == "catalogue"]
+    surest_header = max(math.exp(2 * sum(its.likelihood.header)) for its in measured.values())
+    rows["other"] = {"other_bias": 1, "other_header": surest_header}
+    # Instruction tuning in any format makes a model less apt to repeat a message, or to start with blank space.
+    rows["not_chat"] = {
+        "not_chat_bias": 1,
+        "not_chat_stop": -max((math.exp(stop) for one, stop in stops.items() if one.stop.is_artificial), default=0),
+        "not_chat_eos": -max((math.exp(stops[one] / 2) for one in plain), default=0),
+        "not_chat_header": -surest_header,
+        "not_chat_echo": min(1, fmean([starts[one].echo for one in plain] or [0]) / BASE_ECHO),
+        "not_chat_leak": min(1, fmean([starts[one].leak for one in plain] or [0]) / BASE_LEAK),
+        "not_chat_claimed": -any(one.is_claimed for one in measured),
+    }
+    return rows

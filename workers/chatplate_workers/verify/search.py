@@ -1,0 +1,156 @@
+"""Chooses which candidates to measure: a cheap screen of all, then the likely ones, then the leaders' neighbours."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+from chatplate_workers.runtime.model import LanguageModel, Query
+from chatplate_workers.verify import features
+from chatplate_workers.verify.alignment import WeightDelta
+from chatplate_workers.verify.candidates import Candidate, Pool, from_format, tokenizations
+from chatplate_workers.verify.conversations import SCREEN
+from chatplate_workers.verify.decision import Decision, decide
+from chatplate_workers.verify.edits import neighbours
+from chatplate_workers.verify.extraction import extract
+from chatplate_workers.verify.features import Measurement
+from chatplate_workers.verify.layout import lay_out
+from chatplate_workers.verify.likelihood import FLOOR, measure_first_tokens, measure_likelihoods
+from chatplate_workers.verify.metadata import Progress
+from chatplate_workers.verify.targets import Targets
+
+# How much is measured. More costs time, and can only bring more rivals to the decision.
+BY_OVERLAP, BY_TOKENS, BY_LIKELIHOOD, TRAINED_TOKENS, TRAINED_WORDS, ROUNDS = 3, 3, 2, 32, 1, 2
+PLAIN_FORMATS = ("alpaca-no-preamble", "vicuna-no-preamble", "tulu", "deepseek-chat", "mistral")
+
+
+@dataclass(frozen=True)
+class Screening:
+    header: float  # the log-probability of the delimiters after a question
+    overlap: float  # the mean overlap of those with the weight delta
+    tokens: list[int]  # the distinct tokens of both headers
+
+
+def screen(model: LanguageModel, candidates: Sequence[Candidate], delta: WeightDelta | None) -> list[Screening]:
+    layouts = [lay_out(model.vocabulary, replace(one.delimiters, preamble=""), SCREEN) for one in candidates]
+    queries = [Query(layout.ids, layout.positions("header")) for layout in layouts]
+    results = []
+    for layout, prediction in zip(layouts, model.predict(queries, delta and delta.overlap_sensor), strict=True):
+        overlaps = [prediction.sensed[at] for at in layout.positions("header") if delta]
+        tokens = sorted({layout.ids[at] for at in layout.positions("user", "header")})
+        results.append(Screening(sum(prediction.log_probs.values()), fmean(overlaps or [0]), tokens))
+    return results
+
+
+class Search:
+    """With a `delta` it asks what this fine-tune taught. Without one, what the model does."""
+
+    def __init__(self, model: LanguageModel, pool: Pool, delta: WeightDelta | None) -> None:
+        self._model, self._pool, self._delta = model, pool, delta
+        self.measured: dict[Candidate, Measurement] = {}
+        # Those with the same two headers are screened as one.
+        self._families: dict[tuple[str, str], list[Candidate]] = {}
+        listed = [one for one in pool if one.origin not in ("edited", "dictated") and self._can_read(one)]
+        for candidate in sorted(listed, key=lambda one: bool(one.delimiters.preamble)):
+            self._families.setdefault(_family(candidate), []).append(candidate)
+        firsts = [members[0] for members in self._families.values()]
+        self.screened = dict(zip(firsts, screen(model, firsts, delta), strict=True))
+
+    def run(self, progress: Progress) -> Decision:
+        if promising := self._promising():
+            progress("Letting the model write out its format", 0.45)
+            for chat_format in extract(self._model, promising[0].delimiters.first_user):
+                promising += self._pool.add(tokenizations(chat_format, "dictated", self._model.vocabulary))
+        nominated = [one for one in self._pool if one.is_claimed or one.comes_from("parent", "given", "shipped")]
+        self._measure([*nominated, *promising])
+        if not (
+            self._delta or any(its.likelihood.stop > -2 for one, its in self.measured.items() if one.stop.is_artificial)
+        ):
+            self._measure(self._likeliest_text_stops())
+        expanded: set[Candidate] = set()
+        while len(expanded) < ROUNDS and (leader := self._decide().leader):
+            self._measure(self._families.get(_family(leader), []), beside=self.measured[leader])
+            decision = self._decide()
+            leader = decision.leader
+            if not leader or leader in expanded or decision.probabilities[leader] < (0.5 if expanded else 0.25):
+                break
+            progress(f"Comparing {leader.name} with its neighbours", 0.55)
+            expanded.add(leader)
+            self._measure(self._neighbours(leader), beside=self.measured[leader])
+        return self._decide()
+
+    def _decide(self) -> Decision:
+        return decide(features.compute(self.measured, self._delta and self._delta.width))
+
+    @cached_property
+    def _targets(self) -> Targets:
+        return Targets(self._model, max(self.screened, key=lambda one: self.screened[one].overlap).delimiters)
+
+    def _can_read(self, candidate: Candidate) -> bool:
+        return self._model.can_read(candidate.key)
+
+    def _promising(self) -> list[Candidate]:
+        def best(count: int, score: Callable[[Screening], float]) -> list[Candidate]:
+            return sorted(self.screened, key=lambda one: -score(self.screened[one]))[:count]
+
+        if delta := self._delta:
+            likely = best(BY_OVERLAP, lambda one: one.overlap) + best(1, lambda one: one.header)
+            likely += best(
+                BY_TOKENS, lambda one: float(delta.token_scores[one.tokens].sum()) / len(one.tokens or [0]) ** 0.5
+            )
+        else:  # an unlikely delimiter does not count against a format, so the usual ones are always measured
+            plain = [one for one in self.screened if one.plain_name in PLAIN_FORMATS]
+            likely = best(BY_LIKELIHOOD, lambda one: one.header) + plain
+        return [*likely, *(one for one in self.screened if one.dedicated)]
+
+    def _likeliest_text_stops(self) -> list[Candidate]:
+        """A model whose stop is ordinary text to its tokenizer may end its turn under no other format."""
+        spelled = [one for one in self.screened if one.stop.token_id is None and one.stop.is_artificial]
+        spelled = [one for one in spelled if one.delimiters.closing.strip()]
+        stops = dict(zip(spelled, (one.stop for one in measure_likelihoods(self._model, spelled)), strict=True))
+        return sorted(spelled, key=lambda one: -stops[one])[:BY_LIKELIHOOD]
+
+    def _neighbours(self, leader: Candidate) -> list[Candidate]:
+        vocabulary = self._model.vocabulary
+        trained = self._delta.token_scores.topk(TRAINED_TOKENS).indices.tolist() if self._delta else []
+        texts = (vocabulary.decode([token]).strip() for token in trained)
+        known = (leader.delimiters.user + leader.delimiters.header).lower()
+        words = [text for text in texts if text.isalpha() and len(text) > 2 and text.lower() not in known]
+        made = []
+        for kind, chat_format in neighbours(leader.format, words[:TRAINED_WORDS]):
+            if candidate := from_format(chat_format, "edited", vocabulary):
+                candidate.edit, candidate.rank = (
+                    kind,
+                    leader.rarity if leader.is_listed or leader.rank is not None else None,
+                )
+                made.append(candidate)
+        return self._pool.add(made)
+
+    def _measure(self, candidates: Iterable[Candidate], beside: Measurement | None = None) -> None:
+        """Those that the likelihood already ranks far below `beside` are spared the dearer measurements."""
+        new = [one for one in dict.fromkeys(candidates) if one not in self.measured and self._can_read(one)]
+        model, delta = self._model, self._delta
+        is_sure = beside and beside.header_learned > 1 / 4 and sum(beside.likelihood.header) > -FLOOR / 4
+        likelihoods = zip(new, measure_likelihoods(model, new), strict=True)
+        kept = {
+            one: Measurement(its)
+            for one, its in likelihoods
+            if not (beside and is_sure and beside.likelihood.refutes(its))
+        }
+        self.measured |= kept
+        new = list(kept)
+        if not new:
+            return
+        if delta is None:
+            for candidate, first_token in zip(new, measure_first_tokens(model, new), strict=True):
+                self.measured[candidate].first_token = first_token
+            return
+        for candidate, alignment in zip(new, delta.align(new, self._targets), strict=True):
+            self.measured[candidate].alignment = alignment
+        predicted = [one for one in new if self.measured[one].likelihood.header_predicted]
+        for candidate, likelihood in zip(predicted, measure_likelihoods(delta.base, predicted), strict=True):
+            self.measured[candidate].base_likelihood = likelihood
+
+
+def _family(candidate: Candidate) -> tuple[str, str]:
+    return candidate.delimiters.user, candidate.delimiters.header

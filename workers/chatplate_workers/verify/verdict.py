@@ -1,0 +1,146 @@
+"""Where a verdict is made. `search.py` measures, `decision.py` gives probabilities, and the threshold is applied here."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+
+from chatplate.report import Verdict
+from chatplate_workers.runtime.model import LanguageModel
+from chatplate_workers.verify.alignment import WeightDelta
+from chatplate_workers.verify.candidates import Candidate, Pool, from_format
+from chatplate_workers.verify.decision import THRESHOLD, Decision, Outcome
+from chatplate_workers.verify.faults import security_fault, structural_fault
+from chatplate_workers.verify.generation import Generation, generate_under, gives_same_replies
+from chatplate_workers.verify.metadata import Options
+from chatplate_workers.verify.search import Search
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    verdict: Verdict
+    confidence: float
+    reason: str = ""  # why it is not verified
+    verified: Candidate | None = None
+    generation: Generation | None = None
+    undetermined: list[Candidate] = field(default_factory=list)  # rivals in blank space that give the same replies
+    passed_over: list[str] = field(default_factory=list)  # why another template for the same format was not chosen
+
+
+class Verifier:
+    def __init__(self, model: LanguageModel, pool: Pool, delta: WeightDelta | None, options: Options) -> None:
+        self._model, self._pool, self._options = model, pool, options
+        self.has_base = delta is not None
+        self._generate = cache(lambda candidate: generate_under(model, candidate))
+        self.search = Search(model, pool, delta)
+        self.decision: Decision = self.search.run(options.progress)
+        self.probabilities: dict[Outcome, float] = defaultdict(float, self.decision.probabilities)
+        # If this fine-tune taught no format, the model has the one that it had before, or none.
+        if (unchanged := self.probabilities.pop("unchanged", 0)) > 1 - THRESHOLD:
+            search = Search(model, pool, None)
+            decision = search.run(options.progress)
+            for outcome, probability in decision.probabilities.items():
+                self.probabilities[outcome] += unchanged * probability
+            if unchanged > 1 / 2:
+                self.search, self.decision = search, decision
+        self.ranked = sorted(self.search.measured, key=lambda one: -self.probabilities[one])
+        self.leader = self.ranked[0] if self.ranked else None
+
+    def infer(self) -> Conclusion:
+        if self.probabilities["not_chat"] >= THRESHOLD:
+            reason = "This is a base model: it does not answer and end its turn under any format."
+            return Conclusion(Verdict.NOT_CHAT, self.probabilities["not_chat"], reason)
+        if self.leader is None:
+            return Conclusion(Verdict.INCONCLUSIVE, 0, "No candidate's prompt could be run on this model.")
+        chosen, objections = self._choose_template(self.leader)
+        conclusion = self._confirm(self.leader, chosen or self.leader, objections)
+        if chosen is None and conclusion.verified:
+            return Conclusion(Verdict.INCONCLUSIVE, conclusion.confidence, objections[0])
+        return conclusion
+
+    def verify(self, tested: Candidate, standing: Candidate) -> Conclusion:
+        """`standing` stands for the tested template in the pool."""
+        if self.probabilities["not_chat"] >= THRESHOLD:
+            return self.infer()
+        if fault := security_fault(tested) or structural_fault(tested, standing, self._model.vocabulary):
+            return _mismatch(1, fault)
+        if standing not in self.search.measured:
+            return _mismatch(1, "its prompt is too long for the model, or has a token that the weights lack")
+        best = max(self.search.measured, key=self.decision.evidence)
+        gap = self.decision.evidence(best) - self.decision.evidence(standing)
+        probability = self.probabilities[standing]
+        # The weights must speak against it, and by more than its prior could make up.
+        if gap >= math.log(THRESHOLD / (1 - THRESHOLD)) and probability <= (1 - THRESHOLD) ** 2:
+            return _mismatch(1 - probability, f"the model does clearly better under {describe(self.leader or best)}")
+        conclusion = self._confirm(standing, tested, [])
+        if not conclusion.verified and self.leader and self.leader is not standing:
+            ours, theirs = self._generate(tested), self._generate(self.leader)
+            if len(ours.faults) - len(theirs.faults) > len(ours.samples) / 2:
+                cause = f"the model {ours.faults[0]}, which it does not under {describe(self.leader)}"
+                return _mismatch(1 - probability, cause, ours)
+        return conclusion
+
+    def _confirm(self, standing: Candidate, template: Candidate, passed_over: list[str]) -> Conclusion:
+        """The one way to `verified`."""
+        confidence = self.probabilities[standing]
+        rivals = [one for one in self.search.measured if one is not standing and _differs_in_blank(one, standing)]
+        # An edit has to stand out by itself: nobody wrote it down, and the model did not write it out.
+        may_pool = confidence < THRESHOLD and (standing.is_listed or standing.comes_from("dictated"))
+        rivals = [one for one in rivals if may_pool and self.probabilities[one] > (1 - THRESHOLD) ** 2]
+        if confidence + sum(map(self.probabilities.__getitem__, rivals)) < THRESHOLD or confidence < 1 - THRESHOLD:
+            return Conclusion(Verdict.INCONCLUSIVE, confidence, self._doubt(standing))
+        self._options.progress(f"Letting the model answer in {template.name}", 0.72)
+        generation = self._generate(template)
+        if generation.is_all_faulty or not generation.samples:
+            cause = f"the model {generation.faults[0]}" if generation.samples else "a chat is too long for the model"
+            reason = f"The best fit is {describe(standing)}, but under it {cause}."
+            return Conclusion(Verdict.INCONCLUSIVE, confidence, reason, generation=generation)
+        alike = [one for one in rivals if gives_same_replies(self._model, one, generation)]
+        confidence += sum(map(self.probabilities.__getitem__, alike))
+        if confidence < THRESHOLD:
+            reason = f"The best fit is {describe(standing)}, but the weights do not settle its blank space."
+            return Conclusion(Verdict.INCONCLUSIVE, confidence, reason, generation=generation)
+        return Conclusion(Verdict.VERIFIED, confidence, "", template, generation, alike, passed_over)
+
+    def _choose_template(self, standing: Candidate) -> tuple[Candidate | None, list[str]]:
+        """Of those that write this format, the first that may be served, and what bars those before it."""
+        vocabulary, objections = self._model.vocabulary, []
+        is_yanked = {one: (one.name, one.template.sha256) in self._options.yanked for one in standing.members}
+        # The same delimiters, and nothing else of a template that is barred.
+        clean = from_format(standing.format, "edited", vocabulary)
+        members = [one for one in standing.members if one.origin not in ("given", "shipped")]
+        members = sorted(members, key=lambda one: (one.origin != "parent", not one.claimed))
+        for one in [*members, *([clean] if clean and clean.key == standing.key else [])]:
+            if is_yanked.get(one):
+                objections.append(f"{one.name} fits, but it is yanked.")
+            elif fault := security_fault(one) or structural_fault(one, standing, vocabulary):
+                objections.append(f"{one.name} fits, but {fault}.")
+            elif one.origin == "registry" and one.system_prompt.strip() and not one.delimiters.preamble:
+                objections.append(f"{one.name} fits, but nothing supports its default system prompt.")
+            elif one.origin not in ("dictated", "edited") or not any(is_yanked.values()):
+                return one, objections
+        return None, objections or [f"No template that may be served writes {describe(standing)}."]
+
+    def _doubt(self, standing: Candidate) -> str:
+        reason = f"No format stands out: {describe(standing)} has a probability of {self.probabilities[standing]:.0%}."
+        if self.has_base:
+            return f"{reason} A card that spells out the format, or the template to `verify`, may settle it."
+        return f"{reason} A comparison with its base model (--base, or base_model in the card) may settle it."
+
+
+def _mismatch(confidence: float, cause: str, generation: Generation | None = None) -> Conclusion:
+    reason = f"This is not the template that the model was trained on: {cause}."
+    return Conclusion(Verdict.MISMATCH, confidence, reason, generation=generation)
+
+
+def _differs_in_blank(first: Candidate, second: Candidate) -> bool:
+    """Or in a leading BOS."""
+    texts = [(one.preamble + one.first_user, one.header, one.closing) for one in (first.delimiters, second.delimiters)]
+    return all("".join(ours.split()) == "".join(theirs.split()) for ours, theirs in zip(*texts, strict=True))
+
+
+def describe(candidate: Candidate) -> str:
+    if candidate.origin in ("catalogue", "registry"):
+        return candidate.name
+    parts = candidate.delimiters
+    return repr(f"{parts.first_user}...{parts.header}...{parts.closing}"[:200])
