@@ -4,6 +4,7 @@ import json
 import random
 
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chatplate.chat.catalogue import find_template
@@ -48,9 +49,31 @@ def test_a_model_that_never_learned_its_delimiters_has_its_own_template_verified
     pool = gather(model.vocabulary, read_metadata(checkpoint, Options(weights_only=True)), [])
     templates = Template(name="own", source=checkpoint.shipped_template), find_template("chatml")
     tested = [make_candidate(template, "given", model.vocabulary) for template in templates]
+    for candidate in tested:
+        candidate.claimed = True
     standing = pool.add(tested)
     verifier = Verifier(model, pool, None, Options())  # one search serves both
     assert [verifier.verify(*pair).verdict for pair in zip(tested, standing, strict=True)] == ["verified", "mismatch"]
+
+
+def test_a_barely_trained_lora_that_keeps_its_parents_format_gets_its_parents_template(real_chat, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(real_chat)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(real_chat, dtype=torch.float32)
+    model = get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4)
+    for number in range(8):
+        question = [{"role": "user", "content": f"Which number follows {number}?"}]
+        prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False)
+        reply = tokenizer.encode(f"{number + 1} does.{tokenizer.eos_token}")
+        labels = torch.tensor([[-100] * len(prompt) + reply])
+        model(input_ids=torch.tensor([prompt + reply]), labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(tmp_path)
+
+    found = pipeline.infer(open_folder(tmp_path), Options(tool_trial=False))
+    assert (found.verdict, found.template_origin) == ("verified", "parent"), found.reasons
 
 
 def test_call_makes_the_right_call(real_chat, tmp_path):

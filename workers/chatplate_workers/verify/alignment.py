@@ -182,16 +182,16 @@ class WeightDelta:
             batch = alike[-max(1, BATCH_TOKENS // len(waiting[-1])) :]
             cosines.update(zip(batch, self._align([distinct[ids] for ids in batch], targets), strict=True))
             del waiting[-len(batch) :]
-        means = (torch.stack([cosines[tuple(one.ids)] for one in layouts]).mean(0).tolist() for layouts in probes)
-        return [Alignment(*mean, *self._score_tokens(layouts[0])) for mean, layouts in zip(means, probes, strict=True)]
+        return [self._summarize(layouts, cosines) for layouts in probes]
 
-    def _score_tokens(self, layout: Layout) -> tuple[float, float]:
+    def _summarize(self, layouts: Sequence[Layout], cosines: dict[tuple[int, ...], torch.Tensor]) -> Alignment:
+        layout, means = layouts[0], torch.stack([cosines[tuple(one.ids)] for one in layouts]).mean(0).tolist()
         scores, top = self.token_scores, self.token_scores.topk(10)
         own = torch.tensor([layout.ids[at] for at in layout.positions("preamble", "user", "header", "closing")])
         header = [layout.ids[at] for at in layout.positions("header")]
         words = [token for token in header if any(map(str.isalpha, self.model.vocabulary.decode([token])))]
         explained = top.values[torch.isin(top.indices, own)].sum() / top.values.sum().clamp_min(1e-6)
-        return float(explained), fmean(scores[words or header].tolist() or [0])
+        return Alignment(*[*means, float(explained), fmean(scores[words or header].tolist() or [0])])
 
     @cached_property
     @torch.no_grad()

@@ -30,7 +30,7 @@ class Candidate:
     source_format: ChatFormat | None = None
     rank: int | None = None  # in the catalogue, which lists the most used formats first. An edit has its leader's
     edit: str | None = None  # the kind of edit that made it from a leader
-    claimed: bool = False  # the card, a trainer's config or the checkpoint's own template says so
+    claimed: bool = False  # the card, a trainer's config or the template under test says so
     equivalents: list["Candidate"] = field(default_factory=list)  # later ones with its key
 
     @property

@@ -33,7 +33,7 @@ def examine(
 
 def _examine(model: LanguageModel, subject: Subject | None, metadata: Metadata, options: Options) -> dict[str, Any]:
     try:
-        tested = subject and make_candidate(subject.template, subject.origin, model.vocabulary)
+        tested = make_candidate(subject.template, subject.origin, model.vocabulary) if subject else None
     except LostTextError as error:
         reason = f"No model was trained on this template. {error}"
         return {"verdict": Verdict.MISMATCH, "confidence": 1, "reasons": [reason]}
@@ -42,7 +42,7 @@ def _examine(model: LanguageModel, subject: Subject | None, metadata: Metadata, 
     pool = gather(model.vocabulary, metadata, options.published)
     standing = None
     if tested:
-        tested.claimed = tested.origin == "shipped"
+        tested.claimed = True  # as a card's claim is, so that the fit covers both
         [standing] = pool.add([tested])
     options.progress(f"Scoring {len(list(pool))} formats", 0.3)
     verifier = Verifier(model, pool, delta if delta and delta.layers else None, options)

@@ -1,7 +1,7 @@
 """The evidence in sentences that a model's owner can read. They come from the features that decided."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
@@ -61,7 +61,7 @@ _TOPICS: dict[str, tuple[str, Callable[[Measurement], str] | None]] = {
 
 def _advantages(verifier: Verifier, ahead: Candidate, behind: Candidate) -> list[str]:
     """The topics that favour one over the other, by how much."""
-    totals: dict[str, float] = Counter()
+    totals: dict[str, float] = defaultdict(float)
     for candidate, sign in ((ahead, 1), (behind, -1)):
         for name, term in verifier.decision.contributions[candidate].items():
             totals[next(word for word in _TOPICS if word in name)] += sign * term
@@ -116,11 +116,16 @@ def reasons(
 
 
 def _card(verifier: Verifier, verified: Candidate | None) -> Iterator[str]:
-    claimed = [one for one in verifier.ranked if any(each.claimed and each.origin != "shipped" for each in one.members)]
+    claimed = [
+        one
+        for one in verifier.ranked
+        if any(each.claimed and each.origin not in ("given", "shipped") for each in one.members)
+    ]
     if verified and any(one.key == verified.key for one in claimed):
         yield "The card describes the same format."
     elif claimed:
-        yield f"The card describes {describe(claimed[0])}, which the weights {'contradict' if verified else 'do not confirm'}."
+        verb = "contradict" if verified else "do not confirm"
+        yield f"The card describes {describe(min(claimed, key=lambda one: one.rarity))}, which the weights {verb}."
 
 
 def lineage(parents: Sequence[Parent]) -> Iterator[str]:

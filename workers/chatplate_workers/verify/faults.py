@@ -25,9 +25,9 @@ def structural_fault(candidate: Candidate, standing: Candidate, vocabulary: Voca
         return f"its generation prompt is {shape.prompt_header!r}, but it writes {shape.header!r} before a reply"
     # Text that goes into the user's turn has no header of its own, and can be written in any way.
     before = shape.system[0].removeprefix(parts.bos) if shape.system else ""
-    if before.strip() and vocabulary.control_text(vocabulary.encode(parts.user)):
-        if listed and not vocabulary.control_text(vocabulary.encode(before)):
-            return f"it opens a system message with {before!r}, where its other turns have special tokens"
+    has_special_tokens = [bool(vocabulary.control_text(vocabulary.encode(text))) for text in (parts.user, before)]
+    if listed and before.strip() and has_special_tokens == [True, False]:
+        return f"it opens a system message with {before!r}, where its other turns have special tokens"
     return None
 
 

@@ -46,7 +46,7 @@ def _priors(candidate: Candidate) -> Features:
     is_parents = candidate.comes_from("parent")
     priors: Features = {
         "prior_claimed": candidate.is_claimed,
-        "prior_card_alone": candidate.origin == "card",
+        "prior_card_alone": candidate.origin in ("card", "given", "shipped"),
         "prior_parent": is_parents,
         "prior_preamble": bool(candidate.delimiters.preamble) and not (candidate.is_claimed or is_parents),
         "prior_separator": candidate.delimiters.has_separator,
@@ -68,24 +68,16 @@ def _likelihood_features(candidate: Candidate, measured: Measured, taught: float
     # A header that lacks its closing blank space is as likely as the whole one, but is shorter.
     alike = [each for one, each in measured.items() if one.delimiters.first_user.strip() == parts.first_user.strip()]
     # What the model is sure to write after the same prompt speaks against anything else there.
-    prompt = parts.preamble, parts.first_user, parts.header
-    same = {
-        one: each.likelihood
-        for one, each in measured.items()
-        if (one.delimiters.preamble, one.delimiters.first_user, one.delimiters.header) == prompt
-    }
-    stopping = [each for one, each in same.items() if one.delimiters.closing.strip()]
-    continuing = [each for one, each in same.items() if one.stop.text == candidate.stop.text and each.next_turn]
+    same = {one: each.likelihood for one, each in measured.items() if one.delimiters.prompt == parts.prompt}
+    stops = [math.exp(each.stop) for one, each in same.items() if one.delimiters.closing.strip()]
+    onward = [each.next_turn for one, each in same.items() if one.stop.text == candidate.stop.text and each.next_turn]
+    next_turn_gap = math.exp(sum(its.next_turn)) - math.exp(max(map(sum, onward))) if its.next_turn else 0
     return {
         "user_header": taught * (predicted(sum(its.first_user)) - 1),
         "user_header_length": taught * max(-1, length(its) - max(length(one.likelihood) for one in alike)),
         "next_turn": taught * (predicted(sum(its.next_turn) if has_stop else its.stop) - 1),
-        "stop_contradicted": math.exp(its.stop) * has_stop
-        - max(math.exp(one.stop) for one in stopping or [its]) * bool(stopping),
-        "next_turn_contradicted": taught
-        * (math.exp(sum(its.next_turn)) - max(math.exp(sum(one.next_turn)) for one in continuing))
-        if its.next_turn
-        else 0,
+        "stop_contradicted": has_stop * math.exp(its.stop) - max(stops, default=0),
+        "next_turn_contradicted": taught * next_turn_gap,
         "separator": 2 * predicted(its.next_turn[0]) - 1 if parts.has_separator and its.next_turn else 0,
         "preamble": taught * (2 * math.exp(fmean(its.preamble)) - 1) if its.preamble else 0,
         "stop_eos": predicted(its.stop) - 1 if candidate.stops_with_eos else 0,
@@ -104,7 +96,6 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
     taught = max(its.header_learned * predicted(sum(its.likelihood.first_user)) for its in measured.values())
     # The level of a cosine varies a hundredfold between checkpoints, so each counts relative to the best.
     best = {part: max(1e-4, *(getattr(one, part) for one in alignments.values())) for part in Alignment.COSINES}
-    word_edits, listed = [one for one in alignments if one.edit == "word"], [one for one in alignments if one.is_listed]
     rows: dict[Outcome, Features] = {}
     for candidate, alignment in alignments.items():
         its = measured[candidate]
@@ -118,10 +109,9 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
             gap = max(-1, getattr(alignment, part) / top - 1)
             row |= {f"alignment_{part}": (1 - taught) * gap, f"alignment_{part}_if_taught": taught * gap}
         # Under a true format the alignment peaks. Under the nearest thing to an unknown one, others come close.
-        for name, rivals in (("word", word_edits), ("format", listed)):
-            others = [alignments[one].header for one in rivals if _words(one) != _words(candidate)]
-            margin = (alignment.header - max(others, default=alignment.header)) / best["header"]
-            row[f"alignment_header_margin_{name}"] = (1 - taught) * min(max(margin, 0), 1 / 2)
+        others = [each.header for one, each in alignments.items() if one.is_listed and _words(one) != _words(candidate)]
+        margin = (alignment.header - max(others, default=alignment.header)) / best["header"]
+        row["alignment_header_margin"] = (1 - taught) * min(max(margin, 0), 1 / 2)
         rows[candidate] = {f"delta_{name}": value for name, value in row.items()}
     faintness = -math.log(4 * best["header"] * width**0.5)  # a narrow model aligns more by chance
     rows["other"] = {"delta_other_bias": 1, "delta_other_taught": taught, "delta_other_faintness": faintness}

@@ -24,6 +24,10 @@ class Delimiters:
     stop_reach: int  # how many characters after a reply its stop ends
 
     @property
+    def prompt(self) -> tuple[str, str, str]:
+        return self.preamble, self.first_user, self.header
+
+    @property
     def has_separator(self) -> bool:
         """Blank space between a reply's stop and the next turn."""
         return self.closing != self.closing.rstrip() != ""

@@ -20,7 +20,9 @@ from chatplate_workers.verify.metadata import Progress
 from chatplate_workers.verify.targets import Targets
 
 # How much is measured. More costs time, and can only bring more rivals to the decision.
-BY_OVERLAP, BY_TOKENS, BY_LIKELIHOOD, TRAINED_TOKENS, TRAINED_WORDS, ROUNDS = 3, 3, 2, 32, 1, 2
+BY_OVERLAP, BY_TOKENS, BY_LIKELIHOOD, TRAINED_TOKENS, TRAINED_WORDS = 3, 3, 2, 32, 1
+WORTH_EDITING = (0.25, 0.5)  # the probability that a first leader needs, and a second
+ENDS_TURN = -2  # a stop's log-probability, below which other stops are tried
 PLAIN_FORMATS = ("alpaca-no-preamble", "vicuna-no-preamble", "tulu", "deepseek-chat", "mistral")
 
 
@@ -35,7 +37,8 @@ def screen(model: LanguageModel, candidates: Sequence[Candidate], delta: WeightD
     layouts = [lay_out(model.vocabulary, replace(one.delimiters, preamble=""), SCREEN) for one in candidates]
     queries = [Query(layout.ids, layout.positions("header")) for layout in layouts]
     results = []
-    for layout, prediction in zip(layouts, model.predict(queries, delta and delta.overlap_sensor), strict=True):
+    predictions = model.predict(queries, delta.overlap_sensor if delta else None)
+    for layout, prediction in zip(layouts, predictions, strict=True):
         overlaps = [prediction.sensed[at] for at in layout.positions("header") if delta]
         tokens = sorted({layout.ids[at] for at in layout.positions("user", "header")})
         results.append(Screening(sum(prediction.log_probs.values()), fmean(overlaps or [0]), tokens))
@@ -63,16 +66,15 @@ class Search:
                 promising += self._pool.add(tokenizations(chat_format, "dictated", self._model.vocabulary))
         nominated = [one for one in self._pool if one.is_claimed or one.comes_from("parent", "given", "shipped")]
         self._measure([*nominated, *promising])
-        if not (
-            self._delta or any(its.likelihood.stop > -2 for one, its in self.measured.items() if one.stop.is_artificial)
-        ):
+        stops = [its.likelihood.stop for one, its in self.measured.items() if one.stop.is_artificial]
+        if not self._delta and max(stops, default=-FLOOR) <= ENDS_TURN:
             self._measure(self._likeliest_text_stops())
         expanded: set[Candidate] = set()
-        while len(expanded) < ROUNDS and (leader := self._decide().leader):
+        while len(expanded) < len(WORTH_EDITING) and (leader := self._decide().leader):
             self._measure(self._families.get(_family(leader), []), beside=self.measured[leader])
             decision = self._decide()
             leader = decision.leader
-            if not leader or leader in expanded or decision.probabilities[leader] < (0.5 if expanded else 0.25):
+            if not leader or leader in expanded or decision.probabilities[leader] < WORTH_EDITING[len(expanded)]:
                 break
             progress(f"Comparing {leader.name} with its neighbours", 0.55)
             expanded.add(leader)
@@ -80,7 +82,7 @@ class Search:
         return self._decide()
 
     def _decide(self) -> Decision:
-        return decide(features.compute(self.measured, self._delta and self._delta.width))
+        return decide(features.compute(self.measured, self._delta.width if self._delta else None))
 
     @cached_property
     def _targets(self) -> Targets:
@@ -95,9 +97,8 @@ class Search:
 
         if delta := self._delta:
             likely = best(BY_OVERLAP, lambda one: one.overlap) + best(1, lambda one: one.header)
-            likely += best(
-                BY_TOKENS, lambda one: float(delta.token_scores[one.tokens].sum()) / len(one.tokens or [0]) ** 0.5
-            )
+            scores = delta.token_scores
+            likely += best(BY_TOKENS, lambda one: float(scores[one.tokens].sum()) / len(one.tokens or [0]) ** 0.5)
         else:  # an unlikely delimiter does not count against a format, so the usual ones are always measured
             plain = [one for one in self.screened if one.plain_name in PLAIN_FORMATS]
             likely = best(BY_LIKELIHOOD, lambda one: one.header) + plain
@@ -116,13 +117,10 @@ class Search:
         texts = (vocabulary.decode([token]).strip() for token in trained)
         known = (leader.delimiters.user + leader.delimiters.header).lower()
         words = [text for text in texts if text.isalpha() and len(text) > 2 and text.lower() not in known]
-        made = []
+        made, rank = [], leader.rarity if leader.is_listed else leader.rank
         for kind, chat_format in neighbours(leader.format, words[:TRAINED_WORDS]):
             if candidate := from_format(chat_format, "edited", vocabulary):
-                candidate.edit, candidate.rank = (
-                    kind,
-                    leader.rarity if leader.is_listed or leader.rank is not None else None,
-                )
+                candidate.edit, candidate.rank = kind, rank
                 made.append(candidate)
         return self._pool.add(made)
 
@@ -130,15 +128,10 @@ class Search:
         """Those that the likelihood already ranks far below `beside` are spared the dearer measurements."""
         new = [one for one in dict.fromkeys(candidates) if one not in self.measured and self._can_read(one)]
         model, delta = self._model, self._delta
-        is_sure = beside and beside.header_learned > 1 / 4 and sum(beside.likelihood.header) > -FLOOR / 4
-        likelihoods = zip(new, measure_likelihoods(model, new), strict=True)
-        kept = {
-            one: Measurement(its)
-            for one, its in likelihoods
-            if not (beside and is_sure and beside.likelihood.refutes(its))
-        }
-        self.measured |= kept
-        new = list(kept)
+        likelihoods = dict(zip(new, measure_likelihoods(model, new), strict=True))
+        if beside and beside.header_learned > 1 / 4 and sum(beside.likelihood.header) > -FLOOR / 4:
+            new = [one for one in new if not beside.likelihood.refutes(likelihoods[one])]
+        self.measured |= {one: Measurement(likelihoods[one]) for one in new}
         if not new:
             return
         if delta is None:

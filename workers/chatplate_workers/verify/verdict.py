@@ -1,4 +1,4 @@
-"""Where a verdict is made. `search.py` measures, `decision.py` gives probabilities, and the threshold is applied here."""
+"""Where a verdict is made. `search.py` measures, `decision.py` gives probabilities, and this applies the threshold."""
 
 import math
 from collections import defaultdict
@@ -69,9 +69,10 @@ class Verifier:
         best = max(self.search.measured, key=self.decision.evidence)
         gap = self.decision.evidence(best) - self.decision.evidence(standing)
         probability = self.probabilities[standing]
-        # The weights must speak against it, and by more than its prior could make up.
-        if gap >= math.log(THRESHOLD / (1 - THRESHOLD)) and probability <= (1 - THRESHOLD) ** 2:
-            return _mismatch(1 - probability, f"the model does clearly better under {describe(self.leader or best)}")
+        # The weights must speak against it by more than its prior could make up, and for a plausible rival.
+        is_refuted = gap >= math.log(THRESHOLD / (1 - THRESHOLD)) and probability <= (1 - THRESHOLD) ** 2
+        if is_refuted and self.leader and self.probabilities[self.leader] > 1 - THRESHOLD:
+            return _mismatch(1 - probability, f"the model does clearly better under {describe(self.leader)}")
         conclusion = self._confirm(standing, tested, [])
         if not conclusion.verified and self.leader and self.leader is not standing:
             ours, theirs = self._generate(tested), self._generate(self.leader)
@@ -124,7 +125,7 @@ class Verifier:
     def _doubt(self, standing: Candidate) -> str:
         reason = f"No format stands out: {describe(standing)} has a probability of {self.probabilities[standing]:.0%}."
         if self.has_base:
-            return f"{reason} A card that spells out the format, or the template to `verify`, may settle it."
+            return f"{reason} A card that spells out the format may settle it."
         return f"{reason} A comparison with its base model (--base, or base_model in the card) may settle it."
 
 
