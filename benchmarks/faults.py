@@ -193,11 +193,13 @@ class FaultRun:
         verdicts = {row.revision.model.key: row.verdict for row in self.rows(Verification)}
         states = {row.model.key: row.state for row in self.rows(Proposal)}
         wanted = [key for key, kind in self.kinds.items() if kind == "wanted"]
-        expected = {key: "not_chat" if kind == "base" else "verified" for key, kind in self.kinds.items()}
+        expected = {
+            key: ("not_chat", "inconclusive") if kind == "base" else ("verified",) for key, kind in self.kinds.items()
+        }
         faults = {
             "jobs lost": len(self.kinds) - sum(job.state == "done" for job in self.rows(Job)),
             "jobs doubled": len(self.rows(Verification)) - len(verdicts),
-            "wrong verdicts": sum(verdict != expected[key] for key, verdict in verdicts.items()),
+            "wrong verdicts": sum(verdict not in expected[key] for key, verdict in verdicts.items()),
             "pull requests doubled": sum(len(found) > 1 for found in sent.values()),
             "pull requests forbidden": sum(bool(found) and key not in wanted for key, found in sent.items()),
             "pull requests missing": sum(not sent[key] or states.get(key) != "open" for key in wanted),

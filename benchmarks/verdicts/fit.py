@@ -31,6 +31,7 @@ PRIOR_CENTRES = {
     "prior_preamble": -1,
     "prior_claimed": 1.5,
     "prior_parent": 1,
+    "delta_prior_parent_if_faint": 2,
     # A model that is sure of some header was not trained on one that it finds unlikely. Few cases show this, since
     # extraction then nearly always finds the true one.
     "delta_other_taught": 4,
@@ -129,10 +130,22 @@ def fit(examples: list[Example]) -> dict[str, float]:
             else one
             for one in examples
         ]
-    return maximize_likelihood(examples)
+    weights = maximize_likelihood(examples)
+    without_scores = [without_token_scores(one) for one in examples if one.case.condition.has_base]
+    return dict(sorted((weights | maximize_likelihood(without_scores, fixed=weights)).items()))
 
 
-def maximize_likelihood(examples: list[Example]) -> dict[str, float]:
+def without_token_scores(example: Example) -> Example:
+    """As after training that left the first block alone."""
+    measured = {
+        one: replace(its, alignment=replace(its.alignment, explained_tokens=None))
+        for one, its in example.case.measured.items()
+    }
+    rows = example_of(replace(example.case, measured=measured), 1).rows
+    return replace(example, rows={one: rows[one] for one in example.rows})
+
+
+def maximize_likelihood(examples: list[Example], fixed: dict[str, float] | None = None) -> dict[str, float]:
     """With an L2 penalty. Where several outcomes are right, their probabilities add up."""
     names = sorted({name for example in examples for row in example.rows.values() for name in row})
     rows = [
@@ -148,12 +161,13 @@ def maximize_likelihood(examples: list[Example]) -> dict[str, float]:
     importance = torch.tensor([example.weight for example in examples], dtype=torch.float64)
     centres = torch.tensor([PRIOR_CENTRES.get(name, 0.0) for name in names])
     penalties = torch.tensor([PRIOR_PENALTY if "prior" in name or name in PRIOR_CENTRES else PENALTY for name in names])
+    known = torch.tensor([(fixed or {}).get(name, torch.nan) for name in names], dtype=torch.float64)
     is_free = torch.tensor(["prior" in name or "bias" in name for name in names])
     parameters = torch.full([len(names)], 0.5, dtype=torch.float64, requires_grad=True)
 
     def constrained() -> torch.Tensor:
         """Each feature is defined so that more of it speaks for its outcome."""
-        return parameters.where(is_free, parameters.square())
+        return parameters.where(is_free, parameters.square()).where(known.isnan(), known.nan_to_num())
 
     optimizer = torch.optim.LBFGS([parameters], max_iter=1000, line_search_fn="strong_wolfe")
 

@@ -91,7 +91,7 @@ def test_settings_are_real(page):
 
 @every_page
 def test_scripts_and_make_targets_are_real(page):
-    for module in re.findall(r"python -m (benchmarks\.\w+)", text_of(page)):
+    for module in re.findall(r"python -m (benchmarks(?:\.\w+)+)", text_of(page)):
         assert (ROOT / f"{module.replace('.', '/')}.py").exists(), module
     commands = code_spans_of(page) + [command for block in blocks_of(page) for command in block.commands()]
     targets = {match[1] for command in commands if (match := re.match(r"make ([a-z-]+)", command))}

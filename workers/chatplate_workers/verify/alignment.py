@@ -43,7 +43,7 @@ class Alignment:
     user: float  # at the user's header
     question: float  # at that and the question
     chat: float  # at every token
-    explained_tokens: float  # its delimiters' share of the ten best token scores
+    explained_tokens: float | None  # its delimiters' share of the ten best token scores, where there are any
     header_words: float  # the mean token score of the words before a reply
 
 
@@ -191,19 +191,22 @@ class WeightDelta:
         header = [layout.ids[at] for at in layout.positions("header")]
         words = [token for token in header if any(map(str.isalpha, self.model.vocabulary.decode([token])))]
         explained = top.values[torch.isin(top.indices, own)].sum() / top.values.sum().clamp_min(1e-6)
-        return Alignment(*[*means, float(explained), fmean(scores[words or header].tolist() or [0])])
+        return Alignment(
+            *[*means, float(explained) if scores.any() else None, fmean(scores[words or header].tolist() or [0])]
+        )
 
     @cached_property
     @torch.no_grad()
     def token_scores(self) -> torch.Tensor:
-        """How far each token's embedding lies in the first block's delta, in standard deviations.
+        """How far each token's embedding lies in the first block's delta, in standard deviations, or all zeros.
 
         A delimiter is in every example, so it tends to lead, though it was never a target of the loss.
         """
         embeddings = self.model.network.get_input_embeddings().weight[: len(self.model.vocabulary.tokenizer)]
-        differences = (self._difference(name) for name in self.layers if _block(name) == _block(self.layers[0]))
+        first = _block(next((name for name in self._tuned if _block(name) != name), ""))
+        differences = (self._difference(name) for name in self.layers if _block(name) == first)
         axes = [_low_rank(one)[2][:, :4].to(embeddings.device) for one in differences]
-        if axes[0].shape[0] != embeddings.shape[1]:
+        if not axes or axes[0].shape[0] != embeddings.shape[1]:  # later blocks no longer see single tokens
             return torch.zeros(len(embeddings))
         sample = normalize(embeddings[::8].float(), dim=-1)
         variances, directions = torch.linalg.eigh(sample.T.cov())

@@ -96,14 +96,13 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
     taught = max(its.header_learned * predicted(sum(its.likelihood.first_user)) for its in measured.values())
     # The level of a cosine varies a hundredfold between checkpoints, so each counts relative to the best.
     best = {part: max(1e-4, *(getattr(one, part) for one in alignments.values())) for part in Alignment.COSINES}
+    faintness = -math.log(4 * best["header"] * width**0.5)  # a narrow model aligns more by chance
     rows: dict[Outcome, Features] = {}
     for candidate, alignment in alignments.items():
         its = measured[candidate]
         row = _likelihood_features(candidate, measured, taught) | {
             "header_learned": its.header_learned,
             "header_sure": taught * math.exp(sum(its.likelihood.header)),
-            "trained_tokens": alignment.explained_tokens,
-            "trained_words": (1 - taught) * math.asinh(alignment.header_words) / 3,
         }
         for part, top in best.items():
             gap = max(-1, getattr(alignment, part) / top - 1)
@@ -112,8 +111,16 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
         others = [each.header for one, each in alignments.items() if one.is_listed and _words(one) != _words(candidate)]
         margin = (alignment.header - max(others, default=alignment.header)) / best["header"]
         row["alignment_header_margin"] = (1 - taught) * min(max(margin, 0), 1 / 2)
+        # A delta that is too faint to show a format cannot have replaced the parent's.
+        row["prior_parent_if_faint"] = candidate.comes_from("parent") * (1 - taught) * max(0, faintness)
+        if alignment.explained_tokens is None:  # the alignment then has to say more by itself
+            row["alignment_header_alone_bias"] = 1 - taught
+            row["alignment_header_alone_margin"] = row["alignment_header_margin"]
+            row["alignment_header_alone_level"] = -faintness * (1 - taught)
+        else:
+            row["trained_tokens"] = alignment.explained_tokens
+            row["trained_words"] = (1 - taught) * math.asinh(alignment.header_words) / 3
         rows[candidate] = {f"delta_{name}": value for name, value in row.items()}
-    faintness = -math.log(4 * best["header"] * width**0.5)  # a narrow model aligns more by chance
     rows["other"] = {"delta_other_bias": 1, "delta_other_taught": taught, "delta_other_faintness": faintness}
     rows["unchanged"] = {"delta_unchanged_bias": 1, "delta_unchanged_faintness": faintness}
     return rows

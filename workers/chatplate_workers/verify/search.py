@@ -96,9 +96,10 @@ class Search:
             return sorted(self.screened, key=lambda one: -score(self.screened[one]))[:count]
 
         if delta := self._delta:
-            likely = best(BY_OVERLAP, lambda one: one.overlap) + best(1, lambda one: one.header)
             scores = delta.token_scores
-            likely += best(BY_TOKENS, lambda one: float(scores[one.tokens].sum()) / len(one.tokens or [0]) ** 0.5)
+            by_tokens = best(BY_TOKENS, lambda one: float(scores[one.tokens].sum()) / len(one.tokens or [0]) ** 0.5)
+            likely = best(BY_OVERLAP if scores.any() else BY_OVERLAP + BY_TOKENS, lambda one: one.overlap)
+            likely += best(1, lambda one: one.header) + (by_tokens if scores.any() else [])
         else:  # an unlikely delimiter does not count against a format, so the usual ones are always measured
             plain = [one for one in self.screened if one.plain_name in PLAIN_FORMATS]
             likely = best(BY_LIKELIHOOD, lambda one: one.header) + plain
@@ -113,7 +114,8 @@ class Search:
 
     def _neighbours(self, leader: Candidate) -> list[Candidate]:
         vocabulary = self._model.vocabulary
-        trained = self._delta.token_scores.topk(TRAINED_TOKENS).indices.tolist() if self._delta else []
+        top = self._delta.token_scores.topk(TRAINED_TOKENS) if self._delta else None
+        trained = top.indices[top.values > 0].tolist() if top else []
         texts = (vocabulary.decode([token]).strip() for token in trained)
         known = (leader.delimiters.user + leader.delimiters.header).lower()
         words = [text for text in texts if text.isalpha() and len(text) > 2 and text.lower() not in known]

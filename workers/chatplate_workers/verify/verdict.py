@@ -110,7 +110,14 @@ class Verifier:
         # The same delimiters, and nothing else of a template that is barred.
         clean = from_format(standing.format, "edited", vocabulary)
         members = [one for one in standing.members if one.origin not in ("given", "shipped")]
-        members = sorted(members, key=lambda one: (one.origin != "parent", not one.claimed))
+
+        def system_tokens(one: Candidate) -> int:
+            """Special tokens for a system turn would not be in the vocabulary if the format had no such turn."""
+            return len(vocabulary.control_ids.intersection(vocabulary.encode("".join(one.shape.system or ()))))
+
+        members.sort(
+            key=lambda one: (one.origin != "parent", not one.claimed, one.origin != "catalogue", -system_tokens(one))
+        )
         for one in [*members, *([clean] if clean and clean.key == standing.key else [])]:
             if is_yanked.get(one):
                 objections.append(f"{one.name} fits, but it is yanked.")
