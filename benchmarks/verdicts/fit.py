@@ -31,7 +31,7 @@ PRIOR_CENTRES = {
     "prior_preamble": -1,
     "prior_claimed": 1.5,
     "prior_parent": 1,
-    "delta_prior_parent_if_faint": 2,
+    "delta_prior_parent_if_faint": 4,
     # A model that is sure of some header was not trained on one that it finds unlikely. Few cases show this, since
     # extraction then nearly always finds the true one.
     "delta_other_taught": 4,

@@ -112,7 +112,7 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
         margin = (alignment.header - max(others, default=alignment.header)) / best["header"]
         row["alignment_header_margin"] = (1 - taught) * min(max(margin, 0), 1 / 2)
         # A delta that is too faint to show a format cannot have replaced the parent's.
-        row["prior_parent_if_faint"] = candidate.comes_from("parent") * (1 - taught) * max(0, faintness)
+        row["prior_parent_if_faint"] = candidate.comes_from("parent") * (1 - taught) * min(max(faintness, 0), 1)
         if alignment.explained_tokens is None:  # the alignment then has to say more by itself
             row["alignment_header_alone_bias"] = 1 - taught
             row["alignment_header_alone_margin"] = row["alignment_header_margin"]
