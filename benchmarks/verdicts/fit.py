@@ -30,6 +30,7 @@ PRIOR_CENTRES = {
     "prior_edit_word": -2,
     "prior_preamble": -1,
     "prior_claimed": 1.5,
+    "prior_card_alone": -4,  # a card seldom shows every slot, so some of it is guessed
     "prior_parent": 1,
     "delta_prior_parent_if_faint": 4,
     # A model that is sure of some header was not trained on one that it finds unlikely. Few cases show this, since

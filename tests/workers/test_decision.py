@@ -39,6 +39,13 @@ def test_what_is_measured_is_what_the_template_writes(name):
     assert structural_fault(candidate, candidate, VOCABULARY) is None
 
 
+def test_a_catalogued_system_header_is_no_fault_where_only_the_other_headers_are_special_tokens():
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<|user|>", "<|model|>"], special_tokens=True)
+    candidate = from_format(formats()["metharme"], "catalogue", vocabulary := Vocabulary(tokenizer))
+    assert structural_fault(candidate, candidate, vocabulary) is None
+
+
 @given(st.sampled_from(sorted(formats())))
 def test_a_neighbour_changes_one_slot_and_keeps_the_placeholders_whole(name):
     original = formats()[name]

@@ -26,7 +26,8 @@ def structural_fault(candidate: Candidate, standing: Candidate, vocabulary: Voca
     # Text that goes into the user's turn has no header of its own, and can be written in any way.
     before = shape.system[0].removeprefix(parts.bos) if shape.system else ""
     has_special_tokens = [bool(vocabulary.control_text(vocabulary.encode(text))) for text in (parts.user, before)]
-    if listed and before.strip() and has_special_tokens == [True, False]:
+    is_listed = any(shape.system == one.system for one in listed)
+    if listed and not is_listed and before.strip() and has_special_tokens == [True, False]:
         return f"it opens a system message with {before!r}, where its other turns have special tokens"
     return None
 
