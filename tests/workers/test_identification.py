@@ -50,6 +50,7 @@ def test_a_format_is_found_from_the_weights_alone(tiny_chatml, tuned):
     found = report("infer", tiny_chatml)
     assert outcome(found) == ("verified", "chatml")
     assert THRESHOLD <= found["confidence"] == found["candidates"][0]["probability"] <= 1
+    assert found["candidates"][0]["objection"] is None
     assert "The probability of the delimiters after a question" in " ".join(found["reasons"])
     assert found["stop_tokens"] == found["unconfigured_stop_tokens"] == ["<|im_end|>"]
     assert outcome(report("infer", tuned(formats()["alpaca"]))) == ("verified", "alpaca")

@@ -140,7 +140,7 @@ def ranking(verifier: Verifier, verified: Candidate | None) -> list[CandidateRes
     search, results = verifier.search, []
     for candidate in verifier.ranked:
         its, shown = search.measured[candidate], verified if verified and verified.key == candidate.key else candidate
-        behind = _advantages(verifier, verifier.ranked[0], candidate)
+        behind = [] if candidate is verifier.leader else _advantages(verifier, verifier.ranked[0], candidate)
         results.append(
             CandidateResult(
                 name=shown.name,
@@ -158,7 +158,7 @@ def ranking(verifier: Verifier, verified: Candidate | None) -> list[CandidateRes
                 end_of_turn=round(its.likelihood.stop, 2),
                 alignment=its.alignment and round(100 * its.alignment.header, 2),
                 mutual_information=its.first_token and round(its.first_token.mutual_information, 2),
-                objection=f"Behind the leader: {_TOPICS[behind[0]][0].lower()}." if behind else None,
+                objection=f"{_TOPICS[behind[0]][0]}." if behind else None,
             )
         )
     pruned = sorted(
