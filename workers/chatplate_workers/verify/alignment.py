@@ -192,7 +192,9 @@ class WeightDelta:
         words = [token for token in header if any(map(str.isalpha, self.model.vocabulary.decode([token])))]
         explained = top.values[torch.isin(top.indices, own)].sum() / top.values.sum().clamp_min(1e-6)
         return Alignment(
-            *[*means, float(explained) if scores.any() else None, fmean(scores[words or header].tolist() or [0])]
+            **dict(zip(Alignment.COSINES, means, strict=True)),
+            explained_tokens=float(explained) if scores.any() else None,
+            header_words=fmean(scores[words or header].tolist() or [0]),
         )
 
     @cached_property
