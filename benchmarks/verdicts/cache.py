@@ -11,7 +11,7 @@ from unittest.mock import patch
 from benchmarks import CACHE
 from chatplate.chat.shape import shape_of
 from chatplate_workers.runtime.model import LanguageModel
-from chatplate_workers.tooldec.packed_weights import PackedWeights
+from chatplate_workers.runtime.packed_weights import PackedWeights
 from chatplate_workers.verify import candidates, generation, search, verdict
 from chatplate_workers.verify.alignment import WeightDelta
 from chatplate_workers.verify.targets import Targets

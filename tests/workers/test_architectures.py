@@ -6,10 +6,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from chatplate.chat.catalogue import formats
 from chatplate.hub.checkpoint import open_folder
+from chatplate_workers.runtime.contexts import Feed, choose_context
 from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.runtime.model import Query
-from chatplate_workers.tooldec.contexts import Feed, choose_context
-from chatplate_workers.tooldec.packed_weights import PackedWeights
+from chatplate_workers.runtime.packed_weights import PackedWeights
 from chatplate_workers.verify.alignment import WeightDelta
 from chatplate_workers.verify.candidates import from_format
 from chatplate_workers.verify.targets import Targets

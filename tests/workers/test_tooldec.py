@@ -11,9 +11,9 @@ from chatplate.chat.catalogue import find_template
 from chatplate.errors import InvalidInputError
 from chatplate.hub.checkpoint import open_folder
 from chatplate.tools.schemas import Tool
+from chatplate_workers.runtime.contexts import PackedContext, SeparateContexts
 from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.tooldec import ToolDecLogitsProcessor
-from chatplate_workers.tooldec.contexts import PackedContext, SeparateContexts
 from chatplate_workers.tooldec.decoder import ToolDecoder
 from chatplate_workers.tooldec.guide import Request
 from chatplate_workers.tooldec.reply import Decoding

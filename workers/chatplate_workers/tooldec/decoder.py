@@ -9,10 +9,10 @@ import torch
 
 from chatplate.errors import InvalidInputError
 from chatplate.tools.calls import Completion
+from chatplate_workers.runtime.contexts import Feed, PackedContext, choose_context
 from chatplate_workers.runtime.model import LanguageModel
-from chatplate_workers.tooldec.contexts import Feed, PackedContext, choose_context
+from chatplate_workers.runtime.packed_weights import PackedWeights
 from chatplate_workers.tooldec.guide import Guide, Request
-from chatplate_workers.tooldec.packed_weights import PackedWeights
 from chatplate_workers.tooldec.reply import Decoding, Reply
 
 # Every token of a batch attends over all of its rows, so on a CPU small batches are the fastest.
