@@ -10,7 +10,7 @@ from chatplate.chat.template import Template
 VERIFIER_VERSION = 4  # raise it with any change that can alter a verdict: scans then queue older verdicts again
 
 Subject = Literal["inferred", "shipped", "given"]
-Origin = Literal["given", "shipped", "parent", "catalogue", "registry", "card", "dictated", "edited"]
+Origin = Literal["given", "shipped", "parent", "catalogue", "registry", "reference", "card", "dictated", "edited"]
 
 
 class Verdict(StrEnum):
@@ -20,6 +20,21 @@ class Verdict(StrEnum):
     NOT_CHAT = "not_chat"
     HAS_TEMPLATE = "has_template"
     UNSUPPORTED = "unsupported"
+
+
+class ToolsVerdict(StrEnum):
+    VERIFIED = "verified"
+    MISMATCH = "mismatch"
+    NOT_TRAINED = "not_trained"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Credit(BaseModel):
+    """Where a template was fetched from, and on what terms."""
+
+    author: str
+    licence: str | None = None
+    provenance: str  # REPOSITORY@COMMIT:FILE
 
 
 class CandidateResult(BaseModel):
@@ -91,9 +106,24 @@ class RoundTrip(BaseModel):
     used_result: bool
 
 
-class ToolTrial(BaseModel):
-    """How the model does with tools. It never bears on the verdict: a grammar makes any call valid."""
+class ToolCandidate(BaseModel):
+    """How the model does with tools under one template. The rates are from 0 to 1."""
 
+    name: str
+    origin: Origin | None = None  # None for the baseline: a bare list of tools, and plain JSON calls
+    probability: float | None = None  # that the model was trained on its way of writing tools
+    call: str | None = None  # an example, as the template writes it
+    free_call: str = ""  # what the model wrote for the same question, with no grammar
+    own_syntax: float  # free replies that are calls in the template's syntax
+    removed_probability: float  # of a whole call, by the grammar
+    right_calls: float  # with the grammar
+    used_result: bool | None = None  # None when it was not tried
+
+
+class ToolTrial(BaseModel):
+    """The evidence for `tools_verdict`."""
+
+    candidates: list[ToolCandidate] = []  # the likeliest first
     cases: list[TrialCase] = []
     call_format: str | None = None  # the shape of the template's own calls; None where plain JSON was asked for
     round_trip: RoundTrip | None = None
@@ -135,6 +165,7 @@ class Report(BaseModel):
     subject: Subject = "inferred"  # where the template under test came from
     template: Template | None = None  # only with `verified` and `has_template`
     template_origin: Origin | None = None
+    template_credit: Credit | None = None  # for one whose origin is `reference`
     stop_tokens: list[str] = []
     stop_token_ids: list[int | None] | None = None  # None for a stop that is plain text
     bos: BosRule | None = None
@@ -144,7 +175,11 @@ class Report(BaseModel):
     candidates: list[CandidateResult] = []
     contest: Contest | None = None
     samples: list[Sample] = []
+    tools_verdict: ToolsVerdict | None = None  # None when the template writes no tools
+    tools_confidence: float | None = None
+    tools_reasons: list[str] = []  # there may be some with no `tools_verdict`
     tool_trial: ToolTrial | None = None
+    hold_reason: str | None = None  # why its pull request waits for approval in every mode
     verifier_version: int
     device: str | None = None
 
