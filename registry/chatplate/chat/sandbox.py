@@ -49,6 +49,7 @@ class Output:
     layout: Places = ()  # the blank space between tags that it wrote
     sought: Places = ()  # what it looked for in the marked texts
     escapes: Places = ()  # Python internals that it reached for
+    shadowed: Places = ()  # methods of a mapping that it called where the mapping has a key of that name
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Outline:
     names: Sequence[str]
     escapes: Places
     numbers: Sequence[tuple[int, int]]  # those that it compares something with
+    switches: Sequence[tuple[str, Any]] = ()  # the variables that the caller may set, each with a value to try
 
 
 class _Child:

@@ -16,8 +16,10 @@ from chatplate.errors import InvalidInputError, UnavailableError, summarize
 if TYPE_CHECKING:
     from alembic.config import Config
 
-SCHEMA = "0003"  # the last migration. A store that has it is opened without Alembic, which is slow to import
-_PACKAGED_MIGRATIONS = Path(__file__).parents[1] / "migrations"
+# A wheel carries the migrations inside the package; a checkout has them at its top.
+_MIGRATIONS = next(filter(Path.is_dir, (Path(__file__).parents[depth] / "migrations" for depth in (1, 3))))
+# The last migration. A store that has it is opened without Alembic, which is slow to import.
+SCHEMA = max(path.name[:4] for path in _MIGRATIONS.glob("versions/[0-9]*.py"))
 _MIGRATION_LOCK = 0x63686174
 
 RowT = TypeVar("RowT", bound=Row)
@@ -93,10 +95,8 @@ def _count_change(session: Session) -> None:
 def migration_config(connection: Connection) -> "Config":
     from alembic.config import Config
 
-    # A wheel carries the migrations inside the package; a checkout has them at its top.
-    folder = _PACKAGED_MIGRATIONS if _PACKAGED_MIGRATIONS.is_dir() else Path(__file__).parents[3] / "migrations"
     config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", str(folder).replace("%", "%%"))
+    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
     return config
 
 
