@@ -39,8 +39,8 @@ def verifications_of(session: Session, model: Model, cursor: Cursor) -> Page[Ver
     return paged(session, query.options(defer(Verification.evidence)), cursor, Verification.id, descending=True)
 
 
-def tags_on(session: Session, shelf: Shelf[Any]) -> Sequence[str]:
-    query = select(Tag.tag).filter_by(kind=shelf.kind).distinct()
+def tags_on(session: Session, collection: Shelf[Any]) -> Sequence[str]:
+    query = select(Tag.tag).filter_by(kind=collection.kind).distinct()
     return session.scalars(query.order_by(Tag.tag).limit(MAX_TAGS)).all()
 
 

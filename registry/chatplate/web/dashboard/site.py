@@ -8,17 +8,17 @@ from chatplate.web.dashboard import caveats, chart, diffs, inputs, links, pieces
 from chatplate.web.dashboard.pages import (
     badge,
     checkpoints,
+    collections,
     home,
     playground,
     publishing,
     pull_requests,
-    shelves,
     sign_in,
     verifications,
 )
 
 pages = Blueprint("pages", __name__)
-for module in (badge, checkpoints, home, playground, publishing, pull_requests, shelves, sign_in, verifications):
+for module in (badge, checkpoints, home, playground, publishing, pull_requests, collections, sign_in, verifications):
     pages.register_blueprint(module.routes)
 
 

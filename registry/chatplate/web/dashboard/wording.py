@@ -42,7 +42,7 @@ PROPOSAL_STATES = {
     "closed": Term("Closed", "quiet", "It was closed on the Hub. The bot opens no second one."),
     "rejected": Term("Rejected", "quiet", "An admin rejected it. It will never be sent."),
     "skipped": Term("Skipped", "quiet", "It was not sent, because the bot's rules forbid it."),
-    "failed": Term("Failed", "bad", "It was not sent. Mend the cause, then approve it again."),
+    "failed": Term("Failed", "bad", "It was not sent. Fix the cause, then approve it again."),
 }
 # Where a pull request exists already, these states are of an update to it.
 UPDATE_MEANINGS = {
@@ -50,7 +50,7 @@ UPDATE_MEANINGS = {
     "approved": "A pull request is open on the Hub. This update to it is approved, and waits for the hub worker.",
     "rejected": "An admin rejected an update, so the bot closes its pull request.",
     "skipped": "The pull request no longer holds, so the bot closes it.",
-    "failed": "A pull request is open on the Hub, but this update failed. Mend the cause, then approve it again.",
+    "failed": "A pull request is open on the Hub, but this update failed. Fix the cause, then approve it again.",
 }
 SEVERITIES = {"error": Term("Error", "bad"), "warning": Term("Warning", "unsure"), "info": Term("Note", "quiet")}
 SUPPORT = {"yes": Term("Yes", "good"), "no": Term("No", "quiet"), "refused": Term("Refuses", "unsure")}

@@ -19,7 +19,7 @@ routes = Blueprint("publishing", __name__)
 
 @routes.get(f"/publish{KIND}")
 def new(kind: str) -> str:
-    return render_template("publish.html", shelf=SHELVES[kind], row=_based_on(kind))
+    return render_template("publish.html", collection=SHELVES[kind], row=_based_on(kind))
 
 
 @routes.post(f"/publish{KIND}")
@@ -32,9 +32,11 @@ def publish(kind: str) -> ResponseReturnValue:
         row, is_new = _publish(kind, inputs.line("name"), source)
     except InvalidInputError as error:
         shown = {"source": source, "error": str(error), "error_line": getattr(error, "line", None)}
-        return render_template("publish.html", shelf=SHELVES[kind], row=based_on, **shown), error.http_status
+        return render_template("publish.html", collection=SHELVES[kind], row=based_on, **shown), error.http_status
     outcome = "new" if is_new else "same"
-    return links.see(url_for("pages.shelves.show", kind=kind, name=row.name, version=row.version, published=outcome))
+    return links.see(
+        url_for("pages.collections.show", kind=kind, name=row.name, version=row.version, published=outcome)
+    )
 
 
 def _based_on(kind: str) -> Version | None:

@@ -23,38 +23,42 @@ SHOWN_PROMPT_CHARS = 20_000
 SHOWN_CHARS = 200_000  # of all the prompts on one page
 LISTED_VERSIONS = 100
 
-routes = Blueprint("shelves", __name__)
+routes = Blueprint("collections", __name__)
 
 
 @routes.get(KIND)
 def index(kind: str) -> str:
-    shelf = SHELVES[kind]
+    collection = SHELVES[kind]
     narrowed = browsing.NarrowedShelf(
-        **vars(shelf), origin=inputs.choice("origin", ORIGINS) or "", tag=inputs.line("tag")
+        **vars(collection), origin=inputs.choice("origin", ORIGINS) or "", tag=inputs.line("tag")
     )
     page = narrowed.latest(session(), inputs.cursor(), inputs.line("q"))
     return render_template(
-        "shelf.html", shelf=shelf, page=page, origins=ORIGINS, tags=browsing.tags_on(session(), shelf)
+        "collection.html",
+        collection=collection,
+        page=page,
+        origins=ORIGINS,
+        tags=browsing.tags_on(session(), collection),
     )
 
 
-def _chosen(shelf: Shelf[Any], name: str, version: str) -> Version:
+def _chosen(collection: Shelf[Any], name: str, version: str) -> Version:
     """By default the latest, even when every version is yanked."""
     try:
-        row: Version = shelf.get(session(), f"{name}@{version or 'latest'}")
+        row: Version = collection.get(session(), f"{name}@{version or 'latest'}")
     except NotFoundError as error:
         if error.code != "yanked":
             raise
-        row = shelf.history(session(), name, Cursor(limit=1)).items[0]
+        row = collection.history(session(), name, Cursor(limit=1)).items[0]
     return row
 
 
 @routes.get(f"{KIND}/<name>")
 def show(kind: str, name: str) -> str:
-    shelf = SHELVES[kind]
-    row = _chosen(shelf, name, inputs.line("version"))
-    versions = shelf.history(session(), name, inputs.cursor("older"))
-    shared = {"shelf": shelf, "row": row, "latest": _chosen(shelf, name, ""), "versions": versions}
+    collection = SHELVES[kind]
+    row = _chosen(collection, name, inputs.line("version"))
+    versions = collection.history(session(), name, inputs.cursor("older"))
+    shared = {"collection": collection, "row": row, "latest": _chosen(collection, name, ""), "versions": versions}
     if kind == "tools":
         trials = browsing.trials_with(session(), row, inputs.ROWS, signed_in=signed_in())
         return render_template("tool_set.html", **shared, tools=published_tools(row.source), trials=trials)
@@ -65,23 +69,23 @@ def show(kind: str, name: str) -> str:
 @routes.get(f"{KIND}/<name>/compare")
 @rate_limited()
 def compare(kind: str, name: str) -> str:
-    shelf = SHELVES[kind]
-    new = _compared(shelf, name, inputs.line("new"))
-    old = _compared(shelf, name, inputs.line("old") or f"{new.name}@{max(new.version - 1, 1)}")
+    collection = SHELVES[kind]
+    new = _compared(collection, name, inputs.line("new"))
+    old = _compared(collection, name, inputs.line("old") or f"{new.name}@{max(new.version - 1, 1)}")
     return render_template(
         "compare.html",
-        shelf=shelf,
+        collection=collection,
         old=old,
         new=new,
-        versions=shelf.history(session(), name, Cursor(limit=LISTED_VERSIONS)).items,
+        versions=collection.history(session(), name, Cursor(limit=LISTED_VERSIONS)).items,
         source_rows=diffs.rows(old.source, new.source, diffs.match_deadline(), as_prompts=False),
         **(_tool_changes if kind == "tools" else _prompt_changes)(old.source, new.source),
     )
 
 
-def _compared(shelf: Shelf[Any], name: str, asked: str) -> Version:
+def _compared(collection: Shelf[Any], name: str, asked: str) -> Version:
     """A number is a version of this name, and anything else is NAME[@VERSION]."""
-    return _chosen(shelf, name, asked) if not asked or asked.isdecimal() else shelf.get(session(), asked)
+    return _chosen(collection, name, asked) if not asked or asked.isdecimal() else collection.get(session(), asked)
 
 
 def _tool_changes(old: str, new: str) -> dict[str, Any]:
