@@ -94,6 +94,11 @@ def dump_tools(tools: list[Tool]) -> str:
     return json.dumps([tool.as_openai() for tool in tools], ensure_ascii=False, indent=2)
 
 
+def load_tools(source: str) -> list[Tool]:
+    """From what `dump_tools` wrote. They are not validated again, which takes milliseconds for each."""
+    return [Tool(**entry["function"]) for entry in json.loads(source)]
+
+
 def choose_tools(tools: Sequence[Tool], choice: str) -> list[Tool]:
     """The tools that a tool choice leaves on offer."""
     if choice == "none":
