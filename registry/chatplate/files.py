@@ -1,17 +1,21 @@
-"""Reading the files that people hand us, with errors that name the file."""
+"""Reading and replacing people's files, with errors that name the file."""
 
 import json
+import os
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 from chatplate.errors import InvalidInputError, summarize
 
 MAX_FILE_BYTES = 64 * 2**20  # also of one line of a training set
 BOM = "\ufeff"
+
+Content = bytes | Callable[[BinaryIO], object]  # a function writes what is too large for memory
 
 
 @contextmanager
@@ -28,7 +32,12 @@ def _read(path: Path, label: str | None, encoding: str, newline: str | None) -> 
     with _reading(label or str(path)), path.open(encoding=encoding, newline=newline) as file:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InvalidInputError(f"{label or path} is over {MAX_FILE_BYTES >> 20} MiB. Is it the right file?")
-        return file.read()
+        text = file.read()
+    if "\0" in text:
+        raise InvalidInputError(
+            f"{label or path} is not UTF-8 text: it holds NUL bytes, as UTF-16 does. Save it as UTF-8."
+        )
+    return text
 
 
 def read_text(path: Path, label: str | None = None) -> str:
@@ -111,20 +120,74 @@ def read_rows(path: Path, is_row: Callable[[list[Any]], bool] = lambda _: False)
     return Rows("row", enumerate(map(json.dumps, [document] if is_row(document) else document), 1))
 
 
-def replace_files(files: Mapping[Path, bytes]) -> None:
-    """All are written before any is put in place. None is written through: it may be a link into a cache."""
-    drafts = {path: path.parent / f".{path.name}.new" for path in files}
-    try:
-        for path, draft in drafts.items():
-            draft.write_bytes(files[path])
-            if path.is_file() and not path.is_symlink():
-                shutil.copymode(path, draft)
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        for draft in filter(Path.is_file, drafts.values()):
-            draft.unlink()
-        folder = next(iter(files)).parent
+def replace_files(files: Mapping[Path, Content], within: Path | None = None) -> None:
+    """Writes all the files or none. Each keeps its mode and owner, and a read-only one is refused.
+
+    A link stays a link, and its target is replaced. Give `within` for files that the user did not name, such as a
+    checkpoint's: a link that leaves that folder is then refused, since whoever made the folder chose where it leads.
+    """
+    places = {_place(path, within): content for path, content in files.items()}
+    with ExitStack() as cleanup, ExitStack() as undo:
+        try:
+            drafts = {}
+            for place, content in places.items():
+                if within and not place.parent.exists():
+                    place.parent.mkdir()
+                    undo.callback(place.parent.rmdir)
+                drafts[place] = _unused_name(place)
+                with drafts[place].open("xb") as draft:
+                    undo.callback(drafts[place].unlink, missing_ok=True)
+                    _copy_attributes(place, drafts[place])
+                    draft.write(content) if isinstance(content, bytes) else content(draft)
+                    draft.flush()
+                    os.fsync(draft.fileno())
+            for number, (place, written) in enumerate(drafts.items(), 1):
+                if not os.path.lexists(place):
+                    undo.callback(place.unlink, missing_ok=True)
+                elif number < len(drafts):  # nothing can fail after the last, so it is replaced in one step
+                    old = place.rename(_unused_name(place))
+                    undo.callback(old.replace, place)
+                    cleanup.callback(old.unlink, missing_ok=True)
+                written.replace(place)
+        except OSError as error:
+            raise InvalidInputError(
+                f"Cannot write {place}: {error.strerror}. Nothing was changed. "
+                "Check the folder, its permissions and its free space."
+            ) from error
+        undo.pop_all()
+
+
+def _place(path: Path, within: Path | None) -> Path:
+    """Where the new content of `path` goes."""
+    target = Path(os.path.realpath(path))
+    # The Hub's cache shares a blob between snapshots, and names it by its hash. Such a link gives way to a file.
+    is_cached = os.path.isfile(target) and path.is_symlink() and "blobs" in target.parts[-3:-1]
+    place = Path(os.path.realpath(path.parent), path.name) if is_cached else target
+    if within and not place.is_relative_to(os.path.realpath(within)):
         raise InvalidInputError(
-            f"Cannot write in {folder}: {error.strerror}. Check its permissions and free space."
-        ) from error
+            f"{path} is a link to {target}, outside {within}. Nothing was changed. Put a copy in the link's place."
+        )
+    if is_cached or not os.path.lexists(path):
+        return place
+    if not os.path.isfile(place):
+        raise InvalidInputError(f"{path} is neither a file nor a link to one. Nothing was changed. Remove it.")
+    if not (place.stat().st_mode & stat.S_IWUSR and os.access(place, os.W_OK)):  # access alone lets root through
+        raise InvalidInputError(f"{path} is read-only. Nothing was changed. Make it writable, or work on a copy.")
+    return place
+
+
+def _unused_name(place: Path) -> Path:
+    return place.with_name(f".chatplate-{os.urandom(8).hex()}")
+
+
+def _copy_attributes(old: Path, new: Path) -> None:
+    if old.is_symlink() or not old.exists():
+        return
+    if (old.stat().st_uid, old.stat().st_gid) != (new.stat().st_uid, new.stat().st_gid):
+        try:
+            os.chown(new, old.stat().st_uid, old.stat().st_gid)
+        except PermissionError as error:
+            raise InvalidInputError(
+                f"{old} would lose its owner or group. Nothing was changed. Run this as its owner, or work on a copy."
+            ) from error
+    shutil.copystat(old, new)  # with its access lists; writing then renews the time

@@ -71,8 +71,9 @@ def test_the_diff_applied_by_git_gives_the_edit(folder):
     assert {name: (folder / name).read_bytes() for name in files} == files
 
 
-def test_writing_replaces_a_link_and_leaves_its_target_alone(folder, tmp_path):
-    (blob := tmp_path / "blob").write_text('{\n  "a": 1\n}\n')
+def test_writing_replaces_a_link_into_the_hubs_cache_and_leaves_its_blob_alone(folder, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    (blob := tmp_path / "blobs" / "5af5").write_text('{\n  "a": 1\n}\n')
     (folder / "tokenizer_config.json").symlink_to(blob)
     write_files(open_folder(folder), edited_files(open_folder(folder), stopping_at(None)))
     assert blob.read_text() == '{\n  "a": 1\n}\n'

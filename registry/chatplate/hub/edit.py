@@ -135,7 +135,7 @@ def record_of(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> EditRecord:
 def write_files(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> list[Path]:
     """Edits a local folder."""
     placed = {checkpoint.path(name): content for name, content in files.items()}
-    replace_files(placed)
+    replace_files(placed, within=Path(checkpoint.name))
     return list(placed)
 
 
