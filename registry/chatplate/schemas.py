@@ -10,7 +10,7 @@ from chatplate.chat.checks.comparison import PromptChange
 from chatplate.chat.checks.findings import Capabilities, CheckResult
 from chatplate.chat.template import Template, has_unstorable_characters
 from chatplate.hub.ids import REVISION_PATTERN
-from chatplate.report import BosRule, Verdict
+from chatplate.report import BosRule, ToolsVerdict, Verdict
 from chatplate.tools.call_format import CallFormat
 from chatplate.tools.compatibility import Compatibility, ToolChange
 
@@ -31,9 +31,15 @@ def _storable(text: str) -> str:
     return text
 
 
+def _revision(text: str) -> str:
+    if not re.fullmatch(REVISION_PATTERN, text):
+        raise ValueError("give a branch, a tag or a commit, such as main")
+    return text
+
+
 Line = Annotated[str, Field(max_length=300), AfterValidator(_storable)]
 Note = Annotated[str, Field(max_length=4000), AfterValidator(_storable)]
-RevisionName = Annotated[str, Field(pattern=REVISION_PATTERN)]
+RevisionName = Annotated[str, AfterValidator(_revision), Field(json_schema_extra={"pattern": REVISION_PATTERN})]
 
 
 class Request(BaseModel, extra="forbid"):
@@ -125,6 +131,7 @@ class Diff(BaseModel):
 class TemplateDiff(Diff):
     changed_prompts: list[PromptChange]
     unchanged_prompts: int
+    failing_prompts: int = Field(default=0, description="Test conversations that fail in both versions.")
 
 
 class ToolSetDiff(Diff):
@@ -138,10 +145,20 @@ class Usage(BaseModel):
     llama_cpp: str
 
 
+class Original(BaseModel):
+    """The model that a quantized checkpoint was made from. Its verdict is not a verdict on the copy."""
+
+    model: str
+    verdict: Verdict | None = Field(description="Null when it has none yet.")
+    lookup: str
+
+
 class Lookup(BaseModel):
     model: str
     status: Literal["shipped", "verified", "base_model", "unknown"]
     verdict: Verdict | None = None
+    tools_verdict: ToolsVerdict | None = Field(default=None, description="Null when the template writes no tools.")
+    quantized_from: Original | None = Field(default=None, description="Only when the verdict is `unsupported`.")
     revision: str | None = Field(default=None, description="The commit that the verdict is about.")
     head: str | None = Field(default=None, description="The default branch's commit when the registry last looked.")
     moved_on: bool = Field(default=False, description="The default branch is no longer at `revision`.")

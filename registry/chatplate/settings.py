@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 from platformdirs import user_data_path
 from pydantic import ByteSize, Field, ValidationError
@@ -42,14 +43,14 @@ class Settings(BaseSettings):
     job_time_limit: float = Field(default=2 * 3600, gt=0)
 
     def store_url(self) -> str:
-        return self.database_url or f"sqlite:///{self.in_home('store.sqlite')}"
+        return self.database_url or f"sqlite:///{quote(str(self.in_home('store.sqlite')))}"
 
     def has_store(self) -> bool:
         return bool(self.database_url) or (self.home.expanduser() / "store.sqlite").exists()
 
     def queue_url(self) -> str:
         # A file of its own: the transport takes the write lock at every poll.
-        return self.broker_url or f"sqla+sqlite:///{self.in_home('broker.sqlite')}"
+        return self.broker_url or f"sqla+sqlite:///{quote(str(self.in_home('broker.sqlite')))}"
 
     def in_home(self, file: str) -> Path:
         home = self.home.expanduser().absolute()

@@ -173,6 +173,12 @@ class Model(Row):
     head: Mapped[str | None]  # the default branch's commit when we last looked
     verdict: Mapped[str | None]  # the one that stands for that commit, kept here for lists and filters
     name_key: Mapped[str | None] = mapped_column(_BYTE_ORDERED, index=True)  # the key without its owner
+    former_key: Mapped[str | None] = mapped_column(index=True)  # before a rename; lookups still answer to it
+    checked_at: Mapped[datetime | None] = mapped_column(default=now, index=True)  # when `restricted` was last asked
+
+    @classmethod
+    def named(cls, hub_id: str) -> ColumnElement[bool]:
+        return (cls.key == hub_id.lower()) | (cls.former_key == hub_id.lower())
 
     @classmethod
     def within(cls, target: str) -> ColumnElement[bool]:
@@ -188,6 +194,7 @@ class Revision(Row):
     commit: Mapped[str]
     shipped_template: Mapped[str | None]
     shipped_sha256: Mapped[str | None] = mapped_column(String(64))
+    quantized_from: Mapped[str | None]  # the Hub id that its card names
 
     model: Mapped[Model] = relationship(lazy="joined", innerjoin=True)
 
@@ -236,7 +243,10 @@ class Job(Base):
 
     id: Mapped[str] = mapped_column(String(32), primary_key=True, default=lambda: uuid4().hex)
     created_at: Mapped[datetime] = mapped_column(default=now, index=True)
-    model: Mapped[str] = mapped_column(index=True)
+    model: Mapped[str]
+    model_key: Mapped[str | None] = mapped_column(
+        default=lambda context: context.get_current_parameters()["model"].lower(), index=True
+    )
     revision: Mapped[str | None]
     template_version_id: Mapped[int | None] = mapped_column(ForeignKey("template_versions.id"))
     tool_set_version_id: Mapped[int | None] = mapped_column(ForeignKey("tool_set_versions.id"))
@@ -323,6 +333,9 @@ class Proposal(Row):
     diff: Mapped[str | None]
     checked_commit: Mapped[str | None]  # the last head that was compared with the verified commit
     recheck_id: Mapped[str | None]  # the job that verifies that head
+    hub_error: Mapped[str | None]  # why the last call to the Hub failed; while `sending`, why the commit did
+    sent_description: Mapped[str | None]
+    sent_comment: Mapped[str | None]  # with the latest update
 
     model: Mapped[Model] = relationship(lazy="joined", innerjoin=True)
     verification: Mapped[Verification] = relationship(lazy="joined", innerjoin=True)
@@ -353,6 +366,23 @@ class ApiToken(Row):
     scope: Mapped[str]
     sha256: Mapped[str] = mapped_column(String(64), unique=True)
     revoked_at: Mapped[datetime | None]
+
+
+class SignIn(Row):
+    """A browser's session. Only the hash of its id is stored."""
+
+    __tablename__ = "sign_ins"
+
+    token_id: Mapped[int] = mapped_column(ForeignKey("api_tokens.id"))
+    sha256: Mapped[str] = mapped_column(String(64), unique=True)
+
+
+class Secret(Named):
+    """A key that all web processes share. It is never exported."""
+
+    __tablename__ = "secrets"
+
+    value: Mapped[str]
 
 
 class Event(Row):

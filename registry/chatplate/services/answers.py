@@ -14,10 +14,10 @@ from chatplate.chat.template import Template
 from chatplate.db.models import Verification
 from chatplate.db.store import Store
 from chatplate.errors import InvalidInputError
-from chatplate.report import BosRule, Verdict
-from chatplate.schemas import Facts, Lookup, Usage
+from chatplate.report import BosRule, ToolsVerdict, Verdict
+from chatplate.schemas import Facts, Lookup, Original, Usage
 from chatplate.services.facts import facts_of
-from chatplate.services.lookups import Standing
+from chatplate.services.lookups import Standing, histories
 from chatplate.tools.call_format import CallFormat
 from chatplate.tools.response_template import response_template
 
@@ -30,6 +30,7 @@ class _Served(BaseModel):
 
     template: Template
     confidence: float | None = None
+    tools_verdict: ToolsVerdict | None = None
     stop_tokens: list[str]
     stop_token_ids: list[int | None] | None = None
     bos: BosRule | None = None
@@ -39,7 +40,19 @@ def answers(store: Store, session: Session, standings: Sequence[Standing]) -> li
     served = _read_served(session, standings)
     if sum(len(served[row.id].template.source) for row in standings if row.id in served) > MAX_TEMPLATE_CHARS:
         raise InvalidInputError("These models' templates are too long for one answer. Ask for fewer.", code="too_large")
-    return [_answer(store, row, served.get(row.id)) for row in standings]
+    originals = _originals(session, standings)
+    return [_answer(store, row, served.get(row.id), originals.get(row.id)) for row in standings]
+
+
+def _originals(session: Session, rows: Sequence[Standing]) -> dict[int, Original]:
+    """By verification id, where a quantized checkpoint that could not be run came from."""
+    names = {row.id: row.quantized_from for row in rows if row.quantized_from and row.verdict == Verdict.UNSUPPORTED}
+    known = histories(session, set(names.values()), signed_in=False) if names else {}
+    verdicts = {name: found.verdict for name, history in known.items() if (found := history.at(None))}
+    return {
+        key: Original(model=name, verdict=verdicts.get(name), lookup=f"/api/v1/models/{name}/template")
+        for key, name in names.items()
+    }
 
 
 def refusals(store: Store, session: Session, verdicts: Iterable[Standing | Verification]) -> dict[int, str]:
@@ -60,11 +73,12 @@ def _refusal(facts: Facts) -> str | None:
     return refusal and f"{refusal} Verify the checkpoint again to look for a clean one."
 
 
-def _answer(store: Store, row: Standing, served: _Served | None) -> Lookup:
+def _answer(store: Store, row: Standing, served: _Served | None, original: Original | None) -> Lookup:
     lookup = Lookup(
         model=row.hub_id,
         status="shipped" if row.shipped_sha256 else "base_model" if row.verdict == Verdict.NOT_CHAT else "unknown",
         verdict=row.verdict,
+        quantized_from=original,
         verifier_version=row.verifier_version,
         revision=row.commit,
         head=row.head,

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, func, select, true
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import UNFINISHED, Job, JobState, Model, now
+from chatplate.db.models import UNFINISHED, Job, JobState, now
 from chatplate.errors import ConflictError, InvalidInputError, NotFoundError, RateLimitError
 from chatplate.hub.ids import is_hub_id
 from chatplate.services import audit, queue
@@ -104,13 +104,20 @@ def visible(*, signed_in: bool) -> ColumnElement[bool]:
 
 
 def listed(
-    session: Session, cursor: Cursor, *, signed_in: bool, state: str | None = None, hub_id: str = ""
+    session: Session,
+    cursor: Cursor,
+    *,
+    signed_in: bool,
+    state: str | None = None,
+    hub_id: str = "",
+    cancelled: bool | None = None,
 ) -> Page[Job]:
     """Newest first. Ids are random, so here the cursor counts rows."""
     query = select(Job).where(visible(signed_in=signed_in)).order_by(Job.created_at.desc())
     if hub_id:
-        spelled = session.scalars(select(Model.hub_id).filter_by(key=hub_id.lower()))
-        query = query.where(Job.model.in_([hub_id, hub_id.lower(), *spelled]))
+        query = query.where(Job.model_key == hub_id.lower())
+    if cancelled is not None:
+        query = query.where(Job.error_code.is_not_distinct_from("cancelled") == cancelled)
     if state:
         # Put this way, no index is used for it. Nearly all jobs are done, and SQLite would sort them all.
         by_exclusion = Job.state.not_in([other for other in JobState if other != state])
@@ -131,6 +138,8 @@ def cancel(registry: Registry, job_id: str, actor: str) -> Job:
     """It ends as `failed`, which is what those who wait for it look for. Its worker stops it within seconds."""
     with registry.store.write() as session:
         job = _locked(session, job_id)
+        if job.error_code == "cancelled":
+            return job
         if job.state not in ACTIVE:
             raise ConflictError(f"This job is {job.state} already, so there is nothing to cancel.")
         job.state, job.step, job.error_code, job.error = JobState.FAILED, "", "cancelled", "It was cancelled."

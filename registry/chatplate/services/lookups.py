@@ -1,12 +1,12 @@
 """What the registry knows of a checkpoint. It answers from verifications alone, and never guesses."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, bindparam, case, func, select, update
+from sqlalchemy import ColumnElement, Row, Text, bindparam, case, func, select, update
 from sqlalchemy.orm import Session
 
 from chatplate.db.models import Job, Model, Revision, TemplateVersion, Verification, starts_with
@@ -27,10 +27,12 @@ _PRECEDENCE = (
     case({"shipped": 0, "inferred": 1}, value=Verification.subject, else_=2),
     Verification.id.desc(),
 )
+_KEYS = bindparam("keys", expanding=True, type_=Text)
 # Plain rows and no evidence: a lookup of 1,000 models is one query, and reads only the evidence that it serves.
 _VERDICTS = (
     select(
         *(Model.key, Model.hub_id, Model.restricted, Model.head, Revision.commit, Revision.shipped_sha256),
+        *(Model.former_key, Revision.quantized_from),
         *(Verification.id, Verification.job_id, Verification.subject, Verification.verdict, _SPEAKS.label("speaks")),
         *(Verification.verifier_version, Verification.created_at, Job.revision.label("asked")),
         *(TemplateVersion.name, TemplateVersion.version, TemplateVersion.yanked_at),
@@ -39,7 +41,7 @@ _VERDICTS = (
     .join(Verification)
     .join(Job, Job.id == Verification.job_id)
     .outerjoin(TemplateVersion, TemplateVersion.id == Verification.template_version_id)
-    .where(Model.key.in_(bindparam("keys", expanding=True)))
+    .where(Model.key.in_(_KEYS) | Model.former_key.in_(_KEYS))
     .order_by(*_PRECEDENCE)
 )
 _VERDICT_AT_HEAD = (
@@ -72,7 +74,12 @@ class History:
         if on_default and any(row.speaks and row.commit == row.head for row in self.rows):
             return self.standing(self.rows[0].head)
         asked = [row for row in self.rows if row.asked in ((None, "main") if on_default else (revision,))]
-        return self.standing(max(asked, key=lambda row: row.id).commit if asked else (revision or "").lower())
+        return self.standing(max(asked, key=lambda row: row.id).commit if asked else self._commit(revision or ""))
+
+    def _commit(self, start: str) -> str | None:
+        """The one commit that starts so. Pages show commits cut to 7 or 12 characters."""
+        found = {row.commit for row in self.rows if row.commit.startswith(start.lower())}
+        return found.pop() if len(found) == 1 and len(start) >= 7 else None
 
     def standing(self, commit: str | None) -> Standing | None:
         best = next((row for row in self.rows if row.speaks and row.commit == commit), None)
@@ -86,6 +93,7 @@ def histories(session: Session, hub_ids: Collection[str], *, signed_in: bool) ->
     for row in session.connection().execute(_VERDICTS, {"keys": keys}):
         if signed_in or not row.restricted:
             rows[row.key].append(row)
+            rows[row.former_key].append(row)
     return {hub_id: History(rows[hub_id.lower()]) for hub_id in hub_ids}
 
 
@@ -108,7 +116,7 @@ def _unknown_model() -> NotFoundError:
 
 
 def find_model(session: Session, hub_id: str, *, signed_in: bool) -> Model:
-    model = session.scalar(select(Model).filter_by(key=hub_id.lower())) if is_hub_id(hub_id) else None
+    model = session.scalar(select(Model).where(Model.named(hub_id))) if is_hub_id(hub_id) else None
     if model is None or (model.restricted and not signed_in):
         raise _unknown_model()
     return model
@@ -125,11 +133,12 @@ def models(
     """`search` is the start of an id, or of a name without its owner."""
     visible = select(Model) if signed_in else select(Model).where(~Model.restricted)
     query = visible.filter_by(verdict=verdict) if verdict else visible
-    if start := re.sub(r"\s", "", search.lower()):
+    if words := search.lower().split():
         # A page of each, so that neither many ids nor many names make the other slow.
         first = session.scalar(visible.with_only_columns(Model.key).where(Model.id == cursor.row_id)) or ""
         ids = query.with_only_columns(Model.id).order_by(Model.key).limit(cursor.limit + 1)
-        matches = (ids.where(starts_with(key, start), Model.key >= first) for key in (Model.key, Model.name_key))
+        starts = product((Model.key, Model.name_key), {separator.join(words) for separator in ("", "-", "_")})
+        matches = (ids.where(starts_with(key, start), Model.key >= first) for key, start in starts)
         query = visible.where(Model.id.in_([one for match in matches for one in session.scalars(match)]))
     return paged(session, query, cursor, Model.key, among=visible)
 

@@ -125,7 +125,7 @@ def newest(
 ) -> Page[Proposal]:
     query = _visible(signed_in=signed_in)
     query = query.where(Proposal.state == state) if state else query
-    query = query.where(Model.key.contains(search.strip().lower(), autoescape=True)) if search else query
+    query = query.where(*(Model.key.contains(word, autoescape=True) for word in search.lower().split()))
     return paged(session, query, cursor, Proposal.id, descending=True)
 
 

@@ -47,7 +47,7 @@ def queue(
     # Two queries, so that each has an index.
     waiting, failed = (
         same.where(UNFINISHED),
-        same.where(Job.model == hub_id, Job.created_at > old.created_at, has_failed),
+        same.where(Job.model_key == hub_id.lower(), Job.created_at > old.created_at, has_failed),
     )
     if session.scalar(waiting) or session.scalar(failed.limit(1)) or bot_controls.opt_out_of(session, hub_id):
         return False

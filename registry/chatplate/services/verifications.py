@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from sqlalchemy import func, select, update
+from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
 from chatplate.chat.template import sha256_of
@@ -43,10 +43,11 @@ def record(
         revision, job = _revision(session, model, inspection), session.get_one(Job, lease.job_id)
         job.restricted, template_version_id = revision.model.restricted, job.template_version_id
         # A template read from a private or gated checkpoint stays in its report, which is hidden.
-        is_public = report.template_origin in ("catalogue", "registry") or not job.restricted
+        is_public = report.template_origin in ("catalogue", "registry", "reference") or not job.restricted
         if report.subject == "inferred" and report.template and report.template_origin and is_public:
+            credit = report.template_credit.model_dump() if report.template_credit else {}
             stored, _ = TEMPLATES.add(
-                session, report.template.name, report.template.source, "worker", origin=report.template_origin
+                session, report.template.name, report.template.source, "worker", origin=report.template_origin, **credit
             )
             template_version_id, report = stored.id, report.model_copy(update={"template": stored.template()})
         verification = Verification(
@@ -100,7 +101,9 @@ def note_sighting(
         return
     if not (model or add_if_new):
         return
-    unfinished = Job.state.in_((*jobs.ACTIVE, JobState.FAILED)) & (func.lower(Job.model) == key)
+    unfinished = Job.state.in_((*jobs.ACTIVE, JobState.FAILED)) & (Job.model_key == key)
+    if model is None:  # nothing was learned of it, and a job that is public was named so by the operator
+        unfinished &= Job.place != jobs.ASKED_FOR
     # One that the Hub has said nothing of stays with whoever holds its id, who must learn why it failed.
     session.execute(update(Job).where(unfinished, Job.restricted.is_not(None)).values(restricted=restricted))
     if model:
