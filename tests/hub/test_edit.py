@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from chatplate.chat.template import Template
 from chatplate.hub.checkpoint import open_folder
-from chatplate.hub.edit import edited_files, record_of, set_key, write_files
+from chatplate.hub.edit import edited_files, record_of, write_files
+from chatplate.hub.json_text import set_key
 from chatplate.report import Report
 from tests.support.servers import program
 

@@ -1,20 +1,35 @@
-"""The edit that gives a checkpoint its template. A pull request and `infer --write` make the same one."""
+"""The edit that gives a checkpoint a template and its stops: for `apply`, `--write`, `check --fix` and the bot."""
 
 import difflib
 import hashlib
 import json
 import re
-from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from chatplate.errors import InvalidInputError
-from chatplate.files import replace_files
-from chatplate.hub.checkpoint import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, Checkpoint
+from chatplate.chat.checks import probes
+from chatplate.chat.checks.prober import STAND_IN_TOKENS
+from chatplate.chat.rendering import render_all
+from chatplate.errors import ChatplateError, InvalidInputError
+from chatplate.files import BOM, read_exactly, replace_files
+from chatplate.hub.checkpoint import (
+    ADAPTER_CONFIG,
+    CONFIGS_WITH_TEMPLATES,
+    GENERATION_CONFIG,
+    NAMED_TEMPLATES_FOLDER,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG,
+    Checkpoint,
+    named_templates,
+)
+from chatplate.hub.json_text import set_key
+from chatplate.hub.media import is_multimodal, require_media_kept
+from chatplate.hub.template_files import Copy, in_checkpoint
 from chatplate.report import Report
 
 _EOS = "eos_token_id"
-_BETWEEN_VALUES = re.compile(r"[\s,:]*")
+_MODEL_CONFIGS = {"config.json", GENERATION_CONFIG, ADAPTER_CONFIG}
 
 
 @dataclass(frozen=True)
@@ -27,19 +42,79 @@ class EditRecord:
 
 
 def edited_files(checkpoint: Checkpoint, report: Report) -> dict[str, bytes]:
-    """Two copies: old transformers and llama.cpp read the key, and new transformers prefers the file."""
+    """The edit for a verified template."""
     assert report.template
-    if not checkpoint.has_tokenizer:
+    return template_edit(checkpoint, {"default": report.template.source}, list(stops_to_add(report).values()))
+
+
+def template_edit(checkpoint: Checkpoint, templates: Mapping[str, str], stop_ids: Sequence[int]) -> dict[str, bytes]:
+    """The files that change when these templates, by name, take the place of whatever the checkpoint has."""
+    holder = tokenizer_holder(checkpoint)
+    old = in_checkpoint(holder)
+    if is_multimodal(base := _base(checkpoint)) or is_multimodal(checkpoint):
+        inherited = [] if base is checkpoint else in_checkpoint(base).copies
+        require_media_kept(checkpoint.name, templates["default"], replace(old, copies=[*old.copies, *inherited]))
+    copied = set() if holder is checkpoint else holder.small_files - _MODEL_CONFIGS
+    files = {name: holder.path(name).read_bytes() for name in copied}
+    own = [copy for copy in old.copies if not copy.file.lower().endswith(".gguf")]
+    return files | changed_files(checkpoint, with_other_names(templates, own), stop_ids, add_copies=True)
+
+
+def tokenizer_holder(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint itself, or the base of a local adapter with no tokenizer. The edit then copies the base's."""
+    holder = checkpoint if checkpoint.has_tokenizer or checkpoint.revision else _base(checkpoint)
+    if not holder.has_tokenizer:
         raise InvalidInputError(
             f"{checkpoint.name} has no tokenizer to hold a template. Save its base model's tokenizer beside it."
         )
-    source = report.template.source
-    texts = {
-        GENERATION_CONFIG: _with_stops(checkpoint, report),
-        TOKENIZER_CONFIG: set_key(_text(checkpoint, TOKENIZER_CONFIG) or "{}\n", "chat_template", source),
-        TEMPLATE_FILE: source,
-    }
-    return {name: text.encode() for name, text in texts.items() if text}
+    return holder
+
+
+def with_other_names(templates: Mapping[str, str], old: Sequence[Copy]) -> dict[str, str]:
+    """An old template by another name, such as tool_use, stays only if it writes the new default's format."""
+    new, replaced = templates["default"], {copy.source for copy in old if copy.name == "default"}
+    others: dict[str, str] = {}
+    for copy in old:
+        if copy.name not in templates and copy.name not in others:
+            stays = copy.source not in replaced and _has_same_delimiters(copy.source, new)
+            others[copy.name] = copy.source if stays else new
+    return {**templates, **others}
+
+
+def _has_same_delimiters(first: str, second: str) -> bool:
+    """Tools are given, because a template for them may not render without."""
+    gaps = set()
+    for source in (first, second):
+        chat = replace(probes.SECOND_PROMPT, tools=probes.tools(), documents=[], variables=STAND_IN_TOKENS)
+        [output] = render_all(source, [chat])
+        gaps.add(output.text.partition(probes.QUESTION)[2].partition(probes.FOLLOW_UP)[0])
+    return len(gaps) == 1 and all(gaps)
+
+
+def changed_files(
+    checkpoint: Checkpoint, templates: Mapping[str, str], stop_ids: Sequence[int] = (), *, add_copies: bool = False
+) -> dict[str, bytes]:
+    """The new content of each file that holds a copy of these templates, or lacks one of these stops.
+
+    `add_copies` makes sure of two: old transformers and llama.cpp read the key, and new transformers prefers the file.
+    """
+    texts = {GENERATION_CONFIG: _with_stops(checkpoint, stop_ids)}
+    for file in CONFIGS_WITH_TEMPLATES:
+        is_wanted = add_copies and file == TOKENIZER_CONFIG
+        holder = tokenizer_holder(checkpoint) if is_wanted else checkpoint
+        old = named_templates(holder.settings(file).get("chat_template"))
+        new = old | {name: source for name, source in templates.items() if is_wanted or name in old}
+        if new != old or holder is not checkpoint:
+            listed = [{"name": name, "template": source} for name, source in new.items()]
+            entry = new["default"] if new.keys() == {"default"} else listed
+            texts[file] = set_key(_text(holder, file).removeprefix(BOM) or "{}\n", "chat_template", entry)
+    for name, source in templates.items():
+        file = TEMPLATE_FILE if name == "default" else f"{NAMED_TEMPLATES_FOLDER}/{name}.jinja"
+        if add_copies and not re.fullmatch(r"\w[\w .-]{0,99}", name):
+            raise InvalidInputError(f"A template is named {name[:100]!r}, which no file can be. Rename it.")
+        if add_copies or file in checkpoint.files:
+            texts[file] = source
+    return {name: text.encode() for name, text in texts.items() if text and text != _text(checkpoint, name)}
 
 
 def stops_to_add(report: Report) -> dict[str, int]:
@@ -54,15 +129,19 @@ def stops_left(report: Report, edited: Container[str]) -> list[str]:
     return [text for text in report.unconfigured_stop_tokens if text not in added]
 
 
-def _with_stops(checkpoint: Checkpoint, report: Report) -> str | None:
-    added, text = list(stops_to_add(report).values()), _text(checkpoint, GENERATION_CONFIG)
-    if not added or checkpoint.is_adapter:  # an adapter generates with its base model's settings
+def _with_stops(checkpoint: Checkpoint, stop_ids: Sequence[int]) -> str | None:
+    # transformers gives an adapter its base's settings, so a pull request with this file would promise too much.
+    if not stop_ids or (checkpoint.is_adapter and checkpoint.revision):
         return None
-    config = checkpoint.settings("config.json")
+    model = checkpoint if GENERATION_CONFIG in checkpoint.files else _base(checkpoint)
+    config, generation = model.settings("config.json"), model.settings(GENERATION_CONFIG)
     config = config["text_config"] | config if isinstance(config.get("text_config"), dict) else config
-    old = checkpoint.settings(GENERATION_CONFIG).get(_EOS, config.get(_EOS))
+    old = generation.get(_EOS, config.get(_EOS))
     old = old if isinstance(old, list) else [] if old is None else [old]
-    stops = [*old, *(token for token in added if token not in old)]
+    stops = [*old, *(token for token in dict.fromkeys(stop_ids) if token not in old)]
+    text = _text(model, GENERATION_CONFIG).removeprefix(BOM)
+    if stops == old and (_EOS in generation or not text):
+        return None
     if text:
         return set_key(text, _EOS, stops)
     # A new file hides config.json's ids from transformers, so it repeats them.
@@ -70,45 +149,22 @@ def _with_stops(checkpoint: Checkpoint, report: Report) -> str | None:
     return json.dumps(kept | {_EOS: stops}, indent=2) + "\n"
 
 
+def _base(checkpoint: Checkpoint) -> Checkpoint:
+    """An adapter's base. Any other checkpoint is its own."""
+    if not (checkpoint.is_adapter and (name := checkpoint.settings(ADAPTER_CONFIG).get("base_model_name_or_path"))):
+        return checkpoint
+    from chatplate.hub.lineage import open_related
+
+    try:
+        return open_related(checkpoint, str(name))
+    except ChatplateError:
+        if checkpoint.revision or not checkpoint.has_tokenizer:
+            raise
+        return checkpoint  # its base is often a path on the machine that trained it
+
+
 def _text(checkpoint: Checkpoint, file: str) -> str:
-    return checkpoint.path(file).read_bytes().decode() if file in checkpoint.files else ""
-
-
-def set_key(config: str, name: str, value: object) -> str:
-    """Edits the text of a JSON object, so that every other byte stays as its owner wrote it."""
-    written, decoder = json.dumps(value, ensure_ascii=False), json.JSONDecoder()
-    opened = config.index("{") + 1
-    end, old_span = opened, None
-    while config[start := _next_value(config, end)] != "}":
-        key, end = decoder.raw_decode(config, start)
-        _, end = decoder.raw_decode(config, start := _next_value(config, end))
-        if key == name:
-            old_span = slice(start, end)
-    if old_span:
-        return config[: old_span.start] + (_extended(config[old_span], value) or written) + config[old_span.stop :]
-    member = f'"{name}": {written}'
-    if end == opened:
-        return f"{config[:opened]}\n  {member}\n{config[start:]}"
-    return _appended(config, opened, end, [member])
-
-
-def _extended(old_text: str, new: object) -> str | None:
-    """A list that only grows keeps its layout."""
-    old = json.loads(old_text)
-    if not (old and isinstance(old, list) and isinstance(new, list) and new[: len(old)] == old):
-        return None
-    return _appended(old_text, 1, len(old_text[:-1].rstrip()), [json.dumps(item) for item in new[len(old) :]])
-
-
-def _appended(text: str, opened: int, end: int, items: list[str]) -> str:
-    indent = text[opened : _next_value(text, opened)] or " "
-    return text[:end] + "".join(f",{indent}{item}" for item in items) + text[end:]
-
-
-def _next_value(text: str, position: int) -> int:
-    between = _BETWEEN_VALUES.match(text, position)
-    assert between
-    return between.end()
+    return read_exactly(checkpoint.path(file), f"{file} in {checkpoint.name}") if file in checkpoint.files else ""
 
 
 def hashes_of(files: Mapping[str, bytes]) -> dict[str, str]:
@@ -116,20 +172,24 @@ def hashes_of(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def record_of(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> EditRecord:
-    def lines(text: str) -> list[str]:
-        return re.findall(r".*\n|.+", text)  # splitlines would also break at characters that git does not
+    return EditRecord(hashes_of(files), diff_of(checkpoint, files))
 
-    diff = (
-        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+
+def diff_of(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> str:
+    """As git writes it, before the files are written. A vocabulary that is copied in is only named."""
+    return "".join(
+        text_diff(name, _text(checkpoint, name) if name in checkpoint.files else None, content.decode())
+        if name in checkpoint.files or name.endswith((".jinja", "_config.json"))
+        else f"Files /dev/null and b/{name} differ\n"
         for name, content in sorted(files.items())
-        for line in difflib.unified_diff(
-            lines(_text(checkpoint, name)),
-            lines(content.decode()),
-            f"a/{name}" if name in checkpoint.files else "/dev/null",
-            f"b/{name}",
-        )
     )
-    return EditRecord(hashes_of(files), "".join(diff))
+
+
+def text_diff(name: str, old: str | None, new: str) -> str:
+    # splitlines would also break at characters that git does not
+    before, after = (re.findall(r".*\n|.+", text) for text in (old or "", new))
+    lines = difflib.unified_diff(before, after, "/dev/null" if old is None else f"a/{name}", f"b/{name}")
+    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 
 def write_files(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> list[Path]:

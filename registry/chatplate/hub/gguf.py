@@ -1,27 +1,55 @@
-"""A GGUF file's metadata. The gguf package takes seconds over a vocabulary, and needs the tensors to be whole."""
+"""Reads and replaces a GGUF file's metadata. The gguf package takes seconds over a vocabulary."""
 
 import mmap
+import shutil
 import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from chatplate.errors import InvalidInputError
 
 MAX_ITEMS = 4_000_000
 MAX_STRING_BYTES = 64 * 2**20
-_STRING, _ARRAY = 8, 9
+TEMPLATE_KEY = "tokenizer.chat_template"
+_UINT32, _STRING, _ARRAY = 4, 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+
+Value = str | int | list[str]  # those that can be written
 
 
 class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data, self._position, self._room = data, 0, MAX_ITEMS
-
-    def metadata(self) -> dict[str, Any]:
-        magic, version, _tensors = self._unpack("4sIQ")
-        if magic != b"GGUF" or version not in (2, 3):
+        magic, self._version, self._tensors = self._unpack("4sIQ")
+        if magic != b"GGUF" or self._version not in (2, 3):
             raise ValueError("it is not little-endian GGUF of version 2 or 3")
-        return {self._string(): self._value(*self._unpack("I")) for _ in range(self._count())}
+        self.metadata: dict[str, Any] = {}
+        self._places: dict[str, slice] = {}
+        for _ in range(self._count()):
+            start, key = self._position, self._string()
+            self.metadata[key] = self._value(*self._unpack("I"))
+            self._places[key] = slice(start, self._position)
+
+    def header_with(self, changes: Mapping[str, Value]) -> tuple[bytes, int]:
+        """All that precedes the tensors' data in a copy with these values, and where the original's data starts."""
+        entries = {key: self._data[place] for key, place in self._places.items()}
+        entries |= {key: _packed(key) + _typed(value) for key, value in changes.items()}
+        table_start, last_offset = self._position, 0
+        for _ in range(self._tensors):
+            self._string()
+            last_offset = max(last_offset, self._unpack(f"{self._unpack('I')[0]}QIQ")[-1])  # shape, type, offset
+        counts = struct.pack("<4sIQQ", b"GGUF", self._version, self._tensors, len(entries))
+        header = b"".join([counts, *entries.values(), self._data[table_start : self._position]])
+        alignment = self.metadata.get("general.alignment", 32)
+        if not (isinstance(alignment, int) and 0 < alignment <= MAX_STRING_BYTES):
+            raise ValueError("its general.alignment is unusable")
+        data_start = self._position + -self._position % alignment
+        if self._tensors and data_start + last_offset >= len(self._data):
+            raise ValueError("it is cut short")
+        # The tensors' offsets count from the start of the data, so they stay right.
+        return header + bytes(-len(header) % alignment), data_start
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self._data, self._position)
@@ -51,19 +79,47 @@ class _Reader:
         return [self._value(kind) for _ in range(count)]
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
+def _packed(text: str) -> bytes:
+    return struct.pack("<Q", len(text.encode())) + text.encode()
+
+
+def _typed(value: Value) -> bytes:
+    if isinstance(value, int):
+        return struct.pack("<II", _UINT32, value)
+    if isinstance(value, str):
+        return struct.pack("<I", _STRING) + _packed(value)
+    return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_packed, value))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[_Reader]:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Reader(data).metadata()
+            yield _Reader(data)
     except (OSError, ValueError, KeyError, struct.error, RecursionError) as error:
         raise InvalidInputError(
             f"Cannot read the metadata of {path}: {error}. Check that the file is whole."
         ) from error
 
 
+def read_metadata(path: Path) -> dict[str, Any]:
+    with _reading(path) as reader:
+        return reader.metadata
+
+
+def write_copy(path: Path, changes: Mapping[str, Value], output: BinaryIO) -> None:
+    """With these keys set. Every other key, and the tensors, are copied byte for byte."""
+    with _reading(path) as reader:
+        header, data_start = reader.header_with(changes)
+    output.write(header)
+    with path.open("rb") as original:
+        original.seek(data_start)
+        shutil.copyfileobj(original, output, 2**20)
+
+
 def templates_in(metadata: dict[str, Any]) -> dict[str, str]:
     return {
-        key.removeprefix("tokenizer.chat_template").removeprefix(".") or "default": value
+        key.removeprefix(TEMPLATE_KEY).removeprefix(".") or "default": value
         for key, value in metadata.items()
-        if key.startswith("tokenizer.chat_template") and isinstance(value, str) and value.strip()
+        if key.startswith(TEMPLATE_KEY) and isinstance(value, str) and value.strip()
     }

@@ -33,8 +33,8 @@ def infer(
     from chatplate.hub.checkpoint import open_checkpoint
     from chatplate.hub.edit import stops_left, write_files
     from chatplate.report import Verdict
-    from chatplate_workers.bot.rehearsal import rehearsed_files
     from chatplate_workers.cli.report_view import finish
+    from chatplate_workers.round_trip import checked_files
     from chatplate_workers.verify import pipeline
     from chatplate_workers.verify.metadata import Options
 
@@ -47,7 +47,7 @@ def infer(
         options = common.with_registry(Options(weights_only, base, progress=progress))
         report = pipeline.infer(checkpoint, options, ignore_template=ignore_template)
     if write and report.verdict == Verdict.VERIFIED:
-        files = rehearsed_files(checkpoint, report)
+        files = checked_files(checkpoint, report)
         for path in write_files(checkpoint, files):
             click.echo(f"Wrote {path}", err=True)
         report.unconfigured_stop_tokens = stops_left(report, files)

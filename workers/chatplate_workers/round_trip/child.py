@@ -14,7 +14,8 @@ def find_fault(original: str, edited: str, prompts: list[tuple[Any, str]], stops
     from transformers import AutoTokenizer, GenerationConfig
 
     before, after = (AutoTokenizer.from_pretrained(folder, trust_remote_code=False) for folder in (original, edited))
-    if json.loads(Path(edited, "tokenizer_config.json").read_bytes())["chat_template"] != after.chat_template:
+    entry = json.loads(Path(edited, "tokenizer_config.json").read_bytes())["chat_template"]
+    if after.chat_template != (entry if isinstance(entry, str) else {one["name"]: one["template"] for one in entry}):
         return "transformers reads its two copies differently"
     for chat, prompt in prompts:
         written = after.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
