@@ -48,11 +48,20 @@ def find_spans(text: str, messages: Sequence[Message]) -> list[tuple[int, int]]:
     return spans
 
 
-def shape_of(source: str, special_tokens: Mapping[str, str]) -> Shape:
+def as_parts(messages: Sequence[Message]) -> list[Message]:
+    """With each text as a list of parts, which is all that some processors' templates read."""
+    return [
+        {**one, "content": [{"type": "text", "text": one["content"]}]} if isinstance(one.get("content"), str) else one
+        for one in messages
+    ]
+
+
+def shape_of(source: str, special_tokens: Mapping[str, str], *, in_parts: bool = False) -> Shape:
     def gaps(*roles: str) -> list[str]:
         messages = [{"role": role, "content": _TEXTS[role]} for role in roles]
         prompt = roles[-1] == "user"
-        text = render(source, messages, variables=special_tokens, add_generation_prompt=prompt)
+        given = as_parts(messages) if in_parts else messages
+        text = render(source, given, variables=special_tokens, add_generation_prompt=prompt)
         edges = [0, *(edge for span in find_spans(text, messages) for edge in span), len(text)]
         return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
 

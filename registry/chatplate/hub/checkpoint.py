@@ -1,16 +1,19 @@
 """A checkpoint's files, in a folder or on the Hub at one commit, and what they say without the weights."""
 
 import os
+import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from chatplate.chat.template import has_unstorable_characters
 from chatplate.errors import InvalidInputError, NotFoundError, UnsupportedModelError
-from chatplate.files import read_json, read_text
+from chatplate.files import BOM, read_exactly, read_json
+from chatplate.hub import gguf
 from chatplate.hub.ids import is_hub_id, without_address
 
 if TYPE_CHECKING:
@@ -24,6 +27,8 @@ GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 CONFIGS_WITH_TEMPLATES = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+_GGUF_PREFERENCE = ("Q4_K_M", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4", "F16")  # the first is llama.cpp's and Ollama's
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json")
 _SMALL_FILES = {
     *_TOKENIZER_FILES,
@@ -41,6 +46,8 @@ class Checkpoint:
     gated: bool = False
     downloads: int = 0
     cache: "Downloads | None" = field(default=None, compare=False)  # None for the user's own Hub cache
+    chosen_gguf: str | None = None  # the file that the user named
+    hub_gguf: dict[str, Any] = field(default_factory=dict, compare=False)  # the Hub's summary of its GGUF files
 
     @property
     def restricted(self) -> bool:
@@ -49,7 +56,7 @@ class Checkpoint:
     def path(self, file: str) -> Path:
         """Where the file lies on this machine, after downloading it if need be."""
         if self.revision is None:
-            return Path(self.name, file)
+            return Path(self.name) if file == self.chosen_gguf and os.path.isfile(self.name) else Path(self.name, file)
         # By commit: asked by branch, the client serves a stale cached file when the Hub fails.
         with _hub_api(self.name) as api:
             if self.cache:
@@ -70,6 +77,29 @@ class Checkpoint:
     @property
     def has_gguf(self) -> bool:
         return any(file.lower().endswith(".gguf") for file in self.files)
+
+    @property
+    def gguf_file(self) -> str | None:
+        """The GGUF file to run: the one that was named or, where there are no other weights, the most used kind."""
+        if self.chosen_gguf or self.has_weights:
+            return self.chosen_gguf
+        return _preferred_gguf(self.files)
+
+    @cached_property
+    def gguf_metadata(self) -> dict[str, Any]:
+        return gguf.read_metadata(self.path(self.gguf_file)) if self.gguf_file else {}
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        """The config's `quantization_config`; empty when it has none."""
+        config = self.settings("config.json")
+        parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
+        return next((found for part in parts if isinstance(found := part.get("quantization_config"), dict)), {})
+
+    @property
+    def has_processor(self) -> bool:
+        """As a vision-language model has, whose template also writes images."""
+        return not self.files.isdisjoint(_PROCESSOR_FILES)
 
     @property
     def has_tokenizer(self) -> bool:
@@ -101,29 +131,32 @@ class Checkpoint:
     @cached_property
     def shipped_template(self) -> str | None:
         """The template that it ships in any place; the one that transformers would use comes first."""
-        sources = [
-            *(self._text(file) for file in self.files & {TEMPLATE_FILE}),
-            *(
-                source
-                for file in CONFIGS_WITH_TEMPLATES
-                for source in named_templates(self.settings(file).get("chat_template")).values()
-            ),
-            *(self._text(file) for file in self.template_files if file != TEMPLATE_FILE),
-        ]
-        source = next((source for source in sources if source.strip()), None)
+        source = next((source for source in self._templates() if source.removeprefix(BOM).strip()), None)
         if source and has_unstorable_characters(source):
-            raise InvalidInputError(f"The template in {self.name} holds a NUL or an unpaired surrogate. Mend it.")
+            raise InvalidInputError(f"The template in {self.name} holds a NUL or an unpaired surrogate. Fix it.")
         return source
 
+    def _templates(self) -> list[str]:
+        if self.gguf_file:
+            return list(named_templates(gguf.templates_in(self.gguf_metadata)).values())
+        # A processor does not read tokenizer_config.json, and it is what writes a vision-language model's prompts.
+        configs = sorted(CONFIGS_WITH_TEMPLATES, key=lambda file: file == TOKENIZER_CONFIG)
+        return [
+            *(self._text(file) for file in self.files & {TEMPLATE_FILE}),
+            *(one for file in configs for one in named_templates(self.settings(file).get("chat_template")).values()),
+            *(self._text(file) for file in self.template_files if file != TEMPLATE_FILE),
+        ]
+
     def _text(self, file: str) -> str:
-        return read_text(self.path(file), f"{file} in {self.name}")
+        """As transformers reads it: a BOM stays, and reaches every prompt."""
+        return re.sub(r"\r\n?", "\n", read_exactly(self.path(file), f"{file} in {self.name}"))
 
     def fetch_tokenizer_and_config(self) -> Path:
         """The folder from which transformers can load them."""
         self._fetch(self.small_files)
         return self.path(min(self.small_files)).parent
 
-    def fetch_weights(self) -> None:
+    def fetch_weights(self) -> list[Path]:
         stems = ("adapter_model", "adapter_model") if self.is_adapter else ("model", "pytorch_model")
         if not (files := self._weight_files(*stems)):
             raise UnsupportedModelError(
@@ -131,7 +164,7 @@ class Checkpoint:
             )
         if missing := files - self.files:
             raise UnsupportedModelError(f"{self.name} lacks the shard {min(missing)}. Add it.")
-        self._fetch(files)
+        return self._fetch(files)
 
     def _weight_files(self, safetensors_stem: str, bin_stem: str) -> frozenset[str]:
         for single in (f"{safetensors_stem}.safetensors", f"{bin_stem}.bin"):
@@ -141,9 +174,18 @@ class Checkpoint:
                 return frozenset(map(str, shards.values()))
         return frozenset()
 
-    def _fetch(self, files: frozenset[str]) -> None:
+    def _fetch(self, files: frozenset[str]) -> list[Path]:
         with ThreadPoolExecutor(max_workers=8) as pool:
-            list(pool.map(self.path, files))
+            return list(pool.map(self.path, sorted(files)))
+
+
+def _preferred_gguf(files: Iterable[str]) -> str | None:
+    def rank(file: str) -> tuple[bool, list[bool], str]:
+        return "-of-" in file, [kind not in file.upper() for kind in _GGUF_PREFERENCE], file
+
+    # An image encoder and an importance matrix are GGUF files too, and hold no language model.
+    models = (file for file in files if file.lower().endswith(".gguf") and not re.search("mmproj|imatrix.gguf", file))
+    return min(models, key=rank, default=None)
 
 
 def named_templates(entry: object) -> dict[str, str]:
@@ -170,7 +212,8 @@ def open_on_hub(repo_id: str, revision: str | None = None, cache: "Downloads | N
         info = api.model_info(repo_id, revision=revision)
     assert info.sha
     files = frozenset(sibling.rfilename for sibling in info.siblings or [])
-    return Checkpoint(info.id, files, info.sha, bool(info.private), bool(info.gated), info.downloads or 0, cache)
+    private, gated, downloads = bool(info.private), bool(info.gated), info.downloads or 0
+    return Checkpoint(info.id, files, info.sha, private, gated, downloads, cache, hub_gguf=info.gguf or {})
 
 
 def open_folder(folder: Path) -> Checkpoint:
@@ -182,15 +225,26 @@ def open_folder(folder: Path) -> Checkpoint:
 
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
-    """A folder when there is one by that name, else a Hub id. Servers use `open_on_hub` alone."""
+    """A folder or GGUF file when there is one by that name, else a Hub id. Servers use `open_on_hub` alone.
+
+    `owner/name:Q8_0` chooses among a repository's GGUF files, as it does in llama.cpp and Ollama.
+    """
     path = Path(os.path.expanduser(model))
-    if model and os.path.isdir(path):
+    if model and os.path.exists(path):
         if revision:
-            raise InvalidInputError(f"{model} is a folder, and folders have no revisions. Drop --revision.")
-        return open_folder(path)
-    if os.path.isfile(path):
+            raise InvalidInputError(f"{model} is on this machine, and so has no revisions. Drop --revision.")
+        if path.is_dir():
+            return open_folder(path)
+        if path.suffix.lower() == ".gguf":
+            return Checkpoint(str(path), frozenset({path.name}), chosen_gguf=path.name)
         raise InvalidInputError(f"{model} is a file. Give the checkpoint's folder.", code="not_a_checkpoint")
-    repo_id = without_address(model)
+    repo_id, _, kind = without_address(model).partition(":")
     if not is_hub_id(repo_id):
         raise NotFoundError(f"{model!r} is neither a folder nor a Hub id (owner/name). Check the spelling.")
-    return open_on_hub(repo_id, revision)
+    checkpoint = open_on_hub(repo_id, revision)
+    if not kind:
+        return checkpoint
+    named = re.compile(rf"(^|[-_./]){re.escape(kind)}($|[-.])", re.IGNORECASE)
+    if not (file := _preferred_gguf(filter(named.search, checkpoint.files))):
+        raise NotFoundError(f"{repo_id} has no GGUF file with {kind!r} in its name. Check its list of files.")
+    return replace(checkpoint, chosen_gguf=file, hub_gguf={"total": checkpoint.hub_gguf.get("total")})

@@ -68,7 +68,9 @@ def given_parent(checkpoint: Checkpoint, name: str) -> Parent:
 def _whole_template(checkpoint: Checkpoint, parent: Checkpoint) -> str | None:
     """With its template for tools folded in, if it has one, to be chosen as transformers chooses."""
     # What a gated parent ships must not surface in a public checkpoint's evidence.
-    if (parent.restricted and not checkpoint.restricted and checkpoint.revision) or not parent.shipped_template:
+    if parent.restricted and not checkpoint.restricted and checkpoint.revision:
+        return None
+    if parent.gguf_file or not parent.shipped_template:  # a GGUF file is too large to fetch for a hint
         return None
     named = in_checkpoint(parent).templates
     if "tool_use" not in named or "default" not in named:
@@ -88,7 +90,7 @@ def find_parents(checkpoint: Checkpoint, card: Card) -> list[Parent]:
         )
         if _may_be_parent(checkpoint, name)
     ]
-    is_quantized = "quantization_config" in config or checkpoint.has_gguf
+    is_quantized = checkpoint.quantization or checkpoint.gguf_file
     kind = "adapter" if adapted else "merge" if len(names) > 1 else "quantized" if is_quantized else "finetune"
     stated = card.metadata.get("base_model_relation")
     relation = _RELATIONS[stated if isinstance(stated, str) and stated in _RELATIONS else kind]
