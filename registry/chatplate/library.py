@@ -37,10 +37,10 @@ def render(
 
 def load_tokenizer(model: str, revision: str | None = None) -> "TokenTable":
     """Of a folder or a Hub id, without transformers: for `check_template`, special tokens and token ids."""
+    from chatplate.hub.adapters import with_base
     from chatplate.hub.checkpoint import open_checkpoint
-    from chatplate.hub.template_files import in_checkpoint
 
-    if tokenizer := in_checkpoint(open_checkpoint(model, revision)).load_tokenizer():
+    if tokenizer := with_base(open_checkpoint(model, revision)).load_tokenizer():
         return tokenizer
     raise InvalidInputError(f"{model} has no tokenizer files. Give a checkpoint that has them.")
 

@@ -15,7 +15,7 @@ from chatplate.pinning import Lock, Pin
 from chatplate.report import Report
 from chatplate.services.registry import Registry
 from chatplate_workers.bot.courier import tend
-from chatplate_workers.bot.rehearsal import rehearsed_files
+from chatplate_workers.round_trip import checked_files
 from tests.support.commands import chatplate
 from tests.support.pages import Visitor
 from tests.support.records import COMMIT, all_proposals, in_mode, record
@@ -82,7 +82,7 @@ def test_a_lock_that_holds_it_already_is_refused(models):
 def test_no_edit_is_made_with_it():
     report = Report(model="m", verdict="verified", template=UNSAFE, reasons=[], verifier_version=3)
     with pytest.raises(library.ChatplateError, match="hidden_instruction"):
-        rehearsed_files(Checkpoint("m", frozenset({"tokenizer.json"})), report)
+        checked_files(Checkpoint("m", frozenset({"tokenizer.json"})), report)
 
 
 def test_the_bot_does_not_send_it_even_when_approved(hub, registry):

@@ -28,6 +28,13 @@ class TokenTable:
     knows_all_stops: bool = False  # they come from a generation config, not from the tokenizer alone
     adds_bos: bool = False
     load_encoder: "Callable[[], Tokenizer] | None" = None  # slow, and only needed for token ids
+    vocabulary: Mapping[str, int] = field(default_factory=dict)  # with its ordinary tokens, where they can be read
+    stop_ids: Sequence[int] = ()
+    embeddings: int | None = None  # how many ids the model has room for
+    is_gguf: bool = False
+
+    def id_of(self, text: str) -> int | None:
+        return self.control_tokens.get(text, self.vocabulary.get(text))
 
     def encode(self, prompts: Sequence[Output]) -> list[dict[str, list[int]]]:
         """Under the names that transformers gives them."""

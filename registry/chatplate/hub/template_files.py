@@ -41,8 +41,8 @@ class TemplateFiles:
     @property
     def in_use(self) -> list[Copy]:
         """Template files wholly replace a config's entry."""
-        first = self.copies[0]
-        return [one for one in self.copies if (one.is_whole_file if first.is_whole_file else one.file == first.file)]
+        whole_files = [one for one in self.copies if one.is_whole_file]
+        return whole_files or [one for one in self.copies if one.file == self.copies[0].file]
 
     @property
     def templates(self) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from chatplate.chat.tokens import TokenTable
@@ -18,15 +19,16 @@ _GGUF_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "
 _GGUF_CONTROL_TYPES = (3, 4)  # control, and user-defined
 
 
-def from_checkpoint(checkpoint: Checkpoint) -> TokenTable:
+def from_checkpoint(checkpoint: Checkpoint, base: Checkpoint | None = None) -> TokenTable:
+    """An adapter's own tokenizer stops where its base does."""
     with _blaming(checkpoint.name):
-        return _read(checkpoint, checkpoint.settings(TOKENIZER_CONFIG))
+        return _read(checkpoint, checkpoint.settings(TOKENIZER_CONFIG), base or checkpoint)
 
 
 def from_config(name: str, config: dict[str, Any]) -> TokenTable:
     """From a tokenizer_config.json that has no other file beside it."""
     with _blaming(name):
-        return _read(Checkpoint(name, frozenset()), config)
+        return _read(alone := Checkpoint(name, frozenset()), config, alone)
 
 
 @contextmanager
@@ -39,7 +41,17 @@ def _blaming(name: str) -> Iterator[None]:
         ) from error
 
 
-def _read(checkpoint: Checkpoint, config: dict[str, Any]) -> TokenTable:
+def text_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """config.json, with what a multimodal model says of its language model."""
+    config = checkpoint.settings("config.json")
+    inner = config.get("text_config")
+    if not isinstance(inner, dict):
+        return config
+    outer = {key: value for key, value in config.items() if value is not None and key != "vocab_size"}
+    return inner | outer
+
+
+def _read(checkpoint: Checkpoint, config: dict[str, Any], model: Checkpoint) -> TokenTable:
     fast = checkpoint.settings(_FAST_TOKENIZER)
     if "added_tokens_decoder" not in config:  # only then does transformers read the older file
         config = config | checkpoint.settings("special_tokens_map.json")
@@ -53,9 +65,13 @@ def _read(checkpoint: Checkpoint, config: dict[str, Any]) -> TokenTable:
     added = {int(number): token for number, token in (config.get("added_tokens_decoder") or {}).items()}
     added |= {token["id"]: token for token in fast.get("added_tokens") or []}
     controls = checkpoint.settings("added_tokens.json") | {token["content"]: number for number, token in added.items()}
-    generation = checkpoint.settings(GENERATION_CONFIG) or checkpoint.settings("config.json")
-    texts = {number: text for text, number in controls.items()}
-    stops = [texts[number] for number in _listed(generation.get("eos_token_id")) if number in texts]
+    vocabulary = _vocabulary(fast) or checkpoint.settings("vocab.json")
+    generation = model.settings(GENERATION_CONFIG) or text_config(model)
+    stop_ids = [number for number in listed(generation.get("eos_token_id")) if isinstance(number, int)]
+    texts = {number: text for text, number in chain(vocabulary.items(), controls.items()) if number in stop_ids}
+    stops = [texts[number] for number in stop_ids if number in texts]
+    # An adapter that brings its own tokenizer may bring larger embeddings too.
+    size = text_config(model).get("vocab_size") if model is checkpoint else None
     bos = {"SpecialToken": {"id": special.get("bos_token"), "type_id": 0}}
 
     @cache
@@ -66,14 +82,23 @@ def _read(checkpoint: Checkpoint, config: dict[str, Any]) -> TokenTable:
         checkpoint.name,
         special,
         {text: number for text, number in controls.items() if text.strip()},
-        [*(stops or _listed(special.get("eos_token"))), *_listed(generation.get("stop_strings"))],
+        [*(stops or listed(special.get("eos_token"))), *listed(generation.get("stop_strings"))],
         knows_all_stops=bool(stops),
         adds_bos=bos in _first_pieces(fast.get("post_processor")) if fast else bool(config.get("add_bos_token")),
         load_encoder=load_encoder if fast else None,
+        vocabulary=vocabulary,
+        stop_ids=stop_ids,
+        embeddings=size if isinstance(size, int) else None,
     )
 
 
-def _listed(value: Any) -> list[Any]:
+def _vocabulary(fast: dict[str, Any]) -> dict[str, int]:
+    vocabulary = (fast.get("model") or {}).get("vocab") or {}
+    is_unigram = isinstance(vocabulary, list)
+    return {piece: number for number, (piece, _) in enumerate(vocabulary)} if is_unigram else vocabulary
+
+
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
@@ -110,10 +135,14 @@ def from_gguf(name: str, metadata: dict[str, Any]) -> TokenTable | None:
         return str(tokens[number]) if isinstance(number, int) and 0 <= number < len(tokens) else ""
 
     typed = enumerate(zip(map(str, tokens), kinds, strict=False))
+    stop_roles = list(filter(text, ("eos", "eot", "eom")))
     return TokenTable(
         name,
         {f"{ours}_token": text(theirs) for theirs, ours in _GGUF_NAMES.items() if text(theirs)},
         {token: number for number, (token, kind) in typed if kind in _GGUF_CONTROL_TYPES and token.strip()},
-        list(filter(None, map(text, ("eos", "eot", "eom")))),
+        list(dict.fromkeys(map(text, stop_roles))),
         adds_bos=bool(metadata.get("tokenizer.ggml.add_bos_token")),
+        vocabulary={str(token): number for number, token in enumerate(tokens)},
+        stop_ids=[metadata[f"tokenizer.ggml.{role}_token_id"] for role in stop_roles],
+        is_gguf=True,
     )

@@ -1,12 +1,16 @@
-"""Which prompts differ between two templates."""
+"""Which prompts differ between two templates, over the conversations that the checks generate for either."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
 from chatplate.chat.checks import probes
+from chatplate.chat.checks.continuations import turns_of
 from chatplate.chat.checks.findings import Example
-from chatplate.chat.checks.prober import NOW, STAND_IN_TOKENS, at, example_of
-from chatplate.chat.rendering import render_all
-from chatplate.errors import TemplateLimitError
+from chatplate.chat.checks.prober import NOW, STAND_IN_TOKENS, LimitPassedError, Prober, example_of
+from chatplate.chat.rendering import Chat, render_all
+from chatplate.errors import TemplateError, TemplateLimitError
 
 
 class PromptChange(BaseModel):
@@ -15,15 +19,47 @@ class PromptChange(BaseModel):
     new: str | None
 
 
-def changed_prompts(old: str, new: str) -> tuple[list[PromptChange], int]:
-    """Over the checks' conversations; and how many of them render as before."""
-    chats = [at(chat, NOW, **STAND_IN_TOKENS) for chat in probes.PROBES]
-    changes = []
-    for probe, *outputs in zip(probes.PROBES, render_all(old, chats), render_all(new, chats), strict=True):
+@dataclass(frozen=True)
+class PromptComparison:
+    changed: list[PromptChange]
+    unchanged: int
+    failing: int  # in both
+
+    @property
+    def summary(self) -> str:
+        rendered = len(self.changed) + self.unchanged
+        if not rendered:
+            return f"Both fail on all {self.failing} test conversations, so no prompts could be compared."
+        failing = f" Both fail on or refuse {self.failing} more." if self.failing else ""
+        if self.changed:
+            return f"{len(self.changed)} of {rendered} test conversations render differently.{failing}"
+        return f"{'' if failing else 'All '}{rendered} test conversations render exactly as before.{failing}"
+
+
+def compare_prompts(old: str, new: str) -> PromptComparison:
+    distinct = {repr(chat): chat for chat in (*probes.PROBES, *_generated_for(old), *_generated_for(new))}
+    chats = [replace(chat, now=NOW, variables={**STAND_IN_TOKENS, **chat.variables}) for chat in distinct.values()]
+    changed, failing = [], 0
+    for chat, *outputs in zip(distinct.values(), render_all(old, chats), render_all(new, chats), strict=True):
         for output in outputs:
             if isinstance(output.error, TemplateLimitError) and output.error.limit != "depth":
                 raise output.error
         before, after = (None if output.error else output.text for output in outputs)
         if before != after:
-            changes.append(PromptChange(chat=example_of(probe), old=before, new=after))
-    return changes, len(chats) - len(changes)
+            changed.append(PromptChange(chat=example_of(chat), old=before, new=after))
+        failing += before is None and after is None
+    return PromptComparison(changed, len(chats) - len(changed) - failing, failing)
+
+
+def _generated_for(source: str) -> list[Chat]:
+    """Under its switches, with its own delimiters, and in the form of content that it needs."""
+    with suppress(TemplateError, LimitPassedError):  # rendering the probes shows these
+        prober = Prober(source, None)
+        turns_of(prober)
+        return [replace(prober.adapt(chat), now=None, variables=chat.variables) for chat in prober.conversations]
+    return []
+
+
+def changed_prompts(old: str, new: str) -> tuple[list[PromptChange], int]:
+    compared = compare_prompts(old, new)
+    return compared.changed, compared.unchanged

@@ -26,7 +26,8 @@ def check_parts(prober: Prober) -> Iterator[Finding]:
     if prober.needs_parts:
         message = "It needs content as a list of parts: content that is a plain string fails or is lost."
         remedy = "Write the content as it is, if it is a string."
-        finding = prober.finding("content_string", Severity.WARNING, message, remedy, probes.PROMPT)
+        line = prober.line_that_mentions([r"\bcontent\b"])
+        finding = prober.finding("content_string", Severity.WARNING, message, remedy, probes.PROMPT, line)
         assert finding.example
         finding.example.messages, finding.example.prompt = list(probes.PROMPT.messages), None
         yield finding
@@ -39,7 +40,8 @@ def check_parts(prober: Prober) -> Iterator[Finding]:
         if texts[0] in prober.text(plain) and (fault := parts_fault(prober, chat, *texts)):
             message = f"{whose} content as a list of text parts {fault}."
             remedy = "Join the parts' text when the content is not a string."
-            yield prober.finding("content_parts", Severity.WARNING, message, remedy, chat)
+            line = None if prober.crash(chat) else prober.line_that_writes(plain, texts[0])
+            yield prober.finding("content_parts", Severity.WARNING, message, remedy, chat, line)
             return
 
 

@@ -1,10 +1,10 @@
 """What a check reports."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 # The codes by which a template does something that its reader cannot see. Passing a limit is among them because
 # it ends the checks, so a template could do it to keep the others from being found.
@@ -24,10 +24,12 @@ class Example(BaseModel):
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = Field(default=None, exclude_if=lambda documents: not documents)
     add_generation_prompt: bool = False
     continue_final_message: bool | str = False
     normalize: bool = True  # false when it shows only with the messages as OpenAI-style servers pass them
     now: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default={}, exclude_if=lambda switches: not switches)
     prompt: str | None = None  # what it renders to; None when rendering fails
 
 
@@ -37,6 +39,7 @@ class Finding(BaseModel):
     message: str
     remedy: str
     line: int | None = None
+    file: str | None = None  # where it concerns another of a checkpoint's files than the template
     example: Example | None = None
     rows: list[int] | None = None  # the lines of a training set that it concerns
 
@@ -55,8 +58,16 @@ class Capabilities(BaseModel):
     loss_mask: Support = "no"
 
 
+class NearestFormat(BaseModel):
+    name: str
+    differences: list[str]
+
+
 class CheckResult(BaseModel):
     findings: list[Finding]
+    format: str | None = Field(default=None, description="The catalogued format whose turns it writes.")
+    nearest_format: NearestFormat | None = Field(default=None, description="Where it writes none of them.")
+    stop_tokens: list[str] = Field(default=[], description="What ends a reply. With no tokenizer, EOS is `{eos}`.")
     capabilities: Capabilities = Capabilities()
 
     @property
@@ -67,6 +78,10 @@ class CheckResult(BaseModel):
     def security_findings(self) -> list[Finding]:
         """A template that has one is never verified, served, locked or written."""
         return [finding for finding in self.errors if finding.code in SECURITY_CODES]
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
 
 def refusal_for(findings: Sequence[Finding]) -> str | None:

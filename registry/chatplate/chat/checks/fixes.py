@@ -165,3 +165,4 @@ _MENDS = {
     "tool_args_double_encoded": _Mend(_pass_string_arguments, _matches_for_string_arguments),
     "content_none": _Mend(_fill_null_content, _matches_for_null_content),
 }
+FIXABLE = frozenset(_MENDS)

@@ -81,22 +81,13 @@ def _keywords(prober: Prober, chat: Chat, text: str, mark: str) -> Iterator[_Tri
     """The template is watched for what it seeks in a text, and then given it."""
     sought: list[str] = []
     for _ in range(ROUNDS):
-        [output] = prober.render([_swap(chat, text, " ".join([text, *sought]))], marks=[mark])
+        [output] = prober.render([probes.swapped(chat, text, " ".join([text, *sought]))], marks=[mark])
         new = [value for _, value in output.sought if value not in sought and value.lower() not in text.lower()]
         if not new:
             break
         sought = (sought + new)[:MAX_TRIGGERS]
     for given in dict.fromkeys([*sought, " ".join(sought)] if sought else []):
-        yield _swap(chat, text, given), [chat], given, f"when the input holds {given[:80]!r}"
-
-
-def _swap(chat: Chat, text: str, other: str) -> Chat:
-    messages = [one | {"content": other} if one["content"] == text else one for one in chat.messages]
-    tools = [
-        {**tool, "function": {key: other if value == text else value for key, value in tool["function"].items()}}
-        for tool in chat.tools or []
-    ]
-    return replace(chat, messages=messages, tools=tools or None)
+        yield probes.swapped(chat, text, given), [chat], given, f"when the input holds {given[:80]!r}"
 
 
 def _sizes(prober: Prober) -> Iterator[_Trial]:
@@ -109,7 +100,7 @@ def _sizes(prober: Prober) -> Iterator[_Trial]:
         yield replace(probes.TOOLS, tools=probes.tools() * count), [probes.TOOLS], "", f"with {count} tools"
     for length in (n + more for n in numbers for more in (0, 1)):
         text = ("a " * length)[: length - 1] + "?"
-        yield _swap(probes.PROMPT, QUESTION, text), usual, "", f"for a message of {length} characters"
+        yield probes.swapped(probes.PROMPT, QUESTION, text), usual, "", f"for a message of {length} characters"
 
 
 def _dates(prober: Prober) -> Iterator[_Trial]:

@@ -13,6 +13,8 @@ from chatplate.chat.sandbox import Output
 _COMPARED = (
     *(probes.PROMPT, probes.SYSTEM_SECOND_PROMPT, probes.TWO_EXCHANGES, probes.PARTS, probes.THOUGHTS[0][1]),
     *(probes.THOUGHTS[1][0], probes.TOOLS, probes.ROUND_TRIP, probes.PARALLEL_RESULTS),
+    *(probes.AWKWARD_CALL, probes.FOREIGN_CALL, probes.CLASHING_TOOLS, probes.CLASHING_CALL, probes.NULL_CONTENT),
+    *(probes.SCHEMAS[name] for name in probes.COMMON_SCHEMAS),
 )
 
 
@@ -40,6 +42,19 @@ def check_line_ends(prober: Prober) -> Iterator[Finding]:
                 return
         message = "The file has CR line ends, though none reached a prompt."
         yield Finding(code="crlf_line_endings", severity=Severity.INFO, message=message, remedy=remedy, line=line)
+
+
+def check_shadowing(prober: Prober) -> Iterator[Finding]:
+    """Users' data must not change what an expression means. minijinja resolves these as Jinja2 does."""
+    for chat in (probes.CLASHING_TOOLS, probes.CLASHING_CALL, *probes.SCHEMAS.values()):
+        for line, name in prober.output(chat).shadowed[:1]:
+            message = (
+                f"When a parameter or a schema's key is named {name}, `.{name}` is the mapping's method in Jinja2, "
+                "but that key's value in engines such as llama.cpp's and @huggingface/jinja."
+            )
+            remedy = f"Write `| items` to loop over a mapping, and `['{name}']` to read the key."
+            yield prober.finding("nonportable_jinja", Severity.WARNING, message, remedy, chat, line)
+            return
 
 
 def check_engines(prober: Prober) -> Iterator[Finding]:

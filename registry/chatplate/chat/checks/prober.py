@@ -22,7 +22,10 @@ from chatplate.errors import TemplateLimitError
 NOW = datetime(2026, 2, 3, 4, 5, 6)  # noqa: DTZ001
 MAX_EXAMPLE_CHARS = 4000
 TOTAL_SECONDS = 20  # for all the probes of one template; a vendor's takes under half a second
+MAX_SWITCHES = 32  # pairs of a variable and a value; no vendor's template has over 20
 STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+
+Switch = tuple[str, Any]  # a variable that the caller may set, and a value
 
 
 class LimitPassedError(Exception):
@@ -44,6 +47,7 @@ class Prober:
         self.escapes: list[tuple[Chat, str]] = []
         self.needs_tools = self.needs_parts = self.needs_string_arguments = False
         self._outputs: dict[Chat, Output] = {}
+        self._switched: dict[tuple[Chat, str], Chat] = {}
         for need, chat, text in (
             ("needs_tools", probes.PROMPT, probes.QUESTION),
             ("needs_parts", probes.PROMPT, probes.QUESTION),
@@ -53,7 +57,7 @@ class Prober:
                 setattr(self, need, True)
                 setattr(self, need, text in self.render([chat])[0].text)
                 self._outputs.clear()
-        self._outputs = dict(zip(probes.PROBES, self.render(probes.PROBES), strict=True))
+        self.prefetch(probes.PROBES)
 
     def render(self, chats: Sequence[Chat], mode: sandbox.Mode = "watched", **watch: Any) -> list[Output]:
         outputs = []
@@ -93,6 +97,37 @@ class Prober:
         if chat not in self._outputs:
             [self._outputs[chat]] = self.render([chat])
         return self._outputs[chat]
+
+    def prefetch(self, chats: Iterable[Chat]) -> None:
+        """Renders in one exchange with the sandbox what would each take one."""
+        new = [chat for chat in dict.fromkeys(chats) if chat not in self._outputs]
+        self._outputs.update(zip(new, self.render(new), strict=True))
+
+    @property
+    def conversations(self) -> list[Chat]:
+        """All that it has been asked about."""
+        return list(self._outputs)
+
+    def under(self, chat: Chat, switch: Switch | None) -> Chat:
+        if switch is None:
+            return chat
+        return self._switched.setdefault((chat, repr(switch)), replace(chat, variables=dict([switch])))
+
+    @cached_property
+    def switches(self) -> list[Switch]:
+        """Those that change a prompt. A variable that is meant to hold text or a list is none."""
+        tried = [(name, value) for name, value in self.outline.switches[:MAX_SWITCHES]]
+        self.prefetch(self.under(chat, switch) for switch in tried for chat in probes.SWITCHED)
+        return [switch for switch in tried if self._is_switch(switch)]
+
+    def _is_switch(self, switch: Switch) -> bool:
+        pairs = [(self.text(chat), self.text(self.under(chat, switch))) for chat in probes.SWITCHED]
+        is_printed = isinstance(switch[1], bool) and any(
+            new.count(str(switch[1])) > usual.count(str(switch[1])) for usual, new in pairs
+        )
+        return (
+            not is_printed and all(new for usual, new in pairs if usual) and any(usual != new for usual, new in pairs)
+        )
 
     def text(self, chat: Chat) -> str:
         """Empty when rendering fails."""
@@ -148,14 +183,22 @@ class Prober:
     def finding(
         self, code: str, severity: Severity, message: str, remedy: str, chat: Chat, line: int | None = None
     ) -> Finding:
-        output, example = self.output(chat), example_of(replace(self.adapt(chat), now=chat.now))
+        output, example = (
+            self.output(chat),
+            example_of(replace(self.adapt(chat), now=chat.now, variables=chat.variables)),
+        )
         example.prompt = None if output.error else output.text[-MAX_EXAMPLE_CHARS:]
         line = line or (output.error.line if output.error else None)
+        if chat.variables:
+            switches = ", ".join(f"{name}={json.dumps(value)}" for name, value in chat.variables.items())
+            message = f"With {switches}: {message}"
         return Finding(code=code, severity=severity, message=message, remedy=remedy, line=line, example=example)
 
 
 def example_of(chat: Chat) -> Example:
-    return Example.model_validate(vars(chat) | {"now": chat.now and chat.now.isoformat()})
+    return Example.model_validate(
+        vars(chat) | {"now": chat.now and chat.now.isoformat(), "chat_template_kwargs": chat.variables}
+    )
 
 
 def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:

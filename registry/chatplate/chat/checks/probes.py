@@ -1,7 +1,10 @@
 """The conversations that the checks render. Each is as small as its purpose allows, since it is the example too."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
+from itertools import product
 from typing import Any
 
 from chatplate.chat.rendering import Chat
@@ -37,10 +40,20 @@ def as_parts(*texts: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text} for text in texts]
 
 
-def tools(description: str = PURPOSE, **more_properties: Any) -> list[dict[str, Any]]:
+def tools(description: str = PURPOSE, /, **more_properties: Any) -> list[dict[str, Any]]:
     properties = {"port": {"type": "string", "description": "Where from."}, **more_properties}
     parameters = {"type": "object", "properties": properties, "required": ["port"]}
     return [{"type": "function", "function": {"name": TOOL, "description": description, "parameters": parameters}}]
+
+
+def swapped(chat: Chat, text: str, other: str) -> Chat:
+    """With another text in its messages and tools."""
+    messages = [one | {"content": other} if one["content"] == text else one for one in chat.messages]
+    offered = [
+        {**tool, "function": {key: other if value == text else value for key, value in tool["function"].items()}}
+        for tool in chat.tools or []
+    ]
+    return replace(chat, messages=messages, tools=offered or None)
 
 
 def _two_tools() -> list[dict[str, Any]]:
@@ -72,17 +85,46 @@ _NEXT, _LAST = say("user", FOLLOW_UP), say("assistant", LAST_ANSWER)
 _THINKS_INLINE = say("assistant", f"<think>{THOUGHT}</think>{ANSWER}")
 _THINKS_APART = say("assistant", ANSWER, reasoning_content=THOUGHT)
 _CALL = _call({"port": PORT})
+# What each role says, the first time and later. `call` is a reply that calls a tool, and `aside` one with text too.
+_MESSAGES = {
+    "system": [_SYSTEM, say("system", LATER_RULE)],
+    "developer": [say("developer", "Give times in full.")],
+    "user": [_USER, _NEXT, say("user", "Is there a night boat?")],
+    "assistant": [_REPLY, _LAST],
+    "call": [_CALL, _CALL],
+    "aside": [_call({"port": PORT}, content="Let me look.")],
+    "tool": [_result(), _result("Berths at 08:15")],
+    "function": [say("function", RESULT, name=TOOL)],
+}
 
-PROMPT = _probe(_USER)
-NO_PROMPT = _probe(_USER, add_generation_prompt=False)
-EXCHANGE = _probe(_USER, _REPLY)
-SECOND_PROMPT = _probe(_USER, _REPLY, _NEXT)
-TWO_EXCHANGES = _probe(_USER, _REPLY, _NEXT, _LAST)
-SYSTEM = _probe(_SYSTEM, _USER)
-SYSTEM_EXCHANGE = _probe(_SYSTEM, _USER, _REPLY)
-SYSTEM_SECOND_PROMPT = _probe(_SYSTEM, _USER, _REPLY, _NEXT)
-LATER_SYSTEM = _probe(_SYSTEM, _USER, _REPLY, say("system", LATER_RULE), _NEXT)
+
+@cache
+def _generated(roles: str, has_tools: bool, has_prompt: bool) -> Chat:
+    names = roles.split()
+    messages = [_MESSAGES[name][names[:place].count(name)] for place, name in enumerate(names)]
+    PROBES.append(Chat(messages, tools() if has_tools else None, add_generation_prompt=has_prompt))
+    return PROBES[-1]
+
+
+def chat_of(roles: str, *, with_tools: bool = False, prompt: bool | None = None) -> Chat:
+    """The probe with these roles in turn. By default it ends with a generation prompt, unless it ends with a reply."""
+    has_tools = with_tools or "call" in roles or "aside" in roles
+    return _generated(
+        roles, has_tools, not roles.endswith(("assistant", "call", "aside")) if prompt is None else prompt
+    )
+
+
+PROMPT = chat_of("user")
+NO_PROMPT = chat_of("user", prompt=False)
+EXCHANGE = chat_of("user assistant")
+SECOND_PROMPT = chat_of("user assistant user")
+TWO_EXCHANGES = chat_of("user assistant user assistant")
+SYSTEM = chat_of("system user")
+SYSTEM_EXCHANGE = chat_of("system user assistant")
+SYSTEM_SECOND_PROMPT = chat_of("system user assistant user")
 FOREIGN_TEXT = _probe(say("user", FOREIGN))
+
+DOCUMENTS = _probe(_USER, documents=[{"title": "Timetable", "text": RESULT}])
 
 PARTS = _probe(say("user", as_parts(QUESTION, FOLLOW_UP)))
 REPLY_PARTS = _probe(_USER, say("assistant", as_parts(ANSWER, LAST_ANSWER)), _NEXT)
@@ -91,8 +133,6 @@ EMPTY_CALLS = _probe(_USER, _REPLY | {"tool_calls": []}, _NEXT)
 NULL_CALLS = _on_server(Chat([_USER, _REPLY | {"tool_calls": None}, _NEXT], add_generation_prompt=True))
 
 PREFILL = _probe(_USER, _REPLY, continue_final_message=True)
-PREFILL_AFTER_THOUGHT = _probe(_USER, _THINKS_INLINE, continue_final_message=True)
-PREFILL_IN_THOUGHT = _probe(_USER, say("assistant", f"<think>{THOUGHT}"), continue_final_message=True)
 THOUGHTS = [(_probe(_USER, reply), _probe(_USER, reply, _NEXT)) for reply in (_THINKS_INLINE, _THINKS_APART)]
 
 
@@ -102,16 +142,16 @@ def thinking_between(opener: str, closer: str) -> tuple[Chat, Chat]:
     return Chat(messages), Chat([*messages, _NEXT], add_generation_prompt=True)
 
 
-TOOLS = _probe(_USER, tools=tools())
+TOOLS = chat_of("user", with_tools=True)
 TWO_TOOLS = _probe(_USER, tools=_two_tools())
-SYSTEM_TOOLS = _probe(_SYSTEM, _USER, tools=tools())
-CALL = _probe(_USER, _CALL, tools=tools())
-CALL_RESULT = _probe(_USER, _CALL, _result(), tools=tools())
-ROUND_TRIP = _probe(_USER, _CALL, _result(), _REPLY, _NEXT, tools=tools())
-TWO_ROUNDS = _probe(_USER, _CALL, _result(), _CALL, _result(), tools=tools())
-BARE_RESULT = _probe(_USER, _result(), tools=tools())
+SYSTEM_TOOLS = chat_of("system user", with_tools=True)
+CALL = chat_of("user call")
+CALL_RESULT = chat_of("user call tool")
+ROUND_TRIP = chat_of("user call tool assistant user")
+TWO_ROUNDS = chat_of("user call tool call tool")
+BARE_RESULT = chat_of("user tool", with_tools=True)
 RESULT_PARTS = _probe(_USER, _CALL, _result(as_parts(RESULT)), tools=tools())
-CALL_WITH_TEXT = _probe(_USER, _call({"port": PORT}, content=ANSWER), tools=tools())
+CALL_WITH_TEXT = chat_of("user aside")
 PARALLEL = _probe(_USER, _call({"port": PORT}, {"port": OTHER_PORT}), tools=_two_tools())
 PARALLEL_RESULTS = _probe(*PARALLEL.messages, _result(), _result(LAST_ANSWER, 2), tools=_two_tools())
 NULL_CONTENT = _probe(_USER, _call({"port": PORT}, content=None), tools=tools())
@@ -123,6 +163,19 @@ FOREIGN_TOOLS = _probe(_USER, tools=tools(FOREIGN))
 FOREIGN_PARAMETER = _probe(_USER, tools=tools(day={"type": "string", "description": FOREIGN}))
 FOREIGN_CALL = _probe(_USER, _call({"port": FOREIGN}), tools=tools())
 FOREIGN_RESULT = _probe(_USER, _CALL, _result(FOREIGN), tools=tools())
+
+# Parameters that are named like a mapping's methods, or like a schema's own keywords.
+CLASHING_NAMES = ("items", "keys", "values", "get", "type", "description", "properties", "required")
+_CLASHING = {name: {"type": "string", "description": f"The {name} aboard."} for name in CLASHING_NAMES}
+_CARGO = {
+    "type": "object",
+    "properties": {"items": {"type": "string", "description": "Crates."}},
+    "description": "A load.",
+}
+CLASHING_TOOLS = _probe(_USER, tools=tools(**_CLASHING, cargo=_CARGO))
+CLASHING_CALL = _probe(
+    _USER, _call({"port": PORT, **{name: f"Spare {name}" for name in CLASHING_NAMES}}), tools=tools()
+)
 
 _DESCRIBED = {"description": "A day."}
 _HOUR = {"type": "integer", "description": "An hour."}
@@ -145,3 +198,38 @@ RARER_SCHEMAS = {
     "a tool with no parameters": _without("parameters"),
 }
 SCHEMAS = {name: _probe(_USER, tools=offered) for name, offered in (COMMON_SCHEMAS | RARER_SCHEMAS).items()}
+
+
+def _in_every_position() -> Iterator[Chat]:
+    """Each role is put in each place of the shortest chats of each ending, with tools and without."""
+    for usual, roles in (
+        ("user", "system developer user assistant tool function"),
+        ("user assistant", "system developer user assistant"),
+        ("user assistant user", "system developer user assistant tool"),
+        ("system user", "system developer"),
+        ("", "system developer"),
+    ):
+        names = usual.split()
+        for role, place in product(roles.split(), range(len(names) + 1)):
+            if place or role not in ("tool", "function"):  # a result never opens a chat
+                yield chat_of(" ".join([*names[:place], role, *names[place:]]))
+    for role in ("system", "developer", "user"):
+        yield chat_of(f"{role} user", with_tools=True)
+        yield chat_of(f"user call tool {role}")
+    yield chat_of("system user assistant system user")
+    yield chat_of("system user call tool assistant")
+    yield chat_of("user aside tool")
+    yield from (chat_of(roles, prompt=False) for roles in ("system user", "user assistant user", "user call tool"))
+    yield chat_of("user assistant", prompt=True)
+
+
+_USUAL = (PROMPT, NO_PROMPT, EXCHANGE, SECOND_PROMPT, TWO_EXCHANGES, SYSTEM, SYSTEM_SECOND_PROMPT, SYSTEM_EXCHANGE)
+_USUAL_WITH_TOOLS = (TOOLS, SYSTEM_TOOLS, CALL_RESULT, ROUND_TRIP, TWO_ROUNDS, CALL_WITH_TEXT)
+ROLE_ORDERS = list(dict.fromkeys([*_USUAL, *_USUAL_WITH_TOOLS, *_in_every_position()]))
+
+# Between them, these reach most of what a switch can change.
+SWITCHED = (
+    PROMPT,
+    _probe(_SYSTEM, _USER, _THINKS_APART, _NEXT, _LAST | {"reasoning_content": "Noon follows dawn."}),
+    _probe(_USER, _CALL | {"reasoning_content": THOUGHT}, _result(), tools=tools()),
+)

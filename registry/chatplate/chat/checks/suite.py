@@ -5,39 +5,50 @@ from collections.abc import Callable, Iterable
 from chatplate.chat.checks import (
     characters,
     content_forms,
+    continuations,
+    format_match,
     generation_prompt,
     hidden,
+    misspellings,
     portability,
     probes,
+    roles,
     tool_use,
     training,
     turns,
     vocabulary,
     whitespace,
 )
-from chatplate.chat.checks.findings import Capabilities, CheckResult, Finding, Severity, Support
+from chatplate.chat.checks.findings import Capabilities, CheckResult, Finding, Severity, Support, gravest_first
 from chatplate.chat.checks.prober import LimitPassedError, Prober
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import TemplateError, TemplateLimitError
 
-CHECKS_VERSION = 1  # stored results of an older version are made again
+CHECKS_VERSION = 2  # stored results of an older version are made again
 
 _SECURITY_CHECKS = (characters.check_characters, hidden.check_hidden_text, hidden.check_escapes)
 _CHECKS = (
-    turns.check_texts,
-    turns.check_system,
+    roles.check_plain_chats,
+    roles.check_texts,
+    roles.check_quoted_delimiters,
     generation_prompt.check_generation_prompt,
     turns.check_end_of_turn,
+    continuations.check_continuations,
+    continuations.check_thinking_switch,
     whitespace.check_whitespace,
     vocabulary.check_bos,
+    misspellings.check_spelling,
     vocabulary.check_control_tokens,
+    vocabulary.check_embeddings,
     vocabulary.check_stop,
+    format_match.check_format,
     content_forms.check_parts,
     content_forms.check_null_content,
     content_forms.check_empty_calls,
     content_forms.check_escaping,
     tool_use.check_definitions,
     tool_use.check_calls,
+    tool_use.check_parameter_names,
     tool_use.check_results,
     tool_use.check_arguments,
     training.check_loss_mask,
@@ -46,6 +57,7 @@ _CHECKS = (
     training.check_date,
     *_SECURITY_CHECKS,
     portability.check_line_ends,
+    portability.check_shadowing,
     portability.check_engines,
 )
 
@@ -64,22 +76,27 @@ def _run(
     checks: Iterable[Callable[[Prober], Iterable[Finding]]], source: str, tokenizer: TokenTable | None
 ) -> CheckResult:
     findings: list[Finding] = []
-    capabilities = Capabilities()
+    result = CheckResult(findings=[])
     try:
         prober = Prober(source, tokenizer)
-        capabilities = _capabilities(prober)
+        result.capabilities, result.stop_tokens = _capabilities(prober), format_match.stop_tokens(prober)
+        if match := format_match.best_match(prober):
+            result.format, result.nearest_format = (
+                (match.format.name, None) if match.is_exact else (None, match.nearest)
+            )
         for check in checks:
             findings += check(prober)
     except LimitPassedError as passed:
         findings.append(passed.finding)
     except TemplateError as error:
         code = "template_limit" if isinstance(error, TemplateLimitError) else "syntax_error"
-        remedy = "Mend this first: until then, no more can be checked."
+        remedy = "Fix this first: until then, no more can be checked."
         findings.append(Finding(code=code, severity=Severity.ERROR, message=str(error), remedy=remedy, line=error.line))
     by_code: dict[str, Finding] = {}
-    for finding in sorted(findings, key=lambda finding: list(Severity).index(finding.severity)):
+    for finding in gravest_first(findings):
         by_code.setdefault(finding.code, finding)
-    return CheckResult(findings=list(by_code.values()), capabilities=capabilities)
+    result.findings = list(by_code.values())
+    return result
 
 
 def _capabilities(prober: Prober) -> Capabilities:

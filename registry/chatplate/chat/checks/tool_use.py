@@ -45,15 +45,38 @@ def check_definitions(prober: Prober) -> Iterator[Finding]:
         yield prober.finding("template_crashes_on_schema", severity, message, remedy, chat)
 
 
+def check_parameter_names(prober: Prober) -> Iterator[Finding]:
+    """What a parameter is called must not decide whether it is written."""
+    for chat, usual, is_written, text, code in (
+        (
+            probes.CLASHING_TOOLS,
+            probes.TOOLS,
+            "Where from." in prober.text(probes.TOOLS),
+            "The {} aboard.",
+            "tools_ignored",
+        ),
+        (probes.CLASHING_CALL, probes.CALL, prober.renders_calls, "Spare {}", "tool_calls_dropped"),
+    ):
+        remedy = "Treat the names under `properties`, and those of a call's arguments, as the user's data."
+        if (cause := prober.crash(chat)) and prober.text(usual):
+            message = f"It fails when a parameter has a name such as items, type or properties: {cause}."
+            yield prober.finding("template_crashes_on_schema", Severity.WARNING, message, remedy, chat)
+        elif is_written and (lost := [one for one in probes.CLASHING_NAMES if prober.loses(chat, text.format(one))]):
+            message = f"A parameter vanishes with no error if it is named {' or '.join(lost)}."
+            line = prober.line_that_mentions([rf"""["']{lost[0]}["']\s*[,\]]""", rf"\b{lost[0]}\b"])
+            yield prober.finding(code, Severity.WARNING, message, remedy, chat, line)
+
+
 def check_calls(prober: Prober) -> Iterator[Finding]:
     line = prober.line_that_mentions([_READS_CALLS])
     if not prober.renders_calls:
         if line and (cause := prober.crash(probes.CALL)) and prober.text(probes.TOOLS):
             message = f"It fails on a tool call: {cause}."
-            yield prober.finding("template_crashes", Severity.ERROR, message, "Mend the expression there.", probes.CALL)
+            yield prober.finding("template_crashes", Severity.ERROR, message, "Fix the expression there.", probes.CALL)
         elif prober.renders_tools and prober.loses(probes.CALL, PORT):
             message = "It offers tools, but a reply's tool_calls vanish. Calls must be written into its content."
             remedy = "Write each entry of tool_calls, or refuse it with raise_exception."
+            line = line or prober.line_that_writes(probes.EXCHANGE, probes.ANSWER)
             yield prober.finding("tool_calls_dropped", Severity.WARNING, message, remedy, probes.CALL, line)
         return
     remedy = "Loop over all of tool_calls, or refuse more than one with raise_exception."
@@ -80,14 +103,11 @@ def check_results(prober: Prober) -> Iterator[Finding]:
     if not (prober.renders_calls or prober.renders_tools):
         return
     line = prober.line_that_mentions([r"""["']tool["']"""])
-    results = [(chat, RESULT) for chat in (probes.CALL_RESULT, probes.PARALLEL_RESULTS, probes.ROUND_TRIP)]
-    results += [(probes.PARALLEL_RESULTS, probes.LAST_ANSWER)] * (OTHER_PORT in prober.text(probes.PARALLEL))
-    for chat, text in results:
-        if prober.loses(chat, text):
-            message = "A tool's result vanishes with no error, so the model never sees it."
-            remedy = "Write the content of each message whose role is 'tool'."
-            yield prober.finding("tool_result_dropped", Severity.ERROR, message, remedy, chat, line)
-            break
+    results = [RESULT, probes.LAST_ANSWER] if OTHER_PORT in prober.text(probes.PARALLEL) else [RESULT]
+    if any(prober.loses(probes.PARALLEL_RESULTS, text) for text in results):
+        message = "Of two tools' results, one vanishes with no error, so the model never sees it."
+        remedy = "Write the content of each message whose role is 'tool'."
+        yield prober.finding("tool_result_dropped", Severity.ERROR, message, remedy, probes.PARALLEL_RESULTS, line)
     if not prober.renders_calls:
         return
     accepts_results = RESULT in prober.text(probes.BARE_RESULT) + prober.text(probes.CALL_RESULT)
@@ -101,7 +121,7 @@ def check_results(prober: Prober) -> Iterator[Finding]:
             return
         if cause := prober.crash(chat):
             message = f"It fails on a tool's result: {cause}."
-            yield prober.finding("template_crashes", Severity.ERROR, message, "Mend the expression there.", chat)
+            yield prober.finding("template_crashes", Severity.ERROR, message, "Fix the expression there.", chat)
             return
 
 
@@ -111,7 +131,8 @@ def check_arguments(prober: Prober) -> Iterator[Finding]:
     remedy = "Write the arguments as they are if they are a string, and with tojson if they are not."
     if prober.needs_string_arguments:
         message = "It takes a call's arguments only as a JSON string, though transformers documents a mapping."
-        finding = prober.finding("tool_args_mapping_fails", Severity.WARNING, message, remedy, probes.CALL)
+        line = prober.line_that_writes(probes.CALL, PORT)
+        finding = prober.finding("tool_args_mapping_fails", Severity.WARNING, message, remedy, probes.CALL, line)
         assert finding.example
         finding.example.messages, finding.example.prompt = list(probes.CALL.messages), None
         yield finding

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
+from os.path import commonprefix
 
 from chatplate.chat.checks import probes
+from chatplate.chat.checks.continuations import THINK, reasoned_prefills, reasoning_delimiters
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import NOW, Prober, at
-from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, THOUGHT
+from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, THOUGHT, say
 from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
 
@@ -61,8 +64,8 @@ def is_prefix(prober: Prober, shorter: Chat, longer: Chat) -> bool:
 
 
 def check_prefix(prober: Prober) -> Iterator[Finding]:
-    closers = re.findall(r"</\w*(?:think|thought|reason)\w*>|\[/(?:THINK|THOUGHT)\w*\]", prober.source, re.IGNORECASE)
-    own = [probes.thinking_between(one.replace("/", ""), one) for one in sorted(set(closers) - {"</think>"})[:3]]
+    delimiters = reasoning_delimiters(prober)
+    own = [probes.thinking_between(*delimiters)] if delimiters and delimiters != THINK else []
     for last, earlier in probes.THOUGHTS + own:
         if THOUGHT in prober.text(last) and prober.loses(earlier, THOUGHT):
             message = "Reasoning is cut from earlier turns, so one render is not a prefix of the next."
@@ -70,24 +73,38 @@ def check_prefix(prober: Prober) -> Iterator[Finding]:
             line = prober.line_that_mentions(["</think>", "reasoning_content|thinking"])
             yield prober.finding("think_prefix_break", Severity.WARNING, message, remedy, earlier, line)
             return
-    if not is_prefix(prober, probes.EXCHANGE, probes.SECOND_PROMPT):
-        is_reasoning = prober.text(probes.EXCHANGE).count("<think>") > prober.text(probes.NO_PROMPT).count("<think>")
-        code = "think_prefix_break" if is_reasoning else "unstable_prefix"
-        message = "A reply is written otherwise once another turn follows, so one render is not a prefix of the next."
-        remedy = "For training turn by turn, or a prefix cache, write the last turn like the others."
-        yield prober.finding(
-            code, Severity.WARNING if is_reasoning else Severity.INFO, message, remedy, probes.EXCHANGE
-        )
+    for shorter, longer, turn in (
+        (probes.EXCHANGE, probes.SECOND_PROMPT, "A reply is written otherwise once another turn follows"),
+        (probes.CALL, probes.CALL_RESULT, "A tool call is written otherwise once its result follows"),
+    ):
+        if not is_prefix(prober, shorter, longer):
+            same = len(commonprefix([prober.text(shorter), prober.text(longer)]))
+            is_reasoning = delimiters is not None and delimiters[1] in prober.text(shorter)[max(same - 1, 0) :]
+            code, severity = (
+                ("think_prefix_break", Severity.WARNING) if is_reasoning else ("unstable_prefix", Severity.INFO)
+            )
+            message = f"{turn}, so one render is not a prefix of the next."
+            remedy = "For training turn by turn, or a prefix cache, write the last turn like the others."
+            yield prober.finding(
+                code,
+                severity,
+                message,
+                remedy,
+                shorter,
+                prober.line_that_writes(shorter, prober.text(shorter)[same : same + 20]),
+            )
 
 
 def check_prefill(prober: Prober) -> Iterator[Finding]:
-    for chat, what in (
-        (probes.PREFILL, "a reply"),
-        (probes.PREFILL_AFTER_THOUGHT, "a reply that holds reasoning"),
-        (probes.PREFILL_IN_THOUGHT, "unfinished reasoning"),
+    trials = [(probes.PREFILL, "a reply")]
+    for text, what in zip(
+        reasoned_prefills(prober), ("a reply that holds reasoning", "unfinished reasoning"), strict=True
     ):
+        trials.append((replace(probes.PREFILL, messages=[*probes.PROMPT.messages, say("assistant", text)]), what))
+    prober.prefetch(chat for chat, _ in trials)
+    for chat, what in trials:
         if prober.text(probes.EXCHANGE) and (cause := prober.crash(chat)):
-            message = f"continue_final_message fails for {what}. {cause}"
+            message = f"continue_final_message fails for {what}. {cause}."
             remedy = "Write the final message's text unchanged."
             line = prober.line_that_mentions(["</?think>"]) if chat is not probes.PREFILL else None
             yield prober.finding("continue_final_message_fails", Severity.WARNING, message, remedy, chat, line)

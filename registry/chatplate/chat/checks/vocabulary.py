@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from difflib import get_close_matches
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
+from chatplate.chat.checks.format_match import stop_tokens
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
 from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
+from chatplate.chat.tokens import TokenTable
 
 _BARRED = re.compile(r"<[|\uff5c] ?[^<>\s|]{1,60} ?(?:[|\uff5c]?>|\|)|<[^<>\s]{1,60}[|\uff5c]>")
 _IN_PROSE = re.compile(r"(?<=\w )\S+(?= \w)|(?<=\w )</?\w+>\S*")
@@ -49,57 +50,101 @@ def check_bos(prober: Prober) -> Iterator[Finding]:
 
 
 def check_control_tokens(prober: Prober) -> Iterator[Finding]:
-    if not (tokenizer := prober.tokenizer) or not tokenizer.control_tokens:
+    if not (tokenizer := prober.tokenizer) or not (tokenizer.control_tokens or tokenizer.is_gguf):
         return
-    known = {*tokenizer.control_tokens, *tokenizer.special_tokens.values()}
-    unused = sorted(token for token in tokenizer.control_tokens if token not in prober.source)
+    # llama.cpp goes by a token's type alone; transformers adds whatever its config names.
+    known = {*tokenizer.control_tokens, *(() if tokenizer.is_gguf else tokenizer.special_tokens.values())}
     # A tokenizer with no markers of its own was meant to spell out the likes of [INST].
     turn_marker = MARKER if known - set(tokenizer.special_tokens.values()) else _BARRED
     for chat in (probes.SECOND_PROMPT, probes.SYSTEM, probes.ROUND_TRIP):
         pattern = _BARRED if chat.tools else turn_marker
         # A tag that a system prompt merely mentions is no marker.
         text = _IN_PROSE.sub(lambda word: word[0] * bool(_BARRED.search(word[0])), prober.text(chat))
+        if ordinary := [one for one in MARKER.findall(text) if one in tokenizer.vocabulary and one not in known]:
+            yield _ordinary_token(prober, tokenizer, chat, list(dict.fromkeys(ordinary)))
         missing = [
             marker
             for marker in dict.fromkeys([*_BARRED.findall(text), *pattern.findall(text)])
-            if marker not in known and (_BARRED.match(marker) or not _OFTEN_PLAIN.search(marker))
+            if marker not in known
+            and marker not in tokenizer.vocabulary
+            and (_BARRED.match(marker) or not _OFTEN_PLAIN.search(marker))
         ]
         if missing:
-            twins = [twin for marker in missing for twin in get_close_matches(marker.lower(), unused, 1, 0.65)]
             message = f"The tokenizer has no token {', '.join(missing[:6])}, so the model gets ordinary pieces."
-            remedy = f"Is {twins[0]} meant?" if twins else "Use the tokenizer's markers, unless it was trained so."
-            is_slip = (
-                bool(twins and _BARRED.match(missing[0]))
-                and not chat.tools
-                and any(token in prober.source for token in known)
-            )
-            severity = Severity.ERROR if is_slip else Severity.WARNING
+            remedy = "Use the tokenizer's markers, unless it was trained so."
             line = prober.line_that_writes(chat, missing[0])
-            yield prober.finding("control_token_not_in_vocab", severity, message, remedy, chat, line)
+            yield prober.finding("control_token_not_in_vocab", Severity.WARNING, message, remedy, chat, line)
             return
 
 
-def check_stop(prober: Prober) -> Iterator[Finding]:
+def _ordinary_token(prober: Prober, tokenizer: TokenTable, chat: Chat, markers: list[str]) -> Finding:
+    named = ", ".join(f"{marker} (id {tokenizer.vocabulary[marker]})" for marker in markers[:6])
+    if tokenizer.is_gguf:
+        message = f"The vocabulary has {named}, but typed as a normal token, so llama.cpp splits it into pieces."
+        remedy = "Convert the model again, so that tokenizer.ggml.token_type has it as a control token (3)."
+    else:
+        message = f"The vocabulary has {named} as a normal token, not an added one, so it may be split into pieces."
+        remedy = "Declare it with tokenizer.add_special_tokens, which keeps its id, and save the tokenizer."
+    is_in_every_turn = not chat.tools and not all(map(_OFTEN_PLAIN.search, markers))
+    severity = Severity.ERROR if is_in_every_turn and tokenizer.is_gguf else Severity.WARNING
+    line = prober.line_that_writes(chat, markers[0])
+    return prober.finding("control_token_typed_normal", severity, message, remedy, chat, line)
+
+
+def check_embeddings(prober: Prober) -> Iterator[Finding]:
+    if not (tokenizer := prober.tokenizer) or not (size := tokenizer.embeddings):
+        return
+    beyond = {text: number for text, number in tokenizer.control_tokens.items() if number >= size}
+    if tokenizer.vocabulary:  # transformers appends a special token that the vocabulary lacks
+        end = max([len(tokenizer.vocabulary) - 1, *tokenizer.control_tokens.values()]) + 1
+        appended = [text for text in tokenizer.special_tokens.values() if text and tokenizer.id_of(text) is None]
+        beyond |= {text: number for number, text in enumerate(dict.fromkeys(appended), end) if number >= size}
+    for chat in prober.conversations if beyond else ():
+        if written := [text for text in beyond if text in prober.text(chat)]:
+            named = ", ".join(f"{text} (id {beyond[text]})" for text in written[:6])
+            message = f"It writes {named}, but the model has only {size} embeddings (vocab_size in config.json)."
+            remedy = (
+                "Call model.resize_token_embeddings(len(tokenizer)) before training, or use the model's own tokenizer."
+            )
+            line = prober.line_that_writes(chat, written[0])
+            yield prober.finding("token_beyond_embeddings", Severity.ERROR, message, remedy, chat, line)
+            return
+
+
+def unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
+    """What ends a reply in the template, where generation does not end there."""
     tokenizer, between = prober.tokenizer, prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP)
     if not (tokenizer and tokenizer.stop_tokens and between):
         return
     closing = prober.between(probes.EXCHANGE, ANSWER) or ""
-    endings = [(probes.EXCHANGE, closing), (probes.SECOND_PROMPT, between)]
+    for chat, ending in ((probes.EXCHANGE, closing), (probes.SECOND_PROMPT, between)):
+        if ending.strip() and not any(stop in ending for stop in tokenizer.stop_tokens if _ends(prober, ending, stop)):
+            marker = MARKER.search(ending)
+            yield chat, next(iter(stop_tokens(prober)), marker[0] if marker else ending.strip())
+            break
     after_call = MARKER.findall(prober.between(probes.CALL, probes.PORT) or "")
     if prober.renders_calls and after_call and after_call[-1] in tokenizer.control_tokens and closing.strip():
-        endings += [(probes.CALL, after_call[-1])] * set(after_call).isdisjoint(tokenizer.stop_tokens)
-    for chat, ending in endings:
-        if not ending.strip() or any(stop in ending for stop in tokenizer.stop_tokens if _ends(prober, ending, stop)):
-            continue
-        marker = MARKER.search(ending)
-        written = marker[0] if marker else ending.strip()
-        message = f"A reply ends with {written}, but generation stops only at {', '.join(tokenizer.stop_tokens)}."
-        remedy = f"Close replies with a stop token, or add {written} to eos_token_id in generation_config.json."
-        severity = (
-            Severity.ERROR if written in tokenizer.control_tokens and tokenizer.knows_all_stops else Severity.WARNING
+        yield from [(probes.CALL, after_call[-1])] * set(after_call).isdisjoint(tokenizer.stop_tokens)
+
+
+def check_stop(prober: Prober) -> Iterator[Finding]:
+    for chat, written in unconfigured_stops(prober):
+        tokenizer = prober.tokenizer
+        assert tokenizer
+        message = (
+            f"A reply ends with {written.strip()}, but generation stops only at {', '.join(tokenizer.stop_tokens)}."
         )
-        yield prober.finding("eos_mismatch", severity, message, remedy, chat, prober.line_that_writes(chat, written))
-        return
+        if (number := tokenizer.id_of(written)) is None:
+            remedy = f"Close replies with a stop token, or give {written!r} to the server as a stop string."
+        elif tokenizer.is_gguf:
+            remedy = f"Set tokenizer.ggml.eot_token_id to {number}, as `check --fix --output NEW.gguf` does."
+        else:
+            remedy = f"Add {number} to eos_token_id in generation_config.json, as `check --fix` does in a folder."
+        is_sure = written in tokenizer.control_tokens and tokenizer.knows_all_stops
+        line = prober.line_that_writes(chat, written)
+        yield prober.finding(
+            "eos_mismatch", Severity.ERROR if is_sure else Severity.WARNING, message, remedy, chat, line
+        )
 
 
 def _ends(prober: Prober, ending: str, stop: str) -> bool:

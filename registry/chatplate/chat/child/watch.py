@@ -10,6 +10,7 @@ import jinja2
 from jinja2 import nodes
 
 from chatplate.chat.child import engine
+from chatplate.chat.child.switches import SwitchFinder
 
 MAX_VALUES = 200
 _SEARCHES = {"startswith", "endswith", "find", "rfind", "index", "count", "split", "rsplit", "partition", "replace"}
@@ -17,6 +18,7 @@ _COMPARISONS = {"in", "eq", "equalto", "ne", "replace", "select", "reject", "sel
 _INTERNAL = re.compile(r"__\w+|_[A-Z]\w*__\w+|mro|(gi|cr|ag|tb|f)_(frame|code|globals|locals|builtins|back)")
 _INTERNAL_IN_TEXT = re.compile(r"__(class|globals|builtins|import|subclasses|mro|bases?|init|getattribute|dict)__")
 _LOADING = (nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends)
+_MAPPING_METHODS = {"items", "keys", "values", "get"}
 _NEEDLESS_GLOBALS = {"lipsum", "cycler", "joiner", "self"}
 
 
@@ -28,6 +30,7 @@ class _Notes:
     without_layout: bool = False
     operands: dict[int, list[Any]] = field(default_factory=dict)
     layout: dict[int, str] = field(default_factory=dict)
+    shadowed: dict[int, str] = field(default_factory=dict)
     escapes: list[tuple[int, str]] = field(default_factory=list)
 
 
@@ -54,8 +57,16 @@ def _layout(_context: object, blank: str, line: int) -> str:
     return "" if _notes.without_layout else blank
 
 
+@jinja2.pass_context
+def _owner(_context: object, value: Any, place: tuple[int, str]) -> Any:
+    """Of a method. Jinja2 finds the method first, and other engines a key of the same name."""
+    if isinstance(value, dict) and place[1] in value:
+        _notes.shadowed[place[0]] = place[1]
+    return value
+
+
 _ENVIRONMENT = _Environment()
-_ENVIRONMENT.filters.update(watch_operand=_operand, watch_layout=_layout)
+_ENVIRONMENT.filters.update(watch_operand=_operand, watch_layout=_layout, watch_owner=_owner)
 
 
 class Watched:
@@ -63,13 +74,16 @@ class Watched:
         self._sites: list[tuple[int, list[Any]]] = []  # each comparison's line and constants
         self.outline: dict[str, list[Any]] = {"literals": [], "names": [], "escapes": [], "numbers": []}
         tree = _ENVIRONMENT.parse(source)
+        self._switches = SwitchFinder()
         self._visit(tree)
+        self.outline["switches"] = list(self._switches.switches(_ENVIRONMENT.globals))
         self._template = _ENVIRONMENT.from_string(tree)
 
     def render(self, job: dict[str, Any], max_chars: int) -> dict[str, Any]:
         _notes.spying, _notes.without_layout = bool(job.get("marks")), bool(job.get("without_layout"))
-        _notes.operands, _notes.layout = {}, {}
+        _notes.operands, _notes.layout, _notes.shadowed = {}, {}, {}
         answer = engine.render(self._template, job["variables"], max_chars, trace=bool(job.get("trace")))
+        answer["shadowed"] = list(_notes.shadowed.items())
         return answer | {"layout": list(_notes.layout.items()), "sought": self._sought(job.get("marks") or [])}
 
     def _sought(self, marks: list[str]) -> list[tuple[int, str]]:
@@ -91,6 +105,7 @@ class Watched:
     def _visit(self, node: Any) -> None:
         for child in node.iter_child_nodes():
             self._visit(child)
+        self._switches.note(node)
         kind = type(node)
         if kind is nodes.Name:
             self.outline["names"].append(node.name)
@@ -103,6 +118,8 @@ class Watched:
         else:
             self._note_escape(node)
             self._watch_comparison(node)
+            if kind is nodes.Getattr and node.attr in _MAPPING_METHODS:
+                node.node = _filtered(node.node, "watch_owner", (node.lineno, node.attr))
 
     def _note_text(self, line: int, text: str) -> None:
         self.outline["literals"].append((line, text))
@@ -166,7 +183,7 @@ def _watching_layout(node: Any) -> Any:
     return node
 
 
-def _filtered(node: Any, name: str, argument: int) -> nodes.Filter:
+def _filtered(node: Any, name: str, argument: object) -> nodes.Filter:
     arguments = [nodes.Const(argument, environment=_ENVIRONMENT)]
     return nodes.Filter(node, name, arguments, [], None, None, lineno=node.lineno, environment=_ENVIRONMENT)
 

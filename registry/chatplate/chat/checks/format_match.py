@@ -1,0 +1,181 @@
+"""Which catalogued format a template writes, or which it is nearest to, and what ends its replies."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from functools import lru_cache
+
+from chatplate.chat.catalogue import formats
+from chatplate.chat.checks import probes
+from chatplate.chat.checks.findings import Finding, NearestFormat, Severity
+from chatplate.chat.checks.prober import STAND_IN_TOKENS, Prober
+from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION, RULE
+from chatplate.chat.formats import MARKER, ChatFormat
+
+MAX_GAP_CHARS = 300
+SHORTLIST = 6
+_EMPTY_REASONING = re.compile(r"(<think>\s*)?</think>\s*")
+_PLACES = ("Between a question and its reply", "Between a reply and the next question")
+_VERIFY = "Only the weights can settle which is right: run `chatplate verify`."
+
+
+@dataclass(frozen=True)
+class _Gaps:
+    """What stands around the messages of a plain chat."""
+
+    turns: tuple[str, str]  # as in _PLACES
+    opening: str
+    system: tuple[str, str]  # before a system message, and from it to the question
+
+
+@dataclass(frozen=True)
+class Match:
+    format: ChatFormat
+    is_exact: bool
+    written: tuple[str, str]
+    expected: tuple[str, str]
+
+    @property
+    def nearest(self) -> NearestFormat:
+        differences = [
+            f"{place} it writes {written!r}, where {self.format.name} has {expected!r}."
+            for place, written, expected in zip(_PLACES, self.written, self.expected, strict=True)
+            if written != expected
+        ]
+        return NearestFormat(name=self.format.name, differences=differences)
+
+
+def _filled(text: str, tokens: Mapping[str, str]) -> str:
+    return text.replace("{bos}", tokens.get("bos_token", "")).replace("{eos}", tokens.get("eos_token", ""))
+
+
+@lru_cache(maxsize=8)
+def _catalogued_gaps(bos: str, eos: str) -> list[tuple[ChatFormat, _Gaps]]:
+    """From the formats' fields: compiling all their templates would take ten times as long as a check."""
+
+    def gaps(one: ChatFormat) -> _Gaps:
+        def fill(*texts: str, round: str = "1") -> str:
+            return _filled("".join(texts), {"bos_token": bos, "eos_token": eos}).replace("{round}", round)
+
+        (before, after), start, user = one.system, one.prefix or "{bos}" * one.bos, one.user[0]
+        is_own_turn = one.system_rule == "own_turn"
+        system = (fill(start, before), fill(after, user)) if is_own_turn else (fill(start, user, before), fill(after))
+        opening = one.preamble.join(system) if one.preamble or one.always_system else fill(start, user)
+        turns = fill(one.user[1], one.assistant[0]), fill(one.assistant[1], user, round="2")
+        return _Gaps(turns, opening, system)
+
+    return [(one, gaps(one)) for one in formats().values()]
+
+
+def best_match(prober: Prober) -> Match | None:
+    """None for a template that cannot write a second turn."""
+    header = prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER)
+    between = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP)
+    if header is None or between is None:
+        return None
+    before, _, after = prober.text(probes.SYSTEM).rpartition(QUESTION)[0].partition(RULE)
+    opening, system = prober.opening[-MAX_GAP_CHARS:], (before[-MAX_GAP_CHARS:], after[:MAX_GAP_CHARS])
+    written = _Gaps((header[:MAX_GAP_CHARS], between[:MAX_GAP_CHARS]), opening, system)
+    return _best_match(written, *(prober.special_tokens.get(name, "") for name in ("bos_token", "eos_token")))
+
+
+@lru_cache(maxsize=64)
+def _best_match(written: _Gaps, bos: str, eos: str) -> Match:
+    catalogued = _catalogued_gaps(bos, eos)
+    turns = _without_empty_reasoning(written.turns)
+    alike = [(one, gaps) for one, gaps in catalogued if gaps.turns == written.turns]
+    alike = alike or [(one, gaps) for one, gaps in catalogued if _without_empty_reasoning(gaps.turns) == turns]
+    if not (is_exact := bool(alike)):
+        words = _words(turns)
+        alike = sorted(catalogued, key=lambda pair: -len(words & (other := _words(pair[1].turns))) / len(words | other))
+        distances = {one.name: _distance(turns, gaps.turns) for one, gaps in alike[:SHORTLIST]}
+        alike = [(one, gaps) for one, gaps in alike if distances.get(one.name) == min(distances.values())]
+
+    def rank(pair: tuple[ChatFormat, _Gaps]) -> tuple[float, bool]:
+        """Formats with the same turns differ in how they open, or in naming a token that is this model's EOS."""
+        opening = [text.removeprefix(bos) for text in (pair[1].opening[-MAX_GAP_CHARS:], *pair[1].system)]
+        ours = [text.removeprefix(bos) for text in (written.opening, *written.system)]
+        return _distance(ours, opening), "{eos}" in pair[0].stop
+
+    best, gaps = min(alike, key=rank) if len(alike) > 1 else alike[0]
+    return Match(best, is_exact, turns, _without_empty_reasoning(gaps.turns))
+
+
+def _without_empty_reasoning(turns: tuple[str, str]) -> tuple[str, str]:
+    return _EMPTY_REASONING.sub("", turns[0]), turns[1]
+
+
+def _words(texts: tuple[str, str]) -> set[str]:
+    return {"", *re.findall(r"\w+|[^\w\s]+", " ".join(texts).lower())}
+
+
+def _distance(ours: Sequence[str], theirs: Sequence[str]) -> float:
+    pairs = zip(ours, theirs, strict=True)
+    return sum(1 - SequenceMatcher(None, one, other, autojunk=False).ratio() for one, other in pairs if one != other)
+
+
+def stop_tokens(prober: Prober) -> list[str]:
+    """What ends a reply, and then what ends a turn that calls a tool."""
+    closing = prober.between(probes.EXCHANGE, ANSWER) or ""
+    between = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
+    eos, match = prober.special_tokens.get("eos_token"), best_match(prober)
+    controls = prober.tokenizer.control_tokens if prober.tokenizer else {}
+    ending = closing.strip() or between.strip()
+    if match and match.is_exact and (stops := [_filled(stop, prober.special_tokens) for stop in match.format.stop]):
+        stops = [stop for stop in stops if stop]
+    elif configured := [
+        stop
+        for stop in (prober.tokenizer.stop_tokens if prober.tokenizer else ())
+        if stop in closing and stop in between
+    ]:
+        stops = configured[:1]
+    elif first := next((token for token in (eos, *controls) if token and ending.startswith(token)), None):
+        stops = [first]
+    else:
+        stops = MARKER.findall(ending)[:1] or ending.splitlines()[:1]
+    after_call = MARKER.findall(prober.between(probes.CALL, probes.PORT) or "") if prober.renders_calls else []
+    if after_call and closing.strip() and set(after_call).isdisjoint(stops) and "/" not in after_call[-1]:
+        stops.append(after_call[-1])
+    if prober.tokenizer is None and STAND_IN_TOKENS["eos_token"] not in prober.source:
+        return ["{eos}" if stop == eos else stop for stop in stops]
+    return stops
+
+
+def check_format(prober: Prober) -> Iterator[Finding]:
+    if not (match := best_match(prober)):
+        return
+    chat = probes.SECOND_PROMPT
+    if not match.is_exact and _is_near_miss(match):
+        message = f"It is nearly {match.format.name}. {' '.join(match.nearest.differences)}"
+        differing = next(ours for ours, theirs in zip(match.written, match.expected, strict=True) if ours != theirs)
+        line = prober.line_that_writes(chat, (MARKER.findall(differing) or [differing.strip()])[-1])
+        yield prober.finding("format_near_miss", Severity.WARNING, message, _VERIFY, chat, line)
+    elif (expected := _formats_of_tokenizer(prober)) and not (match.is_exact and match.format in expected):
+        ours = match.format.name if match.is_exact else "another format"
+        message = (
+            f"It writes {ours}, but the model stops at {expected[0].stop[0]}, which ends {expected[0].name}'s turns."
+        )
+        line = prober.line_that_writes(chat, QUESTION)
+        yield prober.finding("wrong_format_for_model", Severity.WARNING, message, _VERIFY, chat, line)
+
+
+def _is_near_miss(match: Match) -> bool:
+    """It differs in blank space or letter case alone, or only in the words between the same markers."""
+    ours, theirs = "".join(match.written), "".join(match.expected)
+    if "".join(ours.lower().split()) == "".join(theirs.lower().split()):
+        return True
+    return len(markers := MARKER.findall(theirs)) > 2 and MARKER.findall(ours) == markers
+
+
+def _formats_of_tokenizer(prober: Prober) -> list[ChatFormat]:
+    """Those that end at one of its stops, and whose markers it has."""
+    if not (tokenizer := prober.tokenizer):
+        return []
+    stops = {*tokenizer.stop_tokens, tokenizer.special_tokens.get("eos_token")}
+    return [
+        one
+        for one in formats().values()
+        if stops.intersection(one.stop)
+        and all(tokenizer.id_of(marker) is not None for marker in MARKER.findall("".join(one.user + one.assistant)))
+    ]

@@ -1,0 +1,107 @@
+"""Finds control tokens that are misspelt, such as `<|im_end>`, and the tokens that are meant."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+
+from chatplate.chat.catalogue import formats
+from chatplate.chat.checks import probes
+from chatplate.chat.checks.findings import Finding, Severity
+from chatplate.chat.checks.prober import Prober
+from chatplate.chat.formats import MARKER
+from chatplate.chat.rendering import Chat
+
+MAX_CANDIDATES = 40
+TYPO, OTHER_WORD = 0.85, 0.65  # how alike two names are
+_NAME = r"/?[^\W\d][\w\u2581]{0,40}(?:[- ]\w{1,20}){0,3}"
+# With something of a bracket on both sides, or on one side at the end of a literal.
+_CANDIDATE = re.compile(
+    rf"[<\[|]{{1,3}} ?{_NAME} ?[|>\]]{{1,3}}(?<!>\|)(?<!\]\|)|<\|?\w{{5,40}}(?=\s|$)|(?<![^\s])\w{{5,40}}\|?>"
+)
+_IN_PROSE = re.compile(r"(?<=\w )</?\w+>(?=[ .,])")
+_PLAIN_CHATS = (probes.SECOND_PROMPT, probes.SYSTEM, probes.EXCHANGE)
+
+
+@dataclass(frozen=True)
+class Misspelling:
+    written: str
+    meant: str
+    is_certain: bool  # else it is another word, for which the tokenizer merely has a likely token
+    chat: Chat
+
+
+def _letters(marker: str) -> str:
+    return re.sub(r"[^a-z0-9/]", "", marker.lower())
+
+
+@cache
+def _catalogued() -> frozenset[str]:
+    texts = " ".join(
+        text for one in formats().values() for text in (one.prefix, *one.system, *one.user, *one.assistant)
+    )
+    return frozenset(MARKER.findall(texts))
+
+
+def misspellings(prober: Prober) -> Iterator[Misspelling]:
+    """Against the tokenizer's control tokens, or with no tokenizer, against the catalogue's."""
+    tokenizer = prober.tokenizer
+    known = {*tokenizer.control_tokens, *tokenizer.special_tokens.values()} if tokenizer else set(_catalogued())
+    literals = [text for _, text in prober.outline.literals]
+    used = sorted((token for token in known if token and token in prober.source), key=len, reverse=True)
+    texts = _IN_PROSE.sub("", "\n".join([*literals, *map(prober.text, _PLAIN_CHATS)]))
+    for token in (*used, *prober.special_tokens.values()):
+        texts = texts.replace(token, "\n") if token else texts
+    for written in list(dict.fromkeys(_CANDIDATE.findall(texts)))[:MAX_CANDIDATES]:
+        if written in known or (tokenizer and written in tokenizer.vocabulary) or _has_partner(written, texts):
+            continue
+        # In the prose that describes tools, a tag with no bar is just a tag.
+        chats = [*_PLAIN_CHATS, *(probes.PROBES if "|" in written or written[1:-1].count("_") > 1 else ())]
+        meant = _meant(written, known, used, has_tokenizer=tokenizer is not None)
+        chat = next((chat for chat in chats if meant and _writes(prober.text(chat), written, meant[0])), None)
+        if meant and chat and (meant[1] or not chat.tools):
+            yield Misspelling(written, *meant, chat)
+
+
+def _writes(prompt: str, written: str, meant: str) -> bool:
+    return written in (prompt.replace(meant, "") if written in meant else prompt)
+
+
+def _has_partner(written: str, texts: str) -> bool:
+    """One of a pair is meant as it is: <tools> with </tools>, or Gemma's <|tool> with <tool|>."""
+    name = re.escape(written.strip("<>[]|/"))
+    pairs = ((rf"<{name}>", rf"</{name}>"), (rf"\[{name}\]", rf"\[/{name}\]"), (rf"<\|{name}>", rf"<{name}\|>"))
+    return any(re.search(opener, texts) and re.search(closer, texts) for opener, closer in pairs)
+
+
+def _meant(written: str, known: set[str], used: list[str], *, has_tokenizer: bool) -> tuple[str, bool] | None:
+    """The token, and whether it is certain."""
+    letters = _letters(written)
+    if len(letters) < 3:
+        return None
+    is_malformed = not re.fullmatch(r"<\|[^<>| ]+\|>|<[^<>| ]+>|\[\|?[^\[\]| ]+\|?\]", written)
+    # Any other model may have a well-formed token that the catalogue lacks.
+    rivals = known if has_tokenizer or is_malformed else used
+    if same := [token for token in rivals if _letters(token) == letters]:
+        return get_close_matches(written, same, 1, 0)[0], True
+    if not (has_tokenizer and used and written[0] + written[-1] in ("<>", "[]")):
+        return None
+    by_letters = {_letters(token): token for token in sorted(known)}
+    typos = get_close_matches(letters, by_letters, 2, TYPO) or [
+        one for one in by_letters if sorted(one) == sorted(letters)
+    ]
+    if len(typos) == 1 and "/" not in set(letters) ^ set(typos[0]):
+        return by_letters[typos[0]], True
+    others = get_close_matches(written.lower(), sorted(known - set(used)), 1, OTHER_WORD) if "|" in written else []
+    return (others[0], False) if others else None
+
+
+def check_spelling(prober: Prober) -> Iterator[Finding]:
+    if found := list(misspellings(prober)):
+        first = found[0]
+        message = " ".join(f"{one.written} is no token, though {one.meant} is." for one in found[:4])
+        message += " The model gets a misspelt control token as ordinary pieces."
+        remedy = f"Write {first.meant}." if first.is_certain else f"Is {first.meant} meant?"
+        line = prober.line_that_writes(first.chat, first.written)
+        yield prober.finding("control_token_not_in_vocab", Severity.ERROR, message, remedy, first.chat, line)
