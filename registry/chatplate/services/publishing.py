@@ -1,7 +1,7 @@
 """How templates and tool sets get into the registry: from a writer, from the Hub, or from the catalogue."""
 
-import json
 import re
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from sqlalchemy import func, select
@@ -14,8 +14,8 @@ from chatplate.db.store import Store
 from chatplate.errors import ForbiddenError, InvalidInputError, NotFoundError, TemplateError
 from chatplate.hub.ids import is_hub_id
 from chatplate.services.facts import facts_of
-from chatplate.services.versions import TEMPLATES, TOOL_SETS
-from chatplate.tools.schemas import Tool, dump_tools, parse_tools
+from chatplate.services.versions import CATALOGUE_PREFIX, TEMPLATES, TOOL_SETS, USER_ORIGINS
+from chatplate.tools.schemas import Tool, dump_tools, load_tools, parse_tools
 
 MAX_CANDIDATES = 1000
 MAX_IMPORTED = 16  # named templates of one repository
@@ -44,7 +44,7 @@ def publish_tools(
 
 def published_tools(source: str) -> list[Tool]:
     """Of a version. They are not validated again, which takes milliseconds for each."""
-    return [Tool(**entry["function"]) for entry in json.loads(source)]
+    return load_tools(source)
 
 
 def import_templates(
@@ -68,7 +68,7 @@ def import_templates(
         raise NotFoundError(f"{checkpoint.name} ships no template. Find one with `infer`.", code="no_template")
     card = read_card(checkpoint).metadata
     licence = card.get("license_name") or card.get("license")
-    name = name or PurePosixPath(checkpoint.name).name.lstrip("_")
+    name = name or _default_name(store, checkpoint.name)
     return [
         publish_template(
             store,
@@ -84,10 +84,18 @@ def import_templates(
     ]
 
 
-def publish_catalogue(store: Store) -> None:
+def _default_name(store: Store, hub_id: str) -> str:
+    """The repository's name, with its owner's where the catalogue has that, as for microsoft/phi-4."""
+    name = PurePosixPath(hub_id).name.lstrip("_").lower()
     with store.read() as session:
-        stored = select(TemplateVersion.name, TemplateVersion.sha256)
-        present = set(session.execute(stored.where(TemplateVersion.name.in_(catalogue.formats()))).all())
+        return hub_id.replace("/", "-").lstrip("_") if TEMPLATES.is_catalogue_name(session, name) else name
+
+
+def publish_catalogue(store: Store) -> None:
+    names = [prefix + name for name in catalogue.formats() for prefix in ("", CATALOGUE_PREFIX)]
+    stored = select(TemplateVersion.name, TemplateVersion.sha256).filter_by(origin="catalogue")
+    with store.read() as session:
+        present = _by_format_name(session.execute(stored.where(TemplateVersion.name.in_(names))))
     missing = [one for one in catalogue.formats().values() if (one.name, one.template().sha256) not in present]
     if missing:
         with store.write() as session:
@@ -103,7 +111,7 @@ def publish_catalogue(store: Store) -> None:
 
 def published_candidates(session: Session) -> list[Template]:
     """The latest version of what users have published or imported, for `infer` to try beside the catalogue."""
-    usable = TemplateVersion.origin.in_(("published", "imported")) & TemplateVersion.yanked_at.is_(None)
+    usable = TemplateVersion.origin.in_(USER_ORIGINS) & TemplateVersion.yanked_at.is_(None)
     latest = select(func.max(TemplateVersion.id)).where(usable).group_by(TemplateVersion.name)
     query = select(TemplateVersion).where(TemplateVersion.id.in_(latest)).order_by(TemplateVersion.id.desc())
     return [row.template() for row in session.scalars(query.limit(MAX_CANDIDATES))]
@@ -112,4 +120,8 @@ def published_candidates(session: Session) -> list[Template]:
 def yanked_templates(session: Session) -> set[tuple[str, str]]:
     """Each one's name and hash."""
     yanked = select(TemplateVersion.name, TemplateVersion.sha256).where(TemplateVersion.yanked_at.is_not(None))
-    return {(name, sha256) for name, sha256 in session.execute(yanked)}
+    return _by_format_name(session.execute(yanked))
+
+
+def _by_format_name(rows: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
+    return {(name.removeprefix(CATALOGUE_PREFIX), sha256) for name, sha256 in rows}

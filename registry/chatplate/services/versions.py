@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from sqlalchemy import ColumnElement, Select, delete, exists, func, or_, select, true
 from sqlalchemy.orm import Session, defer
 
+from chatplate.chat import catalogue
 from chatplate.chat.template import sha256_of
 from chatplate.db.models import Named, Tag, TemplateName, TemplateVersion, ToolSetName, ToolSetVersion, Version, now
 from chatplate.db.store import lock_or_create
@@ -15,10 +16,13 @@ from chatplate.schemas import is_sha256
 from chatplate.services import audit, lookups
 from chatplate.services.paging import Cursor, Page, paged
 
+CATALOGUE_PREFIX = "catalogue:"
+USER_ORIGINS = ("published", "imported")
 _NAME = r"[a-z0-9][a-z0-9._-]{0,99}"
 _TAG = r"[a-z][a-z0-9._-]{0,39}"
 _REFERENCE = re.compile(
-    rf"(?P<name>{_NAME})(?:@(?:(?P<version>[0-9]{{1,9}})|(?:sha256:)?(?P<sha256>[0-9a-f]{{64}})|(?P<tag>{_TAG})))?"
+    rf"(?P<name>(?:{CATALOGUE_PREFIX})?{_NAME})"
+    rf"(?:@(?:(?P<version>[0-9]{{1,9}})|(?:sha256:)?(?P<sha256>[0-9a-f]{{64}})|(?P<tag>{_TAG})))?"
 )
 
 VersionT = TypeVar("VersionT", bound=Version)
@@ -26,7 +30,11 @@ VersionT = TypeVar("VersionT", bound=Version)
 
 @dataclass(frozen=True)
 class Shelf(Generic[VersionT]):
-    """Names ignore letter case, and are kept in lower case."""
+    """Names ignore letter case, and are kept in lower case.
+
+    A template's name belongs to the catalogue or to users, whichever had it first. Where users had it first, the
+    catalogue's format is kept as `catalogue:NAME`.
+    """
 
     kind: str
     noun: str
@@ -44,19 +52,41 @@ class Shelf(Generic[VersionT]):
                 code="invalid_name",
             )
         lock_or_create(session, self.names, {"name": name})
+        if (is_catalogue := credit["origin"] == "catalogue") and self._is_users(session, name):
+            lock_or_create(session, self.names, {"name": (name := CATALOGUE_PREFIX + name)})
         sha256 = sha256_of(source)
         if existing := session.scalar(select(self.versions).filter_by(name=name, sha256=sha256)):
             return existing, False
+        if not is_catalogue and self.is_catalogue_name(session, name):
+            if not (listed := catalogue.find_template(name)) or listed.source != source:
+                raise ConflictError(
+                    f"{name} is the name of a format in the catalogue. Publish under another, such as my-{name}.",
+                    code="catalogue_name",
+                )
+            credit = {"origin": "catalogue"}  # its own bytes, which the store did not have yet
         latest = session.scalar(select(func.max(self.versions.version)).filter_by(name=name)) or 0
         row = self.versions(name=name, version=max(latest + 1, at_least), source=source, sha256=sha256, **credit)
         session.add(row)
         session.flush()
-        if row.origin != "catalogue":
+        if not is_catalogue:
             audit.record(session, actor, f"{self.kind}.publish", row.reference, sha256)
         return row, True
 
+    def is_catalogue_name(self, session: Session, name: str) -> bool:
+        if self.versions is not TemplateVersion or self._is_users(session, name):
+            return False
+        return bool(session.scalar(select(exists().where(self.versions.name == name))) or catalogue.find_template(name))
+
+    def _is_users(self, session: Session, name: str) -> bool:
+        return bool(
+            session.scalar(select(exists().where(self.versions.name == name, self.versions.origin != "catalogue")))
+        )
+
     def get(self, session: Session, reference: str) -> VersionT:
         """A number or a hash pins a version, yanked or not. A bare name or a tag never leads to a yanked one."""
+        name, at, version = reference.lower().partition("@")
+        if name.startswith(CATALOGUE_PREFIX) and self.is_catalogue_name(session, bare := name.partition(":")[2]):
+            reference = bare + at + version
         query = self._matching(reference.lower())
         if row := None if query is None else session.scalar(query.limit(1)):
             return row
@@ -85,7 +115,11 @@ class Shelf(Generic[VersionT]):
             return query.filter_by(sha256=parts["sha256"])
         if parts["tag"] not in (None, "latest"):
             query = query.where(versions.tag_rows.any(tag=parts["tag"]))
-        return query.filter_by(yanked_at=None).order_by(versions.version.desc())
+        return query.filter_by(yanked_at=None).order_by(*self._latest_first())
+
+    def _latest_first(self) -> tuple[ColumnElement[Any], ...]:
+        """What a worker or an earlier release has added under a user's name never displaces that user's version."""
+        return self.versions.origin.not_in(USER_ORIGINS), self.versions.version.desc()
 
     def history(self, session: Session, name: str, cursor: Cursor) -> Page[VersionT]:
         query = select(self.versions).filter_by(name=name.lower())
@@ -104,8 +138,8 @@ class Shelf(Generic[VersionT]):
             names.name,
             among=select(names),
         )
-        newest = select(func.max(versions.id)).where(versions.name.in_([row.name for row in page.items]))
-        ids = newest.filter_by(yanked_at=None).group_by(versions.name)
+        newest = select(versions.id).where(usable).order_by(*self._latest_first()).limit(1).scalar_subquery()
+        ids = select(newest).where(names.id.in_([row.id for row in page.items]))
         rows = session.scalars(select(versions).where(versions.id.in_(ids)).options(defer(versions.source)))
         by_name = {row.name: row for row in rows}
         return Page([by_name[row.name] for row in page.items if row.name in by_name], page.next_page)
