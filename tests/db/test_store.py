@@ -10,6 +10,8 @@ from chatplate.db.models import Base
 from chatplate.db.store import SCHEMA, Store
 from chatplate.errors import ChatplateError
 from chatplate.services.publishing import publish_template, publish_tools
+from chatplate.services.registry import Registry
+from chatplate.settings import Settings
 from tests.support.records import record
 from tests.support.servers import free_port
 
@@ -51,8 +53,15 @@ def test_a_store_from_a_newer_release_is_refused(registry):
         Store(registry.settings.store_url())
 
 
-@pytest.mark.parametrize("url", ["not a url hunter2", "postgresql://me:hunter2@127.0.0.1:{port}/db"])
+@pytest.mark.parametrize("url", ["not a url hunter2", "sqlite://", "postgresql://me:hunter2@127.0.0.1:{port}/db"])
 def test_a_bad_url_is_explained_without_its_password(url):
     with pytest.raises(ChatplateError, match="CHATPLATE_DATABASE_URL") as raised:
         Store(url.format(port=free_port()))
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["a?b", "a%20b", "a#b é;c"])
+def test_the_store_lies_in_its_home_whatever_that_is_called(tmp_path, name):
+    Registry(Settings(home=tmp_path / name))
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert (tmp_path / name / "store.sqlite").stat().st_size

@@ -2,12 +2,14 @@
 
 import gzip
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 from alembic import command
-from sqlalchemy import select, text
+from sqlalchemy import event, select, text
 
-from chatplate.chat.catalogue import find_template
+from chatplate.chat.catalogue import find_template, formats
 from chatplate.chat.template import sha256_of
 from chatplate.db.models import Base
 from chatplate.db.store import _create_engine, migration_config
@@ -115,7 +117,7 @@ def test_an_export_moves_everything_between_any_two_databases(settings, tmp_path
     record(origin, "A/Secret", restricted=True, ships="é\r\n")
     record(origin)
     publishing.publish_tools(origin.store, "set", [{"name": "f"}], "test")
-    export_registry(origin.store, file)
+    export_registry(origin, file)
     assert file.stat().st_mode & 0o077 == 0
     target = Registry(settings)
     publishing.publish_catalogue(target.store)  # as any command would have done
@@ -125,7 +127,7 @@ def test_an_export_moves_everything_between_any_two_databases(settings, tmp_path
         file.write_bytes(damaged)
         with pytest.raises(ChatplateError, match="Nothing was imported"):
             import_registry(target.store, file, "test")
-    assert len(contents(target.store)["templates"]) == 95
+    assert len(contents(target.store)["templates"]) == len(formats())
 
     file.write_bytes(whole)
     import_registry(target.store, file, "test")
@@ -133,9 +135,41 @@ def test_an_export_moves_everything_between_any_two_databases(settings, tmp_path
     assert moved["events"].pop().action == "registry.import"
     assert moved == contents(origin.store)
     record(target, "A/New")
-    export_registry(target.store, file)
+    export_registry(target, file)
     with pytest.raises(ChatplateError, match="already holds"):
         import_registry(origin.store, file, "test")
     back = Registry(Settings(home=tmp_path / "back"))
     import_registry(back.store, file, "test")
     assert contents(back.store)["jobs"] == contents(target.store)["jobs"]
+
+
+def test_an_export_never_replaces_a_database(tmp_path):
+    record(registry := Registry())
+    home, before = registry.settings.home, contents(registry.store)
+    (tmp_path / "link").symlink_to(home / "store.sqlite")
+    with closing(sqlite3.connect(tmp_path / "another")) as another:
+        another.execute("CREATE TABLE kept (one)")
+    own = ("store.sqlite", "store.sqlite-wal", "store.sqlite-shm", "broker.sqlite", "../home/store.sqlite")
+    for path in (*(home / name for name in own), tmp_path / "link", tmp_path / "another"):
+        with pytest.raises(ChatplateError, match="a database's own file"):
+            export_registry(registry, path)
+    assert contents(Registry().store) == before
+
+
+def test_an_export_is_private_and_holds_no_secret_key(tmp_path):
+    key, file = create_app(registry := Registry()).secret_key, tmp_path / "old.gz"
+    file.touch(0o644)
+    export_registry(registry, file)
+    assert (file.stat().st_mode & 0o077, key.encode() in gzip.decompress(file.read_bytes())) == (0, False)
+
+
+def test_a_full_store_is_not_blamed_on_the_export(tmp_path):
+    create_app(origin := Registry())
+    export_registry(origin, file := tmp_path / "registry.gz")
+    store = Registry(Settings(home=tmp_path / "full")).store
+    store.engine.dispose()
+    event.listen(store.engine, "connect", lambda connection, _: connection.execute("PRAGMA max_page_count = 1"))
+    with pytest.raises(ChatplateError, match=r"Nothing was imported. The store failed: .* disk is full"):
+        import_registry(store, file, "test")
+    with pytest.raises(ChatplateError, match="Cannot read"):
+        import_registry(store, tmp_path / "missing.gz", "test")

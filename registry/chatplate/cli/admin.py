@@ -96,7 +96,7 @@ def export(file: Path) -> None:
     """Write the whole registry to FILE, as gzipped JSON Lines."""
     from chatplate.services.transfer import export_registry
 
-    click.echo(f"Wrote {export_registry(own_registry(must_exist=True).store, file).total():,} rows to {file}")
+    click.echo(f"Wrote {export_registry(own_registry(must_exist=True), file).total():,} rows to {file}")
 
 
 @click.command("import")

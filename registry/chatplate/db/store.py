@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _MIGRATIONS = next(filter(Path.is_dir, (Path(__file__).parents[depth] / "migrations" for depth in (1, 3))))
 # The last migration. A store that has it is opened without Alembic, which is slow to import.
 SCHEMA = max(path.name[:4] for path in _MIGRATIONS.glob("versions/[0-9]*.py"))
+_POOL = {"pool_size": 5, "max_overflow": 30}  # each of a web process's threads may hold two connections
+_SQLITE_OPTIONS = {"timeout": 30, "isolation_level": None}
 _MIGRATION_LOCK = 0x63686174
 
 RowT = TypeVar("RowT", bound=Row)
@@ -40,7 +42,7 @@ class Store:
         except DBAPIError as error:
             raise UnavailableError(
                 f"Cannot open the store: {summarize(error.orig or error)}. "
-                "Check CHATPLATE_DATABASE_URL and CHATPLATE_HOME."
+                "Check CHATPLATE_DATABASE_URL and CHATPLATE_HOME, and that the store's disk has free space."
             ) from None
 
     def read(self) -> Session:
@@ -81,6 +83,13 @@ class Store:
                 raise UnavailableError(f"The store is from a newer Chatplate ({error}). Upgrade this one.") from None
 
 
+def store_failure(error: DBAPIError) -> UnavailableError:
+    """For whoever runs the store: the cause may name its host."""
+    return UnavailableError(
+        f"The store failed: {summarize(error.orig or error)}. Check that it is up, and that its disk has free space."
+    )
+
+
 def mark_changed(session: Session) -> None:
     session.info["changed"] = True
 
@@ -106,12 +115,12 @@ def _create_engine(address: str) -> Engine:
         if url.drivername in ("postgres", "postgresql"):
             url = url.set(drivername="postgresql+psycopg")
         if url.get_backend_name() != "sqlite":
-            return create_engine(url, hide_parameters=True, pool_pre_ping=True)
-    except (ArgumentError, ValueError):
-        raise InvalidInputError("CHATPLATE_DATABASE_URL must be a sqlite:/// or postgresql:// URL.") from None
+            return create_engine(url, hide_parameters=True, pool_pre_ping=True, **_POOL)
+        engine = create_engine(url, hide_parameters=True, connect_args=_SQLITE_OPTIONS, **_POOL)
+    except (ArgumentError, ValueError, TypeError):
+        raise InvalidInputError("CHATPLATE_DATABASE_URL must be a sqlite:///FILE or postgresql:// URL.") from None
     except ImportError as error:
         raise InvalidInputError(f"{error}. Install Chatplate with its postgres extra.") from None
-    engine = create_engine(url, hide_parameters=True, connect_args={"timeout": 30, "isolation_level": None})
     event.listen(engine, "connect", _configure_sqlite)
     event.listen(engine, "begin", _begin_sqlite)
     return engine

@@ -2,54 +2,74 @@
 
 import gzip
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from alembic import command
 from alembic.migration import MigrationContext
 from alembic.util import CommandError
 from pydantic_core import from_json, to_json
 from sqlalchemy import Connection, DateTime, MetaData, func, select, text
-from sqlalchemy.exc import StatementError
+from sqlalchemy.exc import DBAPIError, OperationalError, StatementError
 
 from chatplate.db.models import Base
-from chatplate.db.store import Store, migration_config
-from chatplate.errors import ConflictError, InvalidInputError, summarize
+from chatplate.db.store import Store, migration_config, store_failure
+from chatplate.errors import ConflictError, InvalidInputError, UnavailableError, summarize
+from chatplate.files import replace_files
 from chatplate.services import audit
+from chatplate.services.registry import Registry
 
 FORMAT = "chatplate-export"
 BATCH_ROWS = 1000
-_REMADE_AT_ANY_START = {"templates", "template_facts", "changes", "workers"}
+_NOT_EXPORTED = {"secrets", "sign_ins"}  # whoever reads an export must not be able to sign in with it
+_REMADE_AT_ANY_START = {"templates", "template_facts", "changes", "workers", *_NOT_EXPORTED}
+_SQLITE_HEADER = b"SQLite format 3\0"
 
 
-def export_registry(store: Store, path: Path) -> Counter[str]:
+def export_registry(registry: Registry, path: Path) -> Counter[str]:
     """One snapshot. The file holds tokens' hashes and private evidence, so only its owner may read it."""
+    if _is_database(path, registry):
+        raise InvalidInputError(f"{path} is a database's own file. Nothing was written. Name another file.")
     counts: Counter[str] = Counter()
-    draft = path.parent / f".{path.name}.new"
-    try:
-        with (
-            store.snapshot() as connection,
-            open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as raw,
-            gzip.open(raw, "wb", compresslevel=3) as file,
-        ):
+
+    def write(raw: BinaryIO) -> None:
+        os.fchmod(raw.fileno(), 0o600)  # it has the mode of the file that it replaces
+        with registry.store.snapshot() as connection, gzip.GzipFile("", "wb", 3, raw) as file:
             revision = MigrationContext.configure(connection).get_current_revision()
             file.write(to_json({"format": FORMAT, "revision": revision}) + b"\n")
-            for table in Base.metadata.sorted_tables:
+            for table in (one for one in Base.metadata.sorted_tables if one.name not in _NOT_EXPORTED):
                 name, keys = str(table.name), list(map(str, table.c.keys()))
                 for rows in connection.execute(select(table).execution_options(yield_per=BATCH_ROWS)).partitions():
                     file.write(b"".join(to_json([name, dict(zip(keys, row, strict=True))]) + b"\n" for row in rows))
                     counts[name] += len(rows)
-        draft.replace(path)
-    except OSError as error:
-        raise InvalidInputError(f"Cannot write {path}: {error.strerror}. Check the path and free space.") from error
+
+    mask = os.umask(0o077)
+    try:
+        replace_files({path: write})
+    except DBAPIError as error:
+        raise store_failure(error) from error
     finally:
-        draft.unlink(missing_ok=True)
+        os.umask(mask)
     return counts
+
+
+def _is_database(path: Path, registry: Registry) -> bool:
+    """Whether it is any SQLite database, or one of the files that this store and its broker have or will make."""
+    url, home = registry.store.engine.url, registry.settings.home.expanduser()
+    own = [home / "store.sqlite", home / "broker.sqlite", *([url.database] if url.drivername == "sqlite" else [])]
+    target = re.sub(r"-(wal|shm|journal)$", "", os.path.realpath(path))
+    if target in [os.path.realpath(str(one)) for one in own]:
+        return True
+    with suppress(OSError), Path(target if os.path.isfile(target) else os.devnull).open("rb") as file:
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+    return False
 
 
 def import_registry(store: Store, path: Path, actor: str) -> Counter[str]:
@@ -65,6 +85,10 @@ def import_registry(store: Store, path: Path, actor: str) -> Counter[str]:
     except CommandError as error:
         raise InvalidInputError(f"{path} is from a newer Chatplate. Upgrade this one.") from error
     except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError, StatementError) as error:
+        if isinstance(error, OperationalError):
+            raise UnavailableError(f"Nothing was imported. {store_failure(error)}") from error
+        if isinstance(error, OSError) and error.errno:
+            raise InvalidInputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         raise InvalidInputError(
             f"{path} is not a whole export ({summarize(error)}). Nothing was imported. Run `chatplate export` again."
         ) from error

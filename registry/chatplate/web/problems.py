@@ -7,7 +7,9 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
+from chatplate.db.store import store_failure
 from chatplate.errors import ChatplateError, RateLimitError, summarize
+from chatplate.web.context import LOCAL_CALLER
 
 _PROGRAM_PATHS = ("/api/", "/healthz", "/readyz", "/metrics")
 
@@ -38,8 +40,10 @@ def _describe(error: Exception) -> tuple[int, str, str]:
             return 413, "too_large", f"A request may hold {request.max_content_length:,} bytes. Send less."
         case HTTPException(code=int(status)):
             return status, error.name.lower().replace(" ", "_"), str(error.description)
+        case OperationalError() if LOCAL_CALLER in request.environ:
+            return _describe(store_failure(error))
         case OperationalError() | PoolTimeoutError():
             current_app.logger.error("The store failed: %s", summarize(getattr(error, "orig", None) or error))
-            return 503, "unavailable", "The store did not answer. Try again shortly."
+            return 503, "unavailable", "The store is down or full. Try again shortly."
     current_app.logger.exception("%s %r failed", request.method, request.path)
     return 500, "internal_error", "Chatplate failed. The cause is in the server's log."
