@@ -1,7 +1,6 @@
 """Real PostgreSQL, Redis and Chatplate processes, each on a free loopback port."""
 
 import os
-import re
 import shutil
 import signal
 import socket
@@ -15,6 +14,10 @@ from pathlib import Path
 import httpx2
 import psutil
 import pytest
+
+from chatplate.services import tokens
+from chatplate.services.registry import Registry
+from chatplate.settings import Settings
 
 
 def free_port():
@@ -76,17 +79,22 @@ class Service:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._log = folder / f"{port}.log"
+        environment = {**os.environ, "CHATPLATE_HOME": str(folder / "home"), **environment}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "chatplate", "serve", f"--port={port}", *arguments],
-                env={**os.environ, "CHATPLATE_HOME": str(folder / "home"), **environment},
+                env=environment,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
         wait_for(lambda: "Ctrl-C" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()
-        self.token = next(iter(re.findall(r"chatplate_\S{43}", self.log())), None)
+        settings = Settings(home=environment["CHATPLATE_HOME"], database_url=environment.get("CHATPLATE_DATABASE_URL"))
+        self.registry = Registry(settings)
+        with self.registry.store.write() as session:
+            is_first = not tokens.has_had_admin(session)
+            self.token = tokens.create(session, "first admin", "admin", "test")[1] if is_first else None
         self.api = httpx2.Client(base_url=f"{self.url}/api/v1", timeout=60)
 
     def __enter__(self):
@@ -94,6 +102,7 @@ class Service:
 
     def __exit__(self, *_):
         self.api.close()
+        self.registry.store.engine.dispose()
         if self.process.poll() is None:
             self.press_ctrl_c()
         print(self.log())

@@ -4,11 +4,15 @@ import pytest
 
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template, sha256_of
+from chatplate.db.models import Job, now
 from chatplate.report import VERIFIER_VERSION, Report
 from chatplate.services import jobs, leases, verifications
 from chatplate.services.registry import Registry
+from chatplate.settings import Settings
 from chatplate.web import lookup_cache
 from chatplate.web.app import create_app
+from chatplate.web.limits import caller_address
+from tests.support import servers
 from tests.support.api import LOOKUP, problem
 from tests.support.records import COMMIT, all_proposals, in_mode, record
 from tests.support.servers import wait_for
@@ -84,8 +88,8 @@ def test_a_cursor_neither_skips_nor_repeats_while_rows_are_added(client, write):
 
 
 def test_diffs_say_what_follows_from_a_change(client, write):
-    write("POST", "/templates/chatml/versions", source=NO_PROMPT)
-    diff = client.get("/api/v1/templates/chatml/diff?old=1").json
+    write("POST", "/templates/mine/versions", source=NO_PROMPT)
+    diff = client.get("/api/v1/templates/mine/diff?old=chatml@1").json
     assert "+{%- if false" in diff["source"]
     assert all(change["old"] == change["new"] + "<|im_start|>assistant\n" for change in diff["changed_prompts"])
     assert min(len(diff["changed_prompts"]), diff["unchanged_prompts"]) > 5
@@ -210,6 +214,51 @@ def test_costly_routes_are_rate_limited_for_each_caller(registry, bearer):
     *_, refused = (post(headers={"X-Forwarded-For": f"10.0.0.{number}"}) for number in range(3))
     assert (problem(refused), int(refused.headers["Retry-After"]) > 0) == ((429, "rate_limited"), True)
     assert post(environ_base={"REMOTE_ADDR": "10.0.0.9"}).status_code == post(headers=bearer("read")).status_code == 200
+
+
+def test_web_processes_share_their_counts_in_redis_and_go_on_without_it(caplog):
+    def post(client, path="lookup"):
+        return client.post(f"/api/v1/{path}", json={"models": []} if path == "lookup" else {"source": "x"}).status_code
+
+    with servers.redis() as broker:
+        one, other = (create_app(Registry(Settings(rate_limit=2, broker_url=broker))).test_client() for _ in range(2))
+        assert [post(one), post(other), post(one), post(other)] == [200, 200, 429, 429]
+        assert post(one, "check") == 200  # lookups have an allowance of their own
+    assert [post(one) for _ in range(3)] == [200, 200, 429]
+    assert caplog.text.count("Redis did not answer") == 1
+
+
+@pytest.mark.parametrize(
+    ("forwarded", "proxies", "address"),
+    [
+        ("1.1.1.1", 0, "10.0.0.1"),
+        ("2.2.2.2, 1.1.1.1", 1, "1.1.1.1"),
+        ("1.1.1.1", 2, "10.0.0.1"),
+        ("", 1, "10.0.0.1"),
+        ("2001:db8::5", 1, "2001:db8::/64"),
+        ("::ffff:1.1.1.1", 1, "1.1.1.1"),
+    ],
+)
+def test_a_caller_is_known_by_what_our_own_proxies_say(forwarded, proxies, address):
+    assert caller_address({"REMOTE_ADDR": "10.0.0.1", "HTTP_X_FORWARDED_FOR": forwarded}, proxies) == address
+
+
+def test_the_secret_key_is_the_stores_own(registry, tmp_path):
+    keys = [create_app(Registry(one)).secret_key for one in (registry.settings,) * 2 + (Settings(home=tmp_path),)]
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_metrics_count_private_checkpoints_only_for_a_token(client, registry, bearer):
+    before = client.get("/metrics").text
+    record(registry, "A/Secret", restricted=True)
+    with registry.store.write() as session:
+        for state, restricted in (("queued", True), ("failed", True), ("failed", None)):
+            fields = {"state": state, "restricted": restricted, "error_code": "gated", "ignore_template": False}
+            session.add(Job(model="A/Secret", due_at=now(), **fields))
+    assert client.get("/metrics").text == before
+    counted = client.get("/metrics", headers=bearer("read")).text
+    assert 'chatplate_jobs{state="done"} 1.0' in counted
+    assert 'chatplate_failed_jobs{code="gated"} 2.0' in counted
 
 
 def test_tokens_are_scoped_and_revocable_and_writes_leave_a_trail(client, bearer):

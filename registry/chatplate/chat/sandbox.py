@@ -26,7 +26,8 @@ MAX_OUTPUT_CHARS = 16_000_000
 MEMORY_BYTES = 512 * 2**20
 CPU_SECONDS = 2
 WALL_SECONDS = 15  # far above the CPU limit, so that a busy machine does not fail a sound template
-MAX_CHILDREN = min(os.cpu_count() or 1, 8)
+MAX_CHILDREN = min(os.cpu_count() or 1, 8)  # for one stream of chats
+MAX_RUNNING = 12  # above what the server's slow routes can take, so that a lookup finds a child
 
 Mode = Literal["jinja2", "watched", "minijinja"]  # `watched` is Jinja2 that reports to the checks
 Places = Sequence[tuple[int, str]]  # texts, each with its line in the template
@@ -98,7 +99,7 @@ class _Pool:
     def __init__(self) -> None:
         self.idle: dict[_Child, int] = {}
         self._lock = threading.Lock()
-        self._slots = threading.Semaphore(MAX_CHILDREN)
+        self._slots = threading.Semaphore(MAX_RUNNING)
         atexit.register(self.stop)
 
     def ask(self, line: bytes) -> list[dict[str, Any]]:

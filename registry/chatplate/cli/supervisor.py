@@ -1,6 +1,7 @@
 """Runs the web app and the workers as child processes, which start and stop together."""
 
 import http.client
+import os
 import signal
 import socket
 import subprocess
@@ -42,6 +43,12 @@ class Supervisor:
         for number in _STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 signal.signal(number, signal.default_int_handler)
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-P", "-m", "chatplate.cli.watchdog"],
+            stdin=subprocess.PIPE,
+            env=self._environments["web app"],
+            start_new_session=True,
+        )
         for name in self._commands:
             self._start(name)
         return self
@@ -49,6 +56,9 @@ class Supervisor:
     def _start(self, name: str) -> None:
         command = [sys.executable, "-P", "-m", *self._commands[name]]
         self._children[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=self._environments[name])
+        assert self._watchdog.stdin
+        with suppress(BrokenPipeError):
+            os.write(self._watchdog.stdin.fileno(), b"%d\n" % self._children[name].pid)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
         for number in _STOP_SIGNALS:
@@ -65,6 +75,7 @@ class Supervisor:
                 process.kill()
         for child in self._children.values():
             child.wait()
+        self._watchdog.communicate()
         return kind is KeyboardInterrupt
 
     def wait_until_ready(self, address: str, port: int) -> None:

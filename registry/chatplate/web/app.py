@@ -1,15 +1,17 @@
 """The app factory."""
 
-import gc
+import secrets
 
 from flask import Flask, Response, request
 from werkzeug.middleware.proxy_fix import ProxyFix
 
-from chatplate.logs import start_logging
+from chatplate.db.models import Secret
+from chatplate.db.store import Store, lock_or_create
 from chatplate.services.registry import Registry
 from chatplate.web import health
 from chatplate.web.api.app import create_api
 from chatplate.web.dashboard import site
+from chatplate.web.limits import RateLimiter
 from chatplate.web.lookup_cache import LookupCache
 
 _SECURITY_HEADERS = {
@@ -23,16 +25,22 @@ _SECURITY_HEADERS = {
 
 
 def create_app(registry: Registry | None = None) -> Flask:
-    if registry is None:  # a server has started us, and this is its log
-        start_logging((registry := Registry()).settings)
-        gc.freeze()  # searching what is imported would stall a request for 90 ms now and then
+    registry = registry or Registry()
     app = create_api(registry)
+    app.secret_key = _secret_key(registry.store)
     site.install(app)
     app.register_blueprint(health.routes)
     app.after_request(_finish)
-    behind_proxies = ProxyFix(app.wsgi_app, x_for=registry.settings.proxies, x_proto=registry.settings.proxies)
-    app.wsgi_app = LookupCache(behind_proxies, registry.store)  # type: ignore[method-assign]
+    cache = LookupCache(ProxyFix(app.wsgi_app, x_for=0, x_proto=registry.settings.proxies), registry.store)
+    app.extensions.update(lookup_cache=cache, rate_limiter=RateLimiter(registry.settings))
+    app.wsgi_app = cache  # type: ignore[method-assign]
     return app
+
+
+def _secret_key(store: Store) -> str:
+    """It is kept in the store, which is all that web processes on several machines share."""
+    with store.write() as session:
+        return lock_or_create(session, Secret, {"name": "web"}, value=secrets.token_urlsafe(32)).value
 
 
 def _finish(response: Response) -> Response:

@@ -8,7 +8,9 @@ from chatplate.services import tokens
 from chatplate.services.registry import Registry
 from chatplate.services.tokens import Caller
 
-LOCAL_CALLER = "chatplate.local_caller"  # a key of the WSGI environment, which no header can set
+# Keys of the WSGI environment, which no header can set.
+LOCAL_CALLER = "chatplate.local_caller"
+REFUSAL = "chatplate.refusal"  # the error for which the server did not take the request
 
 
 def registry() -> Registry:

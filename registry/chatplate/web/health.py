@@ -11,7 +11,7 @@ from sqlalchemy import func, select
 from chatplate.db.models import Job, JobState, now
 from chatplate.services import bot_controls, jobs, lookups, proposals, workers
 from chatplate.services.queue import QUEUES
-from chatplate.web.context import registry, session
+from chatplate.web.context import registry, session, signed_in
 
 routes = Blueprint("health", __name__)
 
@@ -29,25 +29,33 @@ def ready() -> dict[str, str]:
 
 @routes.get("/metrics")
 def metrics() -> Response:
-    """From the store, so that every web process gives the same."""
+    """From the store, so that every web process gives the same. Private and gated checkpoints need a token."""
     collected, store = CollectorRegistry(), session()
+    # A job that waits is no more than a request until the Hub has said what its checkpoint is.
+    counted = jobs.visible(signed_in=signed_in()) | (Job.restricted.is_(None) & Job.state.in_(jobs.ACTIVE))
 
     def gauge(name: str, meaning: str, label: str, values: Mapping[Any, int]) -> None:
         metric = Gauge(f"chatplate_{name}", meaning, [label], registry=collected)
         for key, value in values.items():
             metric.labels(key).set(value)
 
-    failures = select(Job.error_code, func.count()).filter_by(state=JobState.FAILED).group_by(Job.error_code)
+    states = store.execute(select(Job.state, func.count()).where(counted).group_by(Job.state)).all()
+    failed = select(Job.error_code, func.count()).where(counted, Job.state == JobState.FAILED)
     alive_by_queue = Counter(dict.fromkeys(QUEUES.values(), 0))
     alive_by_queue.update(worker.queue for worker in workers.alive(store))
-    gauge("jobs", "Jobs in each state.", "state", jobs.counts(store))
-    gauge("failed_jobs", "Failed jobs, by their error's code.", "code", dict(store.execute(failures).all()))
-    gauge("proposals", "Proposals in each state.", "state", proposals.counts(store, signed_in=True))
+    gauge("jobs", "Jobs in each state.", "state", dict.fromkeys(JobState, 0) | dict(states))
+    gauge(
+        "failed_jobs",
+        "Failed jobs, by their error's code.",
+        "code",
+        dict(store.execute(failed.group_by(Job.error_code)).all()),
+    )
+    gauge("proposals", "Proposals in each state.", "state", proposals.counts(store, signed_in=signed_in()))
     gauge("checkpoints", "Public checkpoints with each verdict.", "verdict", lookups.coverage(store))
     gauge("workers", "Workers that are alive.", "queue", alive_by_queue)
 
     bot = bot_controls.status(store, registry().settings)
-    oldest = store.scalar(select(func.min(Job.created_at)).filter_by(state=JobState.QUEUED))
+    oldest = store.scalar(select(func.min(Job.created_at)).where(counted, Job.state == JobState.QUEUED))
     for name, meaning, value in (
         (
             "oldest_queued_job_seconds",

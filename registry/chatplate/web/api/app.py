@@ -13,7 +13,6 @@ from chatplate.services.registry import Registry
 from chatplate.services.tokens import Caller
 from chatplate.web import context, problems
 from chatplate.web.api import spec
-from chatplate.web.limits import Allowances
 
 PREFIX = "/api/v1"
 MAX_REQUEST_BYTES = 4 * 2**20
@@ -30,7 +29,7 @@ def create_api(registry: Registry, modules: Iterable[str] = MODULES) -> Flask:
     app = Flask("chatplate.web", template_folder="dashboard/templates", static_folder="dashboard/static")
     app.json = OrderedJson(app)
     app.config["MAX_CONTENT_LENGTH"] = app.config["MAX_FORM_MEMORY_SIZE"] = MAX_REQUEST_BYTES
-    app.extensions.update(chatplate=registry, allowances=Allowances())
+    app.extensions["chatplate"] = registry
     publish_catalogue(registry.store)
     for name in modules:
         app.register_blueprint(import_module(f"chatplate.web.api.{name}").routes, url_prefix=PREFIX)

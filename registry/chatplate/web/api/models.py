@@ -63,7 +63,7 @@ def raw_template(owner: str, name: str, query: RevisionQuery) -> Response:
 
 @routes.post("/lookup")
 @endpoint(TAG, None, HTTP_200=schemas.Lookups)
-@rate_limited()
+@rate_limited("lookups")
 def look_up_many(json: schemas.LookupRequest) -> schemas.Lookups:
     """Up to 1,000 lookups, answered in order. An unknown model has the status `unknown`."""
     asked = [one.partition("@")[::2] if isinstance(one, str) else (one.model, one.revision) for one in json.models]

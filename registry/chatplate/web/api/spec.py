@@ -76,6 +76,8 @@ def endpoint(tag: str, needs: Scope | None, **answers: type[BaseModel] | None) -
 
 def guard() -> None:
     """Runs before every view, so that no route that writes can forget the token."""
+    if refusal := request.environ.get(context.REFUSAL):
+        raise refusal
     if "\0" in request.path:  # which PostgreSQL cannot even compare with
         raise NotFound
     if not request.query_string.isascii():

@@ -1,0 +1,159 @@
+"""Serves the Flask app on granian, so that slow requests cannot hold up others.
+
+A body is received on the event loop, where a stalled one costs no thread. The request then runs in a thread pool:
+one for each kind of lookup and probe, one for slow work such as running a template, and one for the rest.
+"""
+
+import asyncio
+import gc
+import io
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any
+from weakref import WeakValueDictionary
+from wsgiref.types import WSGIEnvironment
+
+from flask import Flask
+from granian.rsgi import RSGIProtocolClosed, RSGIReadError, Scope
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, RequestTimeout
+
+from chatplate.chat import sandbox
+from chatplate.errors import RateLimitError, UnavailableError
+from chatplate.logs import start_logging
+from chatplate.services.registry import Registry
+from chatplate.web import context
+from chatplate.web.api.app import MAX_REQUEST_BYTES
+from chatplate.web.app import create_app
+from chatplate.web.limits import caller_address
+from chatplate.web.lookup_cache import LookupCache, Reply, call
+
+UPLOAD_SECONDS = 30
+WAIT_SECONDS = 30  # for a slow route's turn
+MAX_UNFINISHED = 500  # uploads and slow requests from one address
+THREADS = 4
+SLOW_THREADS = max(sandbox.MAX_CHILDREN, THREADS)  # one address gets half of them
+_BODY_BYTES_IN_MEMORY = 64 * 2**10
+_PATHS_WITH_OWN_THREADS = ("/healthz", "/readyz", "/api/v1/models/", "/api/v1/lookup")
+
+
+def create_server() -> "Server":
+    start_logging((registry := Registry()).settings)
+    server = Server(create_app(registry))
+    gc.freeze()  # searching what is imported would stall a request for 90 ms now and then
+    return server
+
+
+class Server:
+    """An RSGI application, which is granian's own interface."""
+
+    def __init__(self, app: Flask) -> None:
+        self._app, self._routes = app, app.url_map.bind("")
+        self._cache: LookupCache = app.extensions["lookup_cache"]
+        self._proxies: int = app.extensions["chatplate"].settings.proxies
+        self._own_threads = {start: ThreadPoolExecutor(THREADS) for start in _PATHS_WITH_OWN_THREADS}
+        self._other_threads = ThreadPoolExecutor(THREADS)
+        self._slow_threads, self._slow_slots = ThreadPoolExecutor(SLOW_THREADS), asyncio.Semaphore(SLOW_THREADS)
+        self._slots_by_address: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._unfinished: Counter[str] = Counter()
+
+    async def __rsgi__(self, scope: Scope, protocol: Any) -> None:
+        environ = _environ(scope)
+        with suppress(RSGIProtocolClosed, RSGIReadError):  # the client has gone
+            status, headers, body = self._cache.get(environ) or await self._reply(environ, protocol)
+            protocol.write_bytes(status, headers, body)
+
+    async def _reply(self, environ: WSGIEnvironment, protocol: Any) -> Reply:
+        own = next((pool for start, pool in self._own_threads.items() if environ["PATH_INFO"].startswith(start)), None)
+        is_slow, has_body = not own and self._is_slow(environ), environ["REQUEST_METHOD"] not in ("GET", "HEAD")
+        threads = own or self._other_threads
+        async with AsyncExitStack() as held:
+            try:
+                if has_body or is_slow:
+                    address = caller_address(environ, self._proxies)
+                    await held.enter_async_context(self._counted(address))
+                if has_body:
+                    environ["wsgi.input"] = body = held.enter_context(SpooledTemporaryFile(_BODY_BYTES_IN_MEMORY))  # noqa: SIM115
+                    environ["CONTENT_LENGTH"] = str(await _receive(protocol, environ.get("CONTENT_LENGTH"), body))
+                if is_slow:
+                    await self._wait_for_turn(address, held)
+                    threads = self._slow_threads
+            except (HTTPException, RateLimitError, UnavailableError) as error:
+                environ[context.REFUSAL] = error  # the app words it, as JSON or as a page
+            return await asyncio.get_running_loop().run_in_executor(threads, call, self._app, environ)
+
+    def _is_slow(self, environ: WSGIEnvironment) -> bool:
+        try:
+            endpoint, _ = self._routes.match(environ["PATH_INFO"], environ["REQUEST_METHOD"])
+        except HTTPException:
+            return False
+        return hasattr(self._app.view_functions[endpoint], "is_slow")
+
+    @asynccontextmanager
+    async def _counted(self, address: str) -> AsyncIterator[None]:
+        if self._unfinished[address] >= MAX_UNFINISHED:
+            raise RateLimitError(f"{MAX_UNFINISHED} of your requests are unfinished.", retry_after=UPLOAD_SECONDS)
+        self._unfinished[address] += 1
+        try:
+            yield
+        finally:
+            self._unfinished[address] -= 1
+            if not self._unfinished[address]:
+                del self._unfinished[address]
+
+    async def _wait_for_turn(self, address: str, held: AsyncExitStack) -> None:
+        own = self._slots_by_address.setdefault(address, asyncio.Semaphore(SLOW_THREADS // 2))
+        try:
+            async with asyncio.timeout(WAIT_SECONDS):
+                await held.enter_async_context(own)
+                await held.enter_async_context(self._slow_slots)
+        except TimeoutError:
+            raise UnavailableError(
+                f"This request waited {WAIT_SECONDS} s behind others. Send fewer at once, or try again.", code="busy"
+            ) from None
+
+
+async def _receive(protocol: Any, declared_length: str | None, body: IO[bytes]) -> int:
+    """Fills `body`, and returns its length."""
+    if int(declared_length or 0) > MAX_REQUEST_BYTES:
+        raise RequestEntityTooLarge
+    length = 0
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            async for chunk in protocol.reader():
+                if (length := length + len(chunk)) > MAX_REQUEST_BYTES:
+                    raise RequestEntityTooLarge
+                body.write(chunk)
+        body.seek(0)
+    except TimeoutError:
+        raise RequestTimeout(f"The request's body did not arrive within {UPLOAD_SECONDS} s. Send it again.") from None
+    except OSError as error:
+        raise UnavailableError(f"The server cannot hold this request: {error.strerror}. Try again later.") from error
+    return length
+
+
+def _environ(scope: Scope) -> WSGIEnvironment:
+    host, _, port = scope.server.rpartition(":")
+    environ: WSGIEnvironment = {
+        "REQUEST_METHOD": scope.method,
+        "SCRIPT_NAME": "",
+        "PATH_INFO": scope.path.encode().decode("latin-1"),
+        "QUERY_STRING": scope.query_string,
+        "REMOTE_ADDR": scope.client.rpartition(":")[0].strip("[]"),
+        "SERVER_NAME": host,
+        "SERVER_PORT": port,
+        "SERVER_PROTOCOL": f"HTTP/{scope.http_version}",
+        "wsgi.url_scheme": scope.scheme,
+        "wsgi.input": io.BytesIO(),
+        "wsgi.errors": sys.stderr,
+    }
+    for name, value in scope.headers.items():
+        # X_Forwarded_For would pass for the header that a proxy sets. A chunked body is passed on whole.
+        if "_" not in name and name != "transfer-encoding":
+            key = name.upper().replace("-", "_")
+            key = key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"
+            environ[key] = f"{environ[key]}{'; ' if name == 'cookie' else ','}{value}" if key in environ else value
+    return environ
