@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from chatplate.chat.template import Template
+from chatplate.packaging import Packaging
 
 VERIFIER_VERSION = 4  # raise it with any change that can alter a verdict: scans then queue older verdicts again
 
@@ -84,6 +85,7 @@ class Sample(BaseModel):
     prompt: str
     reply: str
     stopped: bool
+    template: str | None = None  # the candidate that wrote the prompt; None in older reports
 
 
 class TrialCase(BaseModel):
@@ -158,6 +160,8 @@ class BosRule(BaseModel):
 class Report(BaseModel):
     model: str
     revision: str | None = None
+    gguf_file: str | None = None  # the GGUF file whose weights were run
+    packaging: Packaging = Packaging()  # adapter, GGUF or multimodal: it decides the lines that load the model
     base_model: str | None = None  # the one that its weights were compared with
     verdict: Verdict
     # The probability that the verdict is right. After `inconclusive`, that of the best candidate.
@@ -185,6 +189,12 @@ class Report(BaseModel):
 
     def warnings(self) -> list[str]:
         """What the owner should change beyond the template."""
+        if self.gguf_file:
+            return [
+                f"{self.gguf_file} does not name {token} as an end of turn, so generation may run past a reply. "
+                "Set it with `chatplate apply`."
+                for token in self.unconfigured_stop_tokens
+            ]
         return [
             f"generation_config.json does not stop at {token}, so generation will run past the end of a reply. "
             "Add it to eos_token_id, or to stop_strings if it is not one token."
