@@ -1,6 +1,8 @@
 """Lock files: for each model of an evaluation, a commit and the template that was verified for it."""
 
+import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -24,26 +26,33 @@ class Pin(BaseModel):
     sha256: str | None  # of the template; a base model has none
     template: str | None
     stop_tokens: list[str]
+    digest: str | None = None  # of all the other fields. A lock of version 1 has none
+
+    def own_digest(self) -> str:
+        return sha256_of(json.dumps(self.model_dump(exclude={"digest"}), sort_keys=True))
 
 
 class Lock(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     models: list[Pin]
 
     def faults(self, asked: Sequence[str]) -> Iterator[str]:
         """Against its own hashes and the list, with no network."""
-        pinned, listed = {pin.asked.lower() for pin in self.models}, set(map(str.lower, asked))
+        pinned, listed = Counter(pin.asked.lower() for pin in self.models), set(map(str.lower, asked))
         yield from (f"{line} is in the list, but not in the lock." for line in asked if line.lower() not in pinned)
+        yield from (f"{line} is in the lock twice. Run `chatplate lock`." for line in pinned if pinned[line] > 1)
         for pin in self.models:
             if pin.asked.lower() not in listed:
                 yield f"{pin.asked} is in the lock, but not in the list."
-            if fault := _fault(pin) or _refusal(pin):
+            if fault := _fault(pin, self.version) or _refusal(pin):
                 yield fault
 
-    def cache_notes(self) -> Iterator[str]:
-        """Where loading a model as it is listed would, with no network, give other weights than the pinned ones."""
+    def notes(self) -> Iterator[str]:
+        """What the check cannot vouch for, such as a cache that would give other weights than the pinned ones."""
         from huggingface_hub import try_to_load_from_cache
 
+        if self.version == 1:
+            yield "This older lock has no digests, so an edited revision or stop token passes. Run `chatplate lock`."
         for pin in self.models:
             model, _, revision = pin.asked.partition("@")
             cached = try_to_load_from_cache(model, "config.json", revision=revision or None)
@@ -51,7 +60,7 @@ class Lock(BaseModel):
                 yield f"This machine's cache has {pin.asked} at {commit[:12]}. Load it with revision={pin.revision}."
 
 
-def _fault(pin: Pin) -> str | None:
+def _fault(pin: Pin, version: int) -> str | None:
     if pin.sha256 != (None if pin.template is None else sha256_of(pin.template)):
         return f"The template of {pin.model} does not have its hash: the lock was edited."
     model, _, revision = pin.asked.lower().partition("@")
@@ -59,6 +68,8 @@ def _fault(pin: Pin) -> str | None:
         return f"{pin.asked} is pinned to {pin.model}@{pin.revision}: the lock was edited."
     if (pin.template is None) != (pin.status == "base_model"):
         return f"{pin.model} has a template that does not suit its status: the lock was edited."
+    if (version > 1 or pin.digest) and pin.digest != pin.own_digest():
+        return f"The entry for {pin.model} does not have its digest: the lock was edited. Run `chatplate lock`."
     return None
 
 
@@ -109,9 +120,11 @@ def pin(asked: str, lookup: Lookup) -> Pin:
         "sha256": lookup.template and lookup.template.sha256,
         "template": lookup.template and lookup.template.source,
     }
-    return Pin.model_validate(
+    made = Pin.model_validate(
         {**lookup.model_dump(include={"model", "revision", "status", "stop_tokens"}), "asked": asked, **template}
     )
+    made.digest = made.own_digest()
+    return made
 
 
 def read_lock(path: Path) -> Lock:
@@ -124,14 +137,15 @@ def read_lock(path: Path) -> Lock:
 
 
 def pinned(path: Path, model: str, revision: str | None) -> Pin:
-    pins = [one for one in read_lock(path).models if one.model.lower() == model.lower()]
+    lock = read_lock(path)
+    pins = [one for one in lock.models if one.model.lower() == model.lower()]
     found = next((one for one in pins if revision in (None, one.revision, one.asked.partition("@")[2] or "main")), None)
     if found is None:
         held = f"It has it at {pins[0].revision}: load that revision." if pins else "Add it, and run `chatplate lock`."
         raise InvalidInputError(
             f"{path} does not pin {model}{f' at {revision}' if revision else ''}. {held}", code="not_pinned"
         )
-    if fault := _fault(found):
+    if fault := _fault(found, lock.version):
         raise InvalidInputError(fault, code="lock_edited")
     if refusal := _refusal(found):
         raise InvalidInputError(refusal, code="unsafe_template")

@@ -89,18 +89,20 @@ def lock(models: Path, output: Path | None, check: bool, as_json: bool) -> None:
     if check:
         made = pinning.read_lock(path)
         problems = list(made.faults(asked))
-        for note in [] if problems else made.cache_notes():
+        for note in [] if problems else made.notes():
             click.echo(printable(f"Note: {note}"), err=True)
     else:
         found = list(zip(asked, connect().lookup_many(asked), strict=True))
         problems = list(filter(None, (pinning.obstacle(*pair) for pair in found)))
-        made = pinning.Lock(models=[] if problems else [pinning.pin(*pair) for pair in found])
+        made = pinning.Lock(version=2, models=[] if problems else [pinning.pin(*pair) for pair in found])
     if problems:
         click.echo(printable("\n".join(problems + ["Nothing was written."] * (not check))), err=True)
         if as_json:
             echo_json({"problems": problems})
         raise click.exceptions.Exit(1)
     if not check:
+        if not output and path.is_symlink() and path.exists() and path.stat().st_size:
+            pinning.read_lock(path)  # the list's author may have planted the link, so it must lead to a lock
         replace_files({path: made.model_dump_json(indent=2).encode() + b"\n"})
     if as_json:
         echo_json(made)
