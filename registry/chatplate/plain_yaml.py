@@ -3,7 +3,7 @@
 from typing import Any
 
 import yaml
-from yamlcore import CoreLoader
+from yamlcore import CoreLoader  # type: ignore[import-untyped]
 
 from chatplate.budget import Budget, OverBudgetError
 

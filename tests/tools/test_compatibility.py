@@ -33,6 +33,13 @@ def node(leaf):
         (tool({"maximum": 100}), tool({"allOf": [{"maximum": 5}, {"maximum": 100}]}), "unknown"),
         (tool({"prefixItems": [INTEGER], "items": STRING}), tool({"items": STRING}), "unknown"),
         (tool({"type": "boolean"}), tool({"$dynamicRef": "#none"}), "no"),
+        (tool({"enum": ["ab"]}), tool({"enum": ["ab"], "pattern": "^a"}), "yes"),
+        (tool({"enum": ["ab"]}), tool({"enum": ["ab"], "pattern": "^b"}), "no"),
+        (tool(INTEGER), tool(INTEGER | {"multipleOf": 1, "pattern": "a", "format": "int32"}), "yes"),
+        (tool({"type": "array"}), tool({"type": "array", "uniqueItems": True}), "no"),
+        (tool({"properties": {"example": STRING}}), tool({"properties": {"example": INTEGER}}), "no"),
+        (tool({"const": {"title": "a"}}), tool({"const": {"title": "b"}}), "no"),
+        (tool({"$ref": "#/parts/a"}, parts={"a": STRING}), tool({"$ref": "#/parts/a"}, parts={"a": INTEGER}), "no"),
         (tool(STRING), tool(STRING, required=["x"]), "no"),
         (tool(STRING), Tool("f", "", {"properties": {"y": STRING, "x": STRING}}), "yes"),
         (tool(STRING), Tool("f", "", {"properties": {"y": STRING}}), "no"),
@@ -43,6 +50,30 @@ def node(leaf):
 )
 def test_a_change_is_judged(old, new, compatible):
     assert compare_tools([old], [new])[0] == compatible
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        {"example": "a"},
+        {"nullable": True},
+        {"x-order": 1},
+        {"uniqueItems": False},
+        {"readOnly": True, "contentMediaType": "text/plain", "format": "password", "minProperties": 0},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("schema", [STRING, {"type": "array"}, {"enum": [1]}, {"oneOf": [STRING, INTEGER]}], ids=str)
+def test_a_keyword_that_rules_out_nothing_breaks_nothing(schema, note):
+    plain, noted = tool({"items": schema, **schema}), tool({"items": schema | note, **schema, **note}, **note)
+    assert compare_tools([plain], [noted])[0] == compare_tools([noted], [plain])[0] == "yes"
+
+
+def test_a_change_beside_the_arguments_is_named():
+    old, new = Tool("f", "", {}, {"title": "F", "strict": False}), Tool("f", "", {}, {"strict": True, "_meta": None})
+    verdict, changes = compare_tools([old], [new])
+    assert verdict == "yes"
+    assert [one.change for one in changes] == ["its title is removed", "its strict is changed", "its _meta is new"]
 
 
 small = st.integers(0, 3)

@@ -6,33 +6,53 @@ As in a function's signature, a call holds only declared arguments, unless the s
 import json
 import math
 import re
-import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, Literal
+from urllib.parse import unquote
 
-from jsonschema import Draft202012Validator
+from jsonschema import Draft3Validator, Draft7Validator, Draft202012Validator
 from pydantic import BaseModel
-from referencing import Registry
 
+from chatplate.budget import Budget
 from chatplate.errors import InvalidInputError
-from chatplate.tools.alternatives import Schema, alternatives
+from chatplate.tools.alternatives import TYPES, Schema, alternatives
 from chatplate.tools.schemas import Tool
+from chatplate.tools.validation import REFERENCES, BoundedValidator, subschemas
 
 MAX_SECONDS = 5  # what is left then is `unknown`
 Compatibility = Literal["yes", "unknown", "no"]
 
-_REMARKS = {
-    "description",
-    "title",
-    "default",
-    "examples",
-    "deprecated",
-    "$comment",
-    "$schema",
-    "$id",
-    "$defs",
-    "definitions",
+_REMARKS = {"$schema", "$id", "$defs", "definitions"}
+# What any draft lets limit a value, or lead to a schema. Any other keyword is an annotation.
+_MEANINGFUL = {
+    *(keyword for draft in (Draft3Validator, Draft7Validator, Draft202012Validator) for keyword in draft.VALIDATORS),
+    *("then", "else", "minContains", "maxContains", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor"),
+    *REFERENCES,
+    *_REMARKS,
+}
+# Those that every value passes.
+_NEUTRAL: dict[str, list[Any]] = {
+    "uniqueItems": [False],
+    "minProperties": [0],
+    "pattern": ["", ".*"],
+    **{keyword: [{}] for keyword in ("patternProperties", "dependentRequired", "dependentSchemas", "dependencies")},
+    "propertyNames": [True, {}, {"type": "string"}],
+}
+_STRING_FORMATS = {
+    *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname", "ipv4", "ipv6"),
+    *("uri", "uri-reference", "iri", "iri-reference", "uuid", "uri-template", "json-pointer", "regex"),
+    "relative-json-pointer",
+}
+_ONLY_FOR = {
+    keyword: kinds
+    for kinds, keywords in {
+        ("string",): "pattern format",
+        ("integer", "number"): "multipleOf",
+        ("array",): "uniqueItems contains minContains maxContains",
+        ("object",): "minProperties maxProperties propertyNames dependentRequired dependentSchemas dependencies",
+    }.items()
+    for keyword in keywords.split()
 }
 _LIMITS = {"string": ("minLength", "maxLength"), "array": ("minItems", "maxItems")}
 _ALL_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
@@ -57,34 +77,55 @@ class ToolChange(BaseModel):
 
 
 def compare_tools(old: Sequence[Tool], new: Sequence[Tool]) -> tuple[Compatibility, list[ToolChange]]:
-    deadline = time.monotonic() + MAX_SECONDS
+    budget = Budget(sum(len(json.dumps(tool.parameters)) for tool in (*old, *new)), MAX_SECONDS)
     before, after = ({tool.name: tool for tool in tools} for tools in (old, new))
     changes = [ToolChange(tool=name, change="added", compatible="yes") for name in after if name not in before]
     for name, tool in before.items():
         if name not in after:
             changes.append(ToolChange(tool=name, change="removed", compatible="no"))
-        elif json.dumps(tool.as_function()) != json.dumps(after[name].as_function()):
-            breaks = _Comparison(tool.parameters, after[name].parameters, deadline).run() or [("yes", "", "changed")]
-            changes += [ToolChange(tool=name, path=path, change=what, compatible=sure) for sure, path, what in breaks]
+        elif json.dumps(tool.as_stored()) != json.dumps(after[name].as_stored()):
+            breaks = [*_Comparison(budget).run(tool.parameters, after[name].parameters), *_extras(tool, after[name])]
+            for sure, path, what in breaks or [("yes", "", "changed")]:
+                changes.append(ToolChange(tool=name, path=path, change=what, compatible=sure))
     worst: Compatibility = max((one.compatible for one in changes), key=("yes", "unknown", "no").index, default="yes")
     return worst, changes
 
 
-class _Comparison:
-    def __init__(self, old: Schema, new: Schema, deadline: float) -> None:
-        self._old_root, self._new_root = {**old, "type": "object"}, {**new, "type": "object"}
-        self._open: set[tuple[str, str]] = (
-            set()
-        )  # pairs that are being compared, which a recursive schema leads back to
-        self._deadline = deadline
+def _extras(old: Tool, new: Tool) -> Iterator[_Break]:
+    """None of them bears on which calls are valid."""
+    before, after = (tool.outer_extras | tool.extras for tool in (old, new))
+    for key in before | after:
+        if key not in before or key not in after or before[key] != after[key]:
+            yield "yes", "", f"its {key} is {'new' if key not in before else 'changed' if key in after else 'removed'}"
 
-    def run(self) -> list[_Break]:
-        old, new = (json.dumps(root, sort_keys=True) for root in (self._old_root, self._new_root))
-        if old == new:
-            return []
+
+def _constraints(parameters: Schema) -> Schema:
+    """A copy without the keywords that rule out no value."""
+    root: Schema = json.loads(json.dumps(parameters)) | {"type": "object"}
+    parts = list(subschemas(root))
+    pointers = (unquote(part.schema[key]).split("/") for part in parts for key in part.targets)
+    kept = _MEANINGFUL | {step for pointer in pointers for step in pointer[1:2]}  # such as OpenAPI's `components`
+    for schema, *_ in parts:
+        for keyword, value in list(schema.items()):
+            is_hint = keyword == "format" and value not in _STRING_FORMATS
+            if keyword not in kept or is_hint or value in _NEUTRAL.get(keyword, ()):
+                del schema[keyword]
+    return root
+
+
+class _Comparison:
+    def __init__(self, budget: Budget) -> None:
+        self._open: set[tuple[str, str]] = set()  # pairs being compared, which a recursive schema leads back to
+        self._budget = budget
+
+    def run(self, before: Schema, after: Schema) -> list[_Break]:
         try:
+            self._old_root, self._new_root = _constraints(before), _constraints(after)
+            old, new = (json.dumps(root, sort_keys=True) for root in (self._old_root, self._new_root))
+            if old == new:
+                return []
             breaks = list(dict.fromkeys(self._compare(self._old_root, self._new_root, "$")))
-        except (InvalidInputError, RecursionError, ArithmeticError):
+        except (InvalidInputError, RecursionError, ArithmeticError, ValueError):
             return [("unknown", "$", "the schemas are too tangled to compare")]
         beyond = _BEYOND_COMPARISON.search(old + new)
         return breaks + ([("unknown", "$", f"{beyond[0]} cannot be compared")] if beyond else [])
@@ -96,26 +137,23 @@ class _Comparison:
         self._open.add(pair)
         options, breaks = alternatives(new, self._new_root, exact=True), list[_Break]()
         for form in alternatives(old, self._old_root, exact=True):
-            if time.monotonic() > self._deadline:
-                raise RecursionError
+            self._budget.seconds_left()
             breaks += self._best_fit(form, options, path)
         self._open.remove(pair)
         return breaks
 
     def _best_fit(self, form: Schema, options: list[Schema], path: str) -> list[_Break]:
         values: list[Any] = form.get("enum") or _ALL_VALUES.get(form["type"], [])
-        if (
-            values
-            and all(option.keys() <= _UNDERSTOOD for option in options)
-            and form["type"] not in ("array", "object")
-        ):
+        is_testable = all(option.keys() <= _UNDERSTOOD | {"pattern", "multipleOf"} for option in options)
+        if values and is_testable and form["type"] not in ("array", "object"):
             listed = {
                 json.dumps(one) for option in options if option.keys() <= _ONLY_A_LIST for one in option.get("enum", [])
             }
-            # An empty registry keeps a reference from fetching a URL.
-            validators = [Draft202012Validator(option, registry=Registry()) for option in options]
+            validators = list(map(BoundedValidator, options))
             unlisted = (value for value in values if json.dumps(value) not in listed)
-            lost = islice((value for value in unlisted if not any(one.is_valid(value) for one in validators)), 20)
+            lost = islice(
+                (value for value in unlisted if all(one.errors(value, self._budget) for one in validators)), 20
+            )
             return [("no", path, f"{json.dumps(value)[:80]} is no longer allowed") for value in lost]
         kinds = {"integer": ("integer", "number")}.get(form["type"], (form["type"],))
         fits = [list(self._narrowings(form, option, path)) for option in options if option["type"] in kinds]
@@ -131,12 +169,13 @@ class _Comparison:
         ):
             yield "no", path, "it is now limited to certain values"
         for keyword in sorted(new.keys() - _UNDERSTOOD):
+            if old["type"] not in _ONLY_FOR.get(keyword, TYPES):
+                continue
+            if (keyword, new[keyword], old["type"]) == ("multipleOf", 1, "integer"):
+                continue
             if old.get(keyword) != new[keyword] or "$ref" in json.dumps(new[keyword]):
-                yield (
-                    "unknown" if keyword in old else "no",
-                    path,
-                    f"its {keyword} is {'changed' if keyword in old else 'new'}",
-                )
+                is_new = keyword not in old
+                yield "no" if is_new else "unknown", path, f"its {keyword} is {'new' if is_new else 'changed'}"
         (old_low, old_high), (new_low, new_high) = _range(old, old["type"]), _range(new, old["type"])
         if new_low > old_low or new_high < old_high:
             yield "no", path, "its range is narrower"

@@ -1,29 +1,39 @@
-"""Tool definitions: read from their common spellings, validated, and kept in one."""
+"""Tool definitions: read from their common spellings, validated, and kept whole in one."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-import regex
-from jsonschema import Draft202012Validator, SchemaError, ValidationError
+from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
-from jsonschema.protocols import Validator
-from jsonschema.validators import extend, validator_for
-from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from chatplate.errors import InvalidInputError, summarize
+from chatplate.budget import Budget, OverBudgetError
+from chatplate.errors import InvalidInputError
+from chatplate.tools.schema_faults import Path, nodes, schema_faults
+from chatplate.tools.validation import BoundedValidator, describe
 
 MAX_TOOLS = 2000
-MAX_DEPTH = 64
-PATTERN_SECONDS = 1
+MAX_DEPTH = 66  # a schema's 64, inside `function` and `parameters`
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI, Anthropic, MCP
+_RESULT_KEYS = ("outputSchema", "output_schema")
 _LIKE_A_SCHEMA_KEY = re.compile(r"param|arg|input|schema$|properties$", re.IGNORECASE)
+_UNUSABLE = (Unresolvable, RecursionError, AttributeError, TypeError, ValueError)
+
+
+class ToolSchemaError(InvalidInputError):
+    code = "invalid_tools"
+
+    def __init__(self, path: Path, cause: str, tool: str | None = None) -> None:
+        steps = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in path)
+        super().__init__(f"Invalid tool schema at tools{steps.removeprefix('.tools')}: {cause}.")
+        self.path = path  # from the top of the document as it was given
+        self.problem = f"In {tool}, {cause}." if tool else f"{cause[0].upper()}{cause[1:]}."
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,9 @@ class Tool:
     name: str
     description: str
     parameters: dict[str, Any]
+    # The rest of the definition, which is stored but is no part of a prompt.
+    extras: dict[str, Any] = field(default_factory=dict)  # such as `strict`, `outputSchema` and `annotations`
+    outer_extras: dict[str, Any] = field(default_factory=dict)  # beside `function`, such as `cache_control`
 
     def as_function(self) -> dict[str, Any]:
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -38,65 +51,62 @@ class Tool:
     def as_openai(self) -> dict[str, Any]:
         return {"type": "function", "function": self.as_function()}
 
+    def as_stored(self) -> dict[str, Any]:
+        return {"type": "function", "function": self.as_function() | self.extras} | self.outer_extras
+
     def fault_in(self, arguments: Any) -> str | None:
         """Why these arguments break the schema, or None."""
         try:
-            error = best_match(self._validator.iter_errors(arguments))
+            error = best_match(self._validator.errors(arguments, Budget()))
         except ArithmeticError:
             return "a number is too large to check"
-        except (Unresolvable, RecursionError, AttributeError):
-            return "a $ref in the schema does not lead to a schema"
-        except TimeoutError:
-            return f"a pattern in the schema took over {PATTERN_SECONDS} s to match"
-        return f"{error.json_path}: {error.message}" if error else None
+        except OverBudgetError as passed:
+            return f"a pattern or $ref in the schema runs away: {passed}"
+        except _UNUSABLE:
+            return "a pattern or $ref in the schema is invalid"
+        return describe(error) if error else None
 
     def accepts(self, key: str, value: Any) -> bool:
         """Whether one argument may have this value, whatever the others are."""
-        with suppress(Unresolvable, RecursionError, AttributeError, TimeoutError, ArithmeticError):
-            errors = list(self._validator.iter_errors({key: value}))
+        with suppress(ArithmeticError, *_UNUSABLE):
+            errors = self._validator.errors({key: value}, Budget())
             return not any(inner.absolute_path for error in errors for inner in (error, *error.context))
         return False
 
     @cached_property
-    def _validator(self) -> Validator:
-        kind = _with_bounded_patterns(validator_for(self.parameters, Draft202012Validator))
-        # An empty registry keeps a `$ref` from fetching a URL.
-        return kind(self.parameters, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
-
-
-@cache
-def _with_bounded_patterns(kind: type[Validator]) -> type[Validator]:
-    def pattern(_validator: Validator, expected: str, value: Any, _schema: Any) -> Iterator[ValidationError]:
-        if isinstance(value, str) and not regex.search(expected, value, timeout=PATTERN_SECONDS):
-            yield ValidationError(f"{value!r} does not match {expected!r}")
-
-    extended: type[Validator] = extend(kind, {"pattern": pattern})  # type: ignore[no-untyped-call]
-    return extended
+    def _validator(self) -> BoundedValidator:
+        return BoundedValidator(self.parameters)
 
 
 def parse_tools(document: object) -> list[Tool]:
     """From a list of tools, an object with `tools`, or one tool."""
-    if isinstance(document, dict):
-        document = document.get("tools", [document])
-    if not isinstance(document, list) or not 1 <= len(document) <= MAX_TOOLS:
-        raise _invalid("tools", f"give a list of 1 to {MAX_TOOLS} tools")
+    top: Path = ()
+    if isinstance(document, dict) and "tools" in document:
+        document, top = document["tools"], ("tools",)
+    if isinstance(document, dict) and not top:
+        entries: list[tuple[Path, Any]] = [((), document)]
+    elif isinstance(document, list) and 1 <= len(document) <= MAX_TOOLS:
+        entries = [((*top, index), entry) for index, entry in enumerate(document)]
+    else:
+        raise ToolSchemaError(top, f"give a list of 1 to {MAX_TOOLS} tools")
+    budget = Budget(sum(_size(entry, path) for path, entry in entries))
     tools: dict[str, Tool] = {}
-    for index, entry in enumerate(document):
-        tool = _parse_tool(entry, f"tools[{index}]")
+    for path, entry in entries:
+        tool = _parse_tool(entry, path, budget)
         if tool.name in tools:
-            raise _invalid(f"tools[{index}]", f"two tools are named {tool.name}; give each its own name")
+            raise ToolSchemaError(path, f"two tools are named {tool.name}; give each its own name")
         tools[tool.name] = tool
     return list(tools.values())
 
 
 def dump_tools(tools: list[Tool]) -> str:
     """In the OpenAI spelling. Key order is kept, because it changes prompts."""
-    return json.dumps([tool.as_openai() for tool in tools], ensure_ascii=False, indent=2)
+    return json.dumps([tool.as_stored() for tool in tools], ensure_ascii=False, indent=2)
 
 
 def load_tools(source: str) -> list[Tool]:
     """From what `dump_tools` wrote. They are not validated again, which takes milliseconds for each."""
-    return [Tool(**entry["function"]) for entry in json.loads(source)]
+    return [_tool(entry["function"], "parameters", entry) for entry in json.loads(source)]
 
 
 def choose_tools(tools: Sequence[Tool], choice: str) -> list[Tool]:
@@ -110,58 +120,59 @@ def choose_tools(tools: Sequence[Tool], choice: str) -> list[Tool]:
     return offered
 
 
-def _parse_tool(entry: object, where: str) -> Tool:
+def _size(entry: Any, path: Path) -> int:
+    if any(len(inner) > MAX_DEPTH for inner, _ in nodes(entry)):
+        raise ToolSchemaError(path, f"a tool nests more than {MAX_DEPTH} levels deep")
+    try:
+        return len(json.dumps(entry, ensure_ascii=False, allow_nan=False).encode())
+    except (ValueError, TypeError) as error:
+        raise ToolSchemaError(path, "a tool holds what JSON cannot, such as NaN or an unpaired surrogate") from error
+
+
+def _tool(function: dict[str, Any], schema_key: str | None, outer: dict[str, Any]) -> Tool:
+    """Only what the stored spelling says anyway is left out of the extras."""
+    extras = {
+        key: value
+        for key, value in function.items()
+        if key not in ("name", "description", schema_key)
+        and (value or key not in _SCHEMA_KEYS)
+        and (key, value) != ("type", "function")
+    }
+    return Tool(
+        function["name"],
+        function.get("description") or "",
+        function[schema_key] if schema_key else {"type": "object", "properties": {}},
+        extras,
+        {key: value for key, value in outer.items() if key not in ("type", "function")},
+    )
+
+
+def _parse_tool(entry: object, path: Path, budget: Budget) -> Tool:
+    outer = {}
     if isinstance(entry, dict) and "function" in entry:
-        entry, where = entry["function"], f"{where}.function"
+        outer, entry, path = entry, entry["function"], (*path, "function")
     if not isinstance(entry, dict):
-        raise _invalid(where, "a tool must be an object with a name")
-    name, description = entry.get("name"), entry.get("description") or ""
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise _invalid(f"{where}.name", "use 1 to 128 letters, digits and _ . : / -")
-    if not isinstance(description, str):
-        raise _invalid(f"{where}.description", "it must be a string")
+        raise ToolSchemaError(path, "a tool must be an object with a name")
+    if not isinstance(name := entry.get("name"), str) or not _NAME.fullmatch(name):
+        raise ToolSchemaError((*path, "name"), "a tool needs a name of 1 to 128 letters, digits and _ . : / -")
+    if not isinstance(entry.get("description") or "", str):
+        raise ToolSchemaError((*path, "description"), "the description must be a string", name)
     key = next((key for key in _SCHEMA_KEYS if entry.get(key)), None)
     alike = list(filter(_LIKE_A_SCHEMA_KEY.match, map(str, entry)))
     if alike and entry.keys().isdisjoint(_SCHEMA_KEYS):
-        raise _invalid(f"{where}.{alike[0][:40]}", "give the arguments as a JSON Schema under `parameters`")
-    schema = entry[key] if key else {"type": "object", "properties": {}}
-    _check_schema(schema, f"{where}.{key}")
-    try:
-        json.dumps(entry, ensure_ascii=False, allow_nan=False).encode()
-    except ValueError as error:
-        raise _invalid(where, "it holds NaN, Infinity or an unpaired surrogate, which JSON cannot") from error
-    return Tool(name, description, schema)
+        raise ToolSchemaError((*path, alike[0]), "give the arguments as a JSON Schema under `parameters`", name)
+    if key and (cause := _fault_as_arguments(entry[key])):
+        raise ToolSchemaError((*path, key), cause, name)
+    for one in (key, *_RESULT_KEYS):
+        if one and isinstance(entry.get(one), dict) and (fault := next(schema_faults(entry[one], budget), None)):
+            raise ToolSchemaError((*path, one, *fault.path), fault.cause, name)
+    return _tool(entry, key, outer)
 
 
-def _check_schema(schema: Any, where: str) -> None:
+def _fault_as_arguments(schema: Any) -> str | None:
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        raise _invalid(where, 'it must be a JSON Schema with "type": "object"')
+        return 'the arguments must be a JSON Schema with "type": "object"'
     has_keyword = not schema.keys().isdisjoint(Draft202012Validator.VALIDATORS)
     if not has_keyword and any(isinstance(value, dict) and "type" in value for value in schema.values()):
-        raise _invalid(where, "put the arguments under `properties`")  # as it stands, it would allow any object
-    for reference in _references(schema, where):
-        if not reference.startswith("#"):
-            raise _invalid(where, f"$ref {reference!r} points outside the schema; move its target into $defs")
-    if not isinstance(schema.get("$schema", ""), str):
-        raise _invalid(f"{where}.$schema", "it must be a string")
-    try:
-        validator_for(schema, Draft202012Validator).check_schema(schema)
-    except SchemaError as error:
-        raise _invalid(where + error.json_path.removeprefix("$"), error.message[:200]) from error
-    except (ValueError, OverflowError, RecursionError) as error:
-        raise _invalid(where, f"its $schema or one of its patterns cannot be read ({summarize(error)})") from error
-
-
-def _references(node: object, where: str, depth: int = 0) -> Iterator[str]:
-    if depth > MAX_DEPTH:
-        raise _invalid(where, f"it nests more than {MAX_DEPTH} levels deep")
-    if isinstance(node, dict):
-        yield from (node[key] for key in ("$ref", "$dynamicRef", "$recursiveRef") if isinstance(node.get(key), str))
-        node = list(node.values())
-    if isinstance(node, list):
-        for child in node:
-            yield from _references(child, where, depth + 1)
-
-
-def _invalid(where: str, problem: str) -> InvalidInputError:
-    return InvalidInputError(f"Invalid tool schema at {where}: {problem}.", code="invalid_tools")
+        return "put the arguments under `properties`"  # as it stands, it would allow any object
+    return None
