@@ -10,9 +10,10 @@ from unittest.mock import patch
 
 from benchmarks import CACHE
 from chatplate.chat.shape import shape_of
+from chatplate_workers.runtime import vocabulary
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.runtime.packed_weights import PackedWeights
-from chatplate_workers.verify import candidates, generation, search, verdict
+from chatplate_workers.verify import generation, search, verdict
 from chatplate_workers.verify.alignment import WeightDelta
 from chatplate_workers.verify.targets import Targets
 
@@ -72,7 +73,7 @@ def remembering(name: str, model: LanguageModel):
         lambda model, group, delta, _: plain_screen(model, group, delta), lambda *given: given[-1]
     )
     replacements = [
-        (candidates, "shape_of", lambda source, tokens: _shape(source, tuple(tokens.items()))),
+        (vocabulary, "shape_of", lambda source, tokens, **_: _shape(source, tuple(tokens.items()))),
         (search, "screen", screen),
         (search, "measure_likelihoods", for_each_candidate(search.measure_likelihoods, lambda one: one is model)),
         (search, "measure_first_tokens", for_each_candidate(search.measure_first_tokens, lambda _: "first token")),

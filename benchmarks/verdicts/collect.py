@@ -38,7 +38,7 @@ def collect(checkpoint: Checkpoint) -> list[Case]:
     model = load_model(open_folder(checkpoint.folder()))
     grader, delta, cases = Grader(checkpoint, model.vocabulary), None, []
     if checkpoint.base:
-        delta = WeightDelta(model, load_base(open_folder(training.base_folder(checkpoint.base)), model.vocabulary))
+        delta = WeightDelta(model, load_base(open_folder(training.base_folder(checkpoint.base)), model))
     with remembering(checkpoint.weights, model):
         grades = {}
         for condition in conditions(checkpoint):

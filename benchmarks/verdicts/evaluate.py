@@ -29,9 +29,9 @@ def evaluate(checkpoint: Checkpoint) -> list[dict]:
     grader, results, deltas = Grader(checkpoint, model.vocabulary), [], []
     compare = examination._compare_with_parent
 
-    def compare_once(model, metadata, options, notes):
+    def compare_once(opened, model, metadata, options, notes):
         if options.base and not deltas:
-            deltas.append(compare(model, metadata, options, notes))
+            deltas.append(compare(opened, model, metadata, options, notes))
         return deltas[0] if options.base else None
 
     with (

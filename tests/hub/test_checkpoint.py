@@ -72,7 +72,7 @@ def test_lineage_comes_from_the_card_the_adapter_or_the_config(hub):
     assert parents_of(hub.add({"README.md": merge})) == [(one, "merged", "T"), (two, "merged", None)]
     adapter = json.dumps({"base_model_name_or_path": two}).encode()
     assert parents_of(hub.add({"adapter_config.json": adapter})) == [(two, "adapted", None)]
-    quantized = json.dumps({"_name_or_path": two, "quantization_config": {}}).encode()
+    quantized = json.dumps({"_name_or_path": two, "quantization_config": {"quant_method": "awq"}}).encode()
     assert parents_of(hub.add({"config.json": quantized})) == [(two, "quantized", None)]
     assert parents_of(hub.add({"README.md": b"---\nbase_model: [\xff\n---\n"})) == []
     assert parents_of(hub.add({"README.md": b"---\na: !!bool x\n---\n"})) == []

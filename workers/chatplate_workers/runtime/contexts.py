@@ -1,18 +1,15 @@
-"""Feeds several growing sequences to a model, and computes what they share only once."""
+"""Decoding with a key-value cache: feeds growing sequences to a model, and computes what they share only once."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from os.path import commonprefix
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer
 
+from chatplate_workers.runtime.batching import PrefixTree
 from chatplate_workers.runtime.model import LanguageModel
-
-PASS_TOKENS = 512  # bounds the memory of one forward pass
 
 
 class Feed(NamedTuple):
@@ -28,74 +25,40 @@ class Context(Protocol):
     def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]: ...
 
 
-def _forward(model: LanguageModel, ids: Sequence[int], wanted: Sequence[int], **inputs: Any) -> Any:
-    head = model.network.get_output_embeddings()
-    with head.register_forward_pre_hook(lambda _, states: states[0][:, list(wanted)]):
-        return model.network(input_ids=torch.tensor([ids], device=model.device), use_cache=True, **inputs)
-
-
 class PackedContext:
-    """All rows lie in one sequence, and a mask shows each token only its own row's.
-
-    So nothing is padded, a shared prefix is stored once, and rows advance by different numbers of tokens.
-    """
+    """All rows lie in one prefix tree, so nothing is padded, and rows advance by different numbers of tokens."""
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
-        self._cache = DynamicCache()
-        self._first_prompt: Sequence[int] = ()
-        self._rows: list[tuple[list[int], list[int]]] = []  # each one's tokens, and their places in the cache
-        self._length = 0
+        self._cache, self._tree = DynamicCache(), PrefixTree()
+        self._first: Sequence[int] = ()  # the tokens at the start of the cache
 
     def begin(self, prompts: Sequence[Sequence[int]]) -> None:
-        kept = commonprefix([list(self._first_prompt), list(prompts[0][:-1])])[: self._length]
-        if not kept:
+        self._first = commonprefix([list(self._first), list(prompts[0][:-1])])
+        if not self._first:
             self._cache = DynamicCache()
-        elif extra := self._cache.get_seq_length() - len(kept):
+        elif extra := self._cache.get_seq_length() - len(self._first):
             self._cache.crop(-extra)
-        self._rows = [(list(kept), list(range(len(kept)))), *(([], []) for _ in prompts[1:])]
-        self._first_prompt, self._length = prompts[0], len(kept)
+        self._tree = PrefixTree()
+        self._tree.add(self._first)
 
     def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
-        start, tokens = self._length, [token for feed in feeds for token in self._place(feed)]
-        visible = torch.zeros(len(self._rows), self._length, dtype=torch.bool)
-        for feed in feeds:
-            visible[feed.row, self._rows[feed.row][1]] = True
-        try:
-            chunks = range(0, len(tokens), PASS_TOKENS)
-            logits = [self._pass(tokens[at : at + PASS_TOKENS], start + at, visible) for at in chunks]
-        except BaseException:
-            self._first_prompt = ()  # the cache is half written
-            raise
+        model, tree, start = self._model, self._tree, len(self._tree)
+        # Tokens that were drafted, and turned out wrong, stay in the cache unseen.
+        paths = [tree.add(feed.ids, repeated=feed.logits) for feed in feeds]
+        wanted = [place for feed, path in zip(feeds, paths, strict=True) for place in path[len(path) - feed.logits :]]
+        first, self._first = self._first, ()  # a pass that fails leaves the cache half written
+        logits = []
+        for at in range(start, len(tree), model.pass_tokens):
+            places = range(at, min(at + model.pass_tokens, len(tree)))
+            read = [place - at for place in wanted if place in places]
+            logits.append(model.forward(tree.inputs(places, model.dtype), read, cache=self._cache)[0])
+        self._first = list(feeds[0].ids) if paths[0][-1] == len(paths[0]) - 1 else first
         return list(torch.cat(logits).split([feed.logits for feed in feeds]))
-
-    def _place(self, feed: Feed) -> list[tuple[int, int, int, bool]]:
-        """Its new tokens, each with its position, its row and whether its logits are wanted."""
-        ids, places = self._rows[feed.row]
-        if not ids:
-            sharable = list(feed.ids[: len(feed.ids) - feed.logits])
-            shared, donor = max((len(commonprefix([sharable, other])), at) for other, at in self._rows)
-            ids, places = sharable[:shared], donor[:shared]
-        # Tokens that were guessed, and turned out wrong, stay in the cache unseen.
-        known = min(len(commonprefix([ids, list(feed.ids)])), len(feed.ids) - feed.logits)
-        new = range(known, len(feed.ids))
-        self._rows[feed.row] = list(feed.ids), places[:known] + list(range(self._length, self._length + len(new)))
-        self._length += len(new)
-        return [(feed.ids[at], at, feed.row, at >= len(feed.ids) - feed.logits) for at in new]
-
-    def _pass(self, tokens: Sequence[tuple[int, int, int, bool]], start: int, visible: torch.Tensor) -> torch.Tensor:
-        ids, positions, rows, is_wanted = map(list, zip(*tokens, strict=True))
-        device, dtype = self._model.device, self._model.network.dtype
-        is_seen = visible[rows, : start + len(ids)].tril(start).to(device)
-        mask = torch.zeros(is_seen.shape, dtype=dtype, device=device).masked_fill_(~is_seen, torch.finfo(dtype).min)
-        wanted = [at for at, is_it in enumerate(is_wanted) if is_it]
-        inputs = {"attention_mask": mask[None, None], "position_ids": torch.tensor([positions], device=device)}
-        logits: torch.Tensor = _forward(self._model, ids, wanted, cache=self._cache, **inputs).logits[0]
-        return logits
 
 
 class SeparateContexts:
-    """A cache for each row, for architectures with a sliding window, a recurrent state or ALiBi."""
+    """A cache for each row, for architectures with a recurrent state or ALiBi, and past a sliding window."""
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
@@ -107,7 +70,8 @@ class SeparateContexts:
         heads = [list(prompt[:-1]) for prompt in prompts]
         shared = list(commonprefix(heads if len(heads) > 1 else [*heads, self._last_prompt]))
         if shared != self._prefix[0]:
-            self._prefix = shared, self._extend(shared, None, 1)[1] if shared else None
+            cache = self._extend(shared, 0, None, 1)[1] if shared else None
+            self._prefix = ([], None) if _is_recurrent(cache) else (shared, cache)
         self._last_prompt, self._rows = heads[0], {}
 
     def read(self, feeds: Sequence[Feed]) -> list[torch.Tensor]:
@@ -115,38 +79,53 @@ class SeparateContexts:
         for feed in feeds:
             ids, prefix_cache = self._prefix
             seen, cache = self._rows.get(feed.row) or (len(ids), deepcopy(prefix_cache))
-            logits, cache = self._extend(feed.ids[0 if cache is None else seen :], cache, feed.logits)
+            if cache is None or seen > len(feed.ids) - feed.logits:
+                seen, cache = 0, None
+            logits, cache = self._extend(feed.ids, seen, cache, feed.logits)
             self._rows[feed.row] = len(feed.ids), cache
             results.append(logits)
         return results
 
-    def _extend(self, ids: Sequence[int], cache: Any, count: int) -> tuple[torch.Tensor, Any]:
-        is_recurrent = cache is not None and any(cache.is_linear)  # such a state takes one token at a time
-        logits: list[torch.Tensor] = []
-        for piece in [[token] for token in ids] if is_recurrent else [list(ids)]:
-            output = _forward(self._model, piece, range(len(piece))[-count:], cache=cache)
-            logits, cache = [*logits, output.logits[0]], output.get("cache")
+    def _extend(self, ids: Sequence[int], seen: int, cache: Any, count: int) -> tuple[torch.Tensor, Any]:
+        logits, step = [], 1 if _is_recurrent(cache) else len(ids)
+        for at in range(seen, len(ids), step):
+            positions = range(at, min(at + step, len(ids)))
+            inputs = {"input_ids": torch.tensor([ids[at : positions.stop]])}
+            if self._model.takes_positions:  # some hybrids do not count them from their cache
+                inputs["position_ids"] = torch.tensor([positions])
+            found, cache = self._model.forward(inputs, range(len(positions))[-count:], cache=cache)
+            logits.append(found)
         return torch.cat(logits)[-count:], cache
 
 
+def _is_recurrent(cache: Any) -> bool:
+    """Such a state takes one token at a time, so a pass over a whole prompt is faster than continuing a prefix."""
+    return cache is not None and any(cache.is_linear)
+
+
+def choose_context(model: LanguageModel, longest: int | None = None) -> Context:
+    """For sequences of up to `longest` tokens, or of any length that the model reads."""
+    is_packed = min(longest or model.context_length, model.context_length) <= model.packing_limit
+    return PackedContext(model) if is_packed else SeparateContexts(model)
+
+
 @torch.inference_mode()
-def choose_context(model: LanguageModel) -> Context:
-    """Packing is used only where it is seen to give the logits of plain decoding."""
-    first, second = [5, 6, 7, 8], [5, 9, 4]
-    with suppress(Exception):  # an architecture that cannot take such a mask may fail in any way
-        plain = _forward(model, second, [2])
-        if all(type(layer) is DynamicLayer for layer in plain.cache.layers) and not _has_local_attention(model):
-            packed = PackedContext(model)
-            packed.begin([first, second])
-            found, expected = packed.read([Feed(0, first, 1), Feed(1, second, 1)])[1].float(), plain.logits[0].float()
-            if (found - expected).norm() <= max(1e-4, 8 * torch.finfo(model.network.dtype).eps) * expected.norm():
-                return PackedContext(model)
-    return SeparateContexts(model)
-
-
-def _has_local_attention(model: LanguageModel) -> bool:
-    """These work from a token's place in the cache, not its position, which shows only in long texts."""
-    settings = model.network.config.get_text_config().to_dict()
-    rope = str((settings.get("rope_parameters") or {}).get("rope_type"))
-    by_place = ("attention_layers", "attn_temperature_tuning", "attention_chunk_size", "alibi", "index_topk")
-    return any(settings.get(key) for key in by_place) or rope in ("dynamic", "longrope")
+def generate(
+    model: LanguageModel,
+    prompts: Sequence[Sequence[int]],
+    is_done: Callable[[int, list[int]], bool],
+    limit: int,
+    steer: Callable[[torch.Tensor], torch.Tensor] = lambda logits: logits,
+) -> list[list[int]]:
+    """Greedy continuations, each until `is_done(row, its tokens)`. `steer` may replace a step's logits."""
+    longest = max(map(len, prompts))
+    context, written = choose_context(model, longest + limit), [list[int]() for _ in prompts]
+    context.begin(prompts)
+    active, logits = list(range(len(prompts))), torch.zeros(len(prompts), model.size, device=model.device)
+    for _ in range(max(1, min(limit, model.context_length - longest))):
+        logits[active] = torch.cat(context.read([Feed(row, [*prompts[row], *written[row]], 1) for row in active]))
+        for row, token in zip(active, steer(logits)[active].argmax(-1).tolist(), strict=True):
+            written[row].append(token)
+        if not (active := [row for row in active if not is_done(row, written[row])]):
+            break
+    return written

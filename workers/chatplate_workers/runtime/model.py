@@ -1,20 +1,25 @@
-"""A loaded causal language model, and the two things that we ask of it: to predict and to write."""
+"""A loaded causal language model. Verification and ToolDec both run it through `forward`."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from chatplate.errors import UnsupportedModelError
+from chatplate_workers.runtime.batching import Batch, PrefixTree, packed, padded, run_in_batches
+from chatplate_workers.runtime.stored_weights import has_bfloat16
 from chatplate_workers.runtime.vocabulary import Vocabulary
 
-BATCH_TOKENS = 1024  # bounds the memory of one forward pass
-BATCH_POSITIONS = 256  # and of its logits
+PASS_TOKENS = {"cpu": 384, "cuda": 2048}  # in one forward pass. A CPU gains nothing from more
+PASS_LOGITS = 2**24  # bounds the memory of its output
 TOP_TOKENS = 16
+# Settings under which attention works from a token's place in the input, which shows only in long texts.
+_BY_PLACE = ("attention_layers", "attn_temperature_tuning", "attention_chunk_size", "alibi", "index_topk")
 
 # Given a batch's shape, it yields a tensor of that shape, and fills it while the forward pass runs.
 Sensor = Callable[[torch.Size], AbstractContextManager[torch.Tensor]]
@@ -37,15 +42,17 @@ class LanguageModel:
     def __init__(self, network: Any, vocabulary: Vocabulary) -> None:
         self.network = network
         self.vocabulary = vocabulary
-        self.device: torch.device = network.device
-        self.size: int = network.get_output_embeddings().weight.shape[0]
+        embeddings = network.get_input_embeddings().weight
+        self.device: torch.device = embeddings.device
+        self.dtype: torch.dtype = embeddings.dtype
+        self.size: int = min(len(embeddings), len(network.get_output_embeddings().weight))
         config = network.config.get_text_config()
-        self.context_length: int = getattr(config, "max_position_embeddings", None) or 2048
+        lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        self.context_length: int = next(filter(None, lengths), 2048)
         eos = network.generation_config.eos_token_id
         self.configured_stop_ids = frozenset([eos] if isinstance(eos, int) else eos or [])
-        # A checkpoint's own sampling settings and penalties must not colour the evidence.
-        network.generation_config = GenerationConfig()
-        self._batch_tokens = BATCH_TOKENS
+        self.pass_tokens = min(PASS_TOKENS.get(self.device.type, PASS_TOKENS["cpu"]), self.context_length)
+        self.takes_positions = "position_ids" in inspect.signature(network.get_decoder().forward).parameters
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -56,37 +63,98 @@ class LanguageModel:
         """A tokenizer can hold tokens that the weights were never resized for."""
         return 0 < len(ids) <= self.context_length and max(ids) < self.size
 
-    def predict(self, queries: Sequence[Query], sensor: Sensor | None = None) -> list[Prediction]:
-        results: dict[int, Prediction] = {}
-        while waiting := [index for index in range(len(queries)) if index not in results]:
-            for batch in self._batches(queries, waiting):
-                try:
-                    predictions = self._predict_batch([queries[index] for index in batch], sensor)
-                except torch.OutOfMemoryError:
-                    if len(batch) == 1:
-                        raise
-                    self._batch_tokens = len(batch) * len(queries[batch[0]].ids) // 2
-                    break
-                results.update(zip(batch, predictions, strict=True))
-        return [results[index] for index in range(len(queries))]
-
-    @torch.inference_mode()
-    def next_token_probabilities(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
-        return self.logits([Query(ids, [len(ids)]) for ids in prompts]).softmax(-1)
-
-    def logits(self, queries: Sequence[Query]) -> torch.Tensor:
-        """One forward pass. A row for each position of each query."""
-        rows = [row for row, query in enumerate(queries) for _ in query.positions]
-        columns = [position - 1 for query in queries for position in query.positions]
-        inputs = self._pad([query.ids for query in queries], "right")
+    def forward(self, inputs: dict[str, torch.Tensor], places: Sequence[int], **cache: Any) -> tuple[torch.Tensor, Any]:
+        """The logits after each of these places in the flattened inputs, and the cache if one is given."""
+        inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
         # The output layer is the largest, so it sees only the states that are read. A hook leaves the
         # architecture's own scaling of logits in place.
         head = self.network.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, states: states[0][rows, columns][None]):
-            logits: torch.Tensor = self.network(**inputs, use_cache=False).logits[0].float()
+        with head.register_forward_pre_hook(lambda _, states: states[0].flatten(0, 1)[list(places)][None]):
+            output = self.network(**inputs, **cache, use_cache=bool(cache))
+        logits = output.logits[0, :, : self.size].float().to(self.device)
         if logits[:, 0].isnan().any():
             raise UnsupportedModelError("The model's outputs are NaN. Check that its weights are whole.")
-        return logits
+        return logits, output.get("cache")
+
+    def logits(self, queries: Sequence[Query], batch: Batch | None = None) -> torch.Tensor:
+        """One forward pass. A row for each position of each query."""
+        batch = batch or padded([query.ids for query in queries])
+        wanted = [places[at - 1] for query, places in zip(queries, batch.places, strict=True) for at in query.positions]
+        return self.forward(batch.inputs, wanted)[0]
+
+    @cached_property
+    @torch.inference_mode()
+    def packing_limit(self) -> int:
+        """The length up to which sequences that are packed into one give their own logits. 0 if they never do."""
+        settings = self.network.config.get_text_config().to_dict()
+        if not self.takes_positions or any(settings.get(key) for key in _BY_PLACE):
+            return 0
+        probe = [Query([5, 6, 7, 8]), Query([5, 9, 4], [3])]
+        expected, cache = self.forward(padded([probe[1].ids]).inputs, [2], cache=None)
+        if not cache or any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
+            return 0
+        try:
+            found = self.logits(probe, packed([query.ids for query in probe], self.dtype))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # an architecture that cannot take such a mask may fail in any way
+            return 0
+        tolerance = 8 * torch.finfo(torch.bfloat16).eps if has_bfloat16(self.device) else 1e-3
+        if (found - expected).std() > tolerance * expected.std():
+            return 0
+        rope = settings.get("rope_parameters") or {}
+        switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        windows = [layer.sliding_window for layer in cache.layers if layer.is_sliding]
+        return int(min(filter(None, [self.context_length, switch, *windows])))
+
+    def distributions(
+        self, queries: Sequence[Query], sensor: Sensor | None = None
+    ) -> Iterator[tuple[int, torch.Tensor, list[float]]]:
+        """In any order, each query's index, the log-probabilities at its positions, and the sensor's readings."""
+        is_packed = all(len(query.ids) <= self.packing_limit for query in queries)
+        # Alike queries go together: by prefix, so that much is shared, or by length, so that little is padding.
+        order = sorted(enumerate(queries), key=lambda one: list(one[1].ids) if is_packed else [-len(one[1].ids)])
+
+        def size(waiting: Sequence[tuple[int, Query]]) -> int:
+            tree, width, positions = PrefixTree(), len(waiting[0][1].ids), 0
+            for count, (_, query) in enumerate(waiting):
+                tree.add(query.ids)
+                positions += len(query.positions)
+                tokens = len(tree) if is_packed else (count + 1) * width
+                is_short = not is_packed and len(query.ids) < 0.8 * width
+                if is_short or tokens > self.pass_tokens or positions * self.size > PASS_LOGITS:
+                    return count
+            return len(waiting)
+
+        @torch.inference_mode()
+        def run(members: Sequence[tuple[int, Query]]) -> list[tuple[torch.Tensor, list[float]]]:
+            group = [query for _, query in members]
+            sequences = [query.ids for query in group]
+            batch = packed(sequences, self.dtype) if is_packed else padded(sequences)
+            with sensor(batch.inputs["input_ids"].shape) if sensor else nullcontext() as sensed:
+                parts = self.logits(group, batch).log_softmax(-1).split([len(query.positions) for query in group])
+            readings = [] if sensed is None else sensed.flatten().tolist()
+            return [
+                (part, readings and [readings[at] for at in places])
+                for part, places in zip(parts, batch.places, strict=True)
+            ]
+
+        for members, results in run_in_batches(order, run, size):
+            yield from ((index, *result) for (index, _), result in zip(members, results, strict=True))
+
+    def predict(self, queries: Sequence[Query], sensor: Sensor | None = None) -> list[Prediction]:
+        predictions = {}
+        for index, log_probs, sensed in self.distributions(queries, sensor):
+            ids, positions = queries[index].ids, queries[index].positions
+            actual = log_probs[range(len(positions)), [ids[at] for at in positions]].clamp_min(-100)
+            top = log_probs.topk(min(TOP_TOKENS, self.size))
+            favourites = map(dict, map(zip, top.indices.tolist(), top.values.exp().tolist()))
+            predictions[index] = Prediction(
+                dict(zip(positions, actual.tolist(), strict=True)),
+                dict(zip(positions, favourites, strict=True)),
+                sensed,
+            )
+        return [predictions[index] for index in range(len(queries))]
 
     @contextmanager
     def input_gradients(self) -> Iterator[None]:
@@ -95,82 +163,3 @@ class LanguageModel:
         # A copy, since some architectures scale their embeddings in place.
         with torch.enable_grad(), embeddings.register_forward_hook(lambda _, __, out: out.requires_grad_().clone()):
             yield
-
-    @torch.no_grad()
-    def take_new_tokens(self, tuned: "LanguageModel") -> None:
-        """Grows a base model's embeddings by the tokens that a fine-tune added."""
-        if tuned.size > self.size:
-            self.network.resize_token_embeddings(tuned.size, mean_resizing=False)
-            for part in ("get_input_embeddings", "get_output_embeddings"):
-                ours, theirs = (getattr(model.network, part)().weight for model in (self, tuned))
-                ours[self.size :] = theirs[self.size : tuned.size]
-            self.size = tuned.size
-
-    def _batches(self, queries: Sequence[Query], indices: list[int]) -> Iterator[list[int]]:
-        """Queries of like length go together, so that little is padding."""
-        batch: list[int] = []
-        for index in sorted(indices, key=lambda index: -len(queries[index].ids)):
-            width = len(queries[batch[0]].ids) if batch else 0
-            positions = sum(len(queries[member].positions) for member in [*batch, index])
-            is_full = (len(batch) + 1) * width > self._batch_tokens or positions > BATCH_POSITIONS
-            if batch and (is_full or len(queries[index].ids) < 0.8 * width):
-                yield batch
-                batch = []
-            batch.append(index)
-        yield batch
-
-    @torch.inference_mode()
-    def _predict_batch(self, queries: Sequence[Query], sensor: Sensor | None) -> list[Prediction]:
-        shape = torch.Size([len(queries), max(len(query.ids) for query in queries)])
-        with sensor(shape) if sensor else nullcontext() as sensed:
-            log_probs = self.logits(queries).log_softmax(-1)
-        predictions = []
-        parts = log_probs.split([len(query.positions) for query in queries])
-        for row, (query, part) in enumerate(zip(queries, parts, strict=True)):
-            actual = part[range(len(part)), [query.ids[position] for position in query.positions]]
-            top = part.topk(min(TOP_TOKENS, self.size))
-            favourites = map(dict, map(zip, top.indices.tolist(), top.values.exp().tolist()))
-            predictions.append(
-                Prediction(
-                    dict(zip(query.positions, actual.clamp_min(-100).tolist(), strict=True)),
-                    dict(zip(query.positions, favourites, strict=True)),
-                    [] if sensed is None else sensed[row, : len(query.ids)].tolist(),
-                )
-            )
-        return predictions
-
-    @torch.inference_mode()
-    def generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        is_done: Callable[[int, list[int]], bool],
-        limit: int,
-        steer: Callable[[torch.Tensor], torch.Tensor] | None = None,
-    ) -> list[list[int]]:
-        """Greedy continuations, each until `is_done(row, its tokens)`. `steer` may replace a step's logits."""
-        inputs = self._pad(prompts, "left")
-        width = inputs["input_ids"].shape[1]
-        finished: dict[int, list[int]] = {}
-
-        def check(ids: torch.Tensor, _scores: object, **_: object) -> torch.Tensor:
-            for row, written in enumerate(ids[:, width:].tolist()):
-                if row not in finished and is_done(row, written):
-                    finished[row] = written
-            return torch.tensor([row in finished for row in range(len(ids))], device=ids.device)
-
-        steps = max(1, min(limit, self.context_length - width))
-        output = self.network.generate(
-            **inputs,
-            generation_config=GenerationConfig(do_sample=False, max_new_tokens=steps, pad_token_id=0),
-            stopping_criteria=[check],
-            logits_processor=[lambda _ids, logits: steer(logits)] if steer else [],
-        )
-        return [finished.get(row, written) for row, written in enumerate(output[:, width:].tolist())]
-
-    def _pad(self, sequences: Sequence[Sequence[int]], side: str) -> dict[str, torch.Tensor]:
-        rows = [torch.tensor(ids) for ids in sequences]
-        columns = {"input_ids": rows, "attention_mask": [torch.ones_like(row) for row in rows]}
-        return {
-            name: pad_sequence(values, batch_first=True, padding_side=side).to(self.device)
-            for name, values in columns.items()
-        }

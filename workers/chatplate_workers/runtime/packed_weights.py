@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from chatplate_workers.runtime.model import LanguageModel
+from chatplate_workers.runtime.stored_weights import has_bfloat16
 
 USUAL_ROWS = 8
 MAX_ROWS = 48  # from here on, the plain product is as fast
@@ -20,6 +21,7 @@ class PackedWeights:
         layers = [one for one in model.network.modules() if type(one) is torch.nn.Linear and "forward" not in vars(one)]
         is_suited = (
             torch.backends.mkldnn.is_available()
+            and not has_bfloat16(model.device)
             and all(layer.weight.is_cpu and layer.weight.dtype == torch.float32 for layer in layers)
             and 3 * sum(layer.weight.nbytes for layer in layers) < psutil.virtual_memory().available
         )

@@ -1,19 +1,23 @@
 """A checkpoint's tokenizer, used the way `apply_chat_template` uses it."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
 from chatplate.chat.rendering import render
+from chatplate.chat.shape import Shape, as_parts, shape_of
 from chatplate.chat.template import Message
+from chatplate.errors import TemplateError
 
 SPACES = (" ", "\u0120", "\u2581")  # as plain, byte-level BPE and sentencepiece vocabularies write one
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, *, has_processor: bool = False) -> None:
+        self.has_processor = has_processor
+        self._reads_only_parts = cache(self._fails_on_strings)
         self.tokenizer = tokenizer
         self.bos_id: int | None = tokenizer.bos_token_id
         self.eos_id: int | None = tokenizer.eos_token_id
@@ -47,9 +51,20 @@ class Vocabulary:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
+        messages = as_parts(messages) if self._reads_only_parts(source) else messages
         return render(
             source, messages, tools=tools, add_generation_prompt=add_generation_prompt, variables=self.special_tokens
         )
+
+    def shape_of(self, source: str) -> Shape:
+        return shape_of(source, self.special_tokens, in_parts=self._reads_only_parts(source))
+
+    def _fails_on_strings(self, source: str) -> bool:
+        """A processor's template may expect each message as a list of texts and images."""
+        try:
+            return self.has_processor and not shape_of(source, self.special_tokens)
+        except TemplateError:
+            return True
 
     def encode(self, text: str) -> list[int]:
         return self.encode_with_offsets(text)[0]

@@ -17,6 +17,7 @@ import torch
 from torch.nn.functional import cross_entropy, normalize
 from transformers.pytorch_utils import Conv1D
 
+from chatplate_workers.runtime.batching import run_in_batches
 from chatplate_workers.runtime.model import LanguageModel, Query
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.conversations import ORDINARY_TEXT, PROBES
@@ -27,7 +28,6 @@ RANK = 16  # of the approximation to each layer's delta, which also drops the no
 RIDGE = 0.3  # whitening leaves alone the directions that hold less than this many tokens' variance
 MAX_BLOCKS = 16  # evenly spaced. Neighbouring blocks say much the same
 MIN_SIMILARITY = 0.25  # the cosine between the weights of two models that were trained apart is near 0
-BATCH_TOKENS = 384  # a backward pass holds every layer's activations
 _TOKEN_SETS: tuple[tuple[Part, ...], ...] = (("header",), ("user",), ("user", "question"), get_args(Part))
 
 
@@ -67,24 +67,25 @@ class WeightDelta:
     def __init__(self, model: LanguageModel, base: LanguageModel) -> None:
         self.model, self.base = model, base
         self._tuned, self._original = _linear_layers(model), _linear_layers(base)
-        if [one.weight.shape for one in self._tuned.values()] != [one.weight.shape for one in self._original.values()]:
+        if list(map(_shape, self._tuned.values())) != list(map(_shape, self._original.values())):
             raise UnrelatedBaseError
         changed = [name for name in self._tuned if self._difference(name, slice(64)).any()]
         if changed and median(map(self._similarity, changed)) < MIN_SIMILARITY:
             raise UnrelatedBaseError
         # Layers that read the residual stream tell tokens apart best, and have the narrowest inputs.
         self.width: int = model.network.get_input_embeddings().weight.shape[1]
-        narrow = [name for name in changed if _weight(self._tuned[name]).shape[1] == self.width] or changed
+        narrow = [name for name in changed if _shape(self._tuned[name])[1] == self.width] or changed
         blocks = list(dict.fromkeys(map(_block, narrow)))
         self.layers = [name for name in narrow if _block(name) in blocks[:: len(blocks) // (MAX_BLOCKS + 1) + 1]]
-        base.take_new_tokens(model)
 
     def _similarity(self, name: str) -> float:
-        tuned, original = (_weight(one[name])[:64].float().flatten().cpu() for one in (self._tuned, self._original))
+        tuned, original = (
+            _weight(one[name], slice(64)).float().flatten().cpu() for one in (self._tuned, self._original)
+        )
         return float(torch.cosine_similarity(tuned, original, dim=0))
 
     def _difference(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
-        tuned, original = _weight(self._tuned[name])[rows], _weight(self._original[name])[rows]
+        tuned, original = _weight(self._tuned[name], rows), _weight(self._original[name], rows)
         # Saving at a lower precision changes every weight a little. Round the original as the other was rounded.
         kinds = (kind for kind in (torch.bfloat16, torch.float16) if tuned[0].to(kind).eq(tuned[0]).all())
         return tuned.float() - original.to(tuned.device, next(kinds, tuned.dtype)).float()
@@ -176,12 +177,18 @@ class WeightDelta:
     def align(self, candidates: Sequence[Candidate], targets: Targets) -> list[Alignment]:
         probes = [[lay_out(self.model.vocabulary, one.delimiters, probe) for probe in PROBES] for one in candidates]
         distinct = {tuple(layout.ids): layout for layouts in probes for layout in layouts}
-        waiting, cosines = sorted(distinct, key=len), dict[tuple[int, ...], torch.Tensor]()
-        while waiting:
-            alike = [ids for ids in waiting if len(ids) >= 0.85 * len(waiting[-1])]
-            batch = alike[-max(1, BATCH_TOKENS // len(waiting[-1])) :]
-            cosines.update(zip(batch, self._align([distinct[ids] for ids in batch], targets), strict=True))
-            del waiting[-len(batch) :]
+        longest_first = sorted(distinct.values(), key=lambda layout: -len(layout.ids))
+
+        def size(waiting: Sequence[Layout]) -> int:
+            width = len(waiting[0].ids)
+            alike = sum(len(one.ids) >= 0.85 * width for one in waiting)
+            return min(alike, self.base.pass_tokens // 2 // width)  # a backward pass holds every layer's activations
+
+        cosines = {
+            tuple(layout.ids): row
+            for batch, rows in run_in_batches(longest_first, lambda batch: self._align(batch, targets), size)
+            for layout, row in zip(batch, rows, strict=True)
+        }
         return [self._summarize(layouts, cosines) for layouts in probes]
 
     def _summarize(self, layouts: Sequence[Layout], cosines: dict[tuple[int, ...], torch.Tensor]) -> Alignment:
@@ -220,18 +227,39 @@ class WeightDelta:
 
 
 def _linear_layers(model: LanguageModel) -> dict[str, Any]:
-    modules = model.network.base_model.named_modules()
-    return {name: module for name, module in modules if isinstance(module, torch.nn.Linear | Conv1D)}
+    """An adapted layer counts as one, under the name that it has in the base model."""
+    modules = dict(model.network.get_decoder().named_modules())
+    return {
+        name: module
+        for name, module in modules.items()
+        if isinstance(_unadapted(module), torch.nn.Linear | Conv1D) and not re.search(r"base_layer|\.default$", name)
+    }
+
+
+def _unadapted(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
+
+
+def _shape(layer: Any) -> tuple[int, int]:
+    layer = _unadapted(layer)
+    return (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
 
 
 def _block(layer: str) -> str:
     return re.sub(r"(?<=\d)\..*", "", layer)
 
 
-def _weight(layer: Any) -> torch.Tensor:
-    """Outputs by inputs."""
-    weight: torch.Tensor = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-    return weight
+def _weight(layer: Any, rows: slice) -> torch.Tensor:
+    """Outputs by inputs, with what an adapter adds."""
+    plain = _unadapted(layer)
+    weight: torch.Tensor = plain.weight
+    if type(plain).__module__.startswith("bitsandbytes"):  # under an adapter, so peft is loaded
+        from peft.utils.integrations import dequantize_module_weight
+
+        weight = dequantize_module_weight(plain)
+    parts = [weight, *([layer.get_delta_weight("default")] if hasattr(layer, "get_delta_weight") else [])]
+    first, *added = ((part.T if isinstance(plain, Conv1D) else part)[rows] for part in parts)
+    return first.float() + added[0] if added else first
 
 
 def _low_rank(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

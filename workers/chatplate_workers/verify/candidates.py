@@ -6,7 +6,7 @@ from functools import cached_property
 
 from chatplate.chat import catalogue
 from chatplate.chat.formats import MARKER, ChatFormat, split_turns
-from chatplate.chat.shape import Shape, shape_of
+from chatplate.chat.shape import Shape
 from chatplate.chat.template import Template
 from chatplate.errors import TemplateError
 from chatplate.report import Origin
@@ -86,7 +86,7 @@ class Candidate:
 
 
 def make_candidate(template: Template, origin: Origin, vocabulary: Vocabulary, stops: Sequence[str] = ()) -> Candidate:
-    shape = shape_of(template.source, vocabulary.special_tokens)
+    shape = vocabulary.shape_of(template.source)
     stop = find_stop(shape, vocabulary, stops)
     delimiters = Delimiters.of(shape, stop, vocabulary)
     key = tuple(lay_out(vocabulary, delimiters, PROBES[0]).ids)

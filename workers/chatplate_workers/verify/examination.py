@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from chatplate.chat.shape import LostTextError
-from chatplate.errors import ChatplateError, InvalidInputError, UnavailableError
+from chatplate.errors import ForbiddenError, InvalidInputError, NotFoundError, UnsupportedModelError
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.report import BosRule, Verdict
-from chatplate_workers.runtime.loading import load_base, load_model
+from chatplate_workers.runtime.loading import is_quantized, load_base, load_model
 from chatplate_workers.runtime.model import LanguageModel
+from chatplate_workers.runtime.placement import out_of_memory
 from chatplate_workers.tooldec.trial import run_trial
 from chatplate_workers.verify import explanation
 from chatplate_workers.verify.alignment import UnrelatedBaseError, WeightDelta
@@ -25,20 +26,22 @@ def examine(
     """The report's fields."""
     try:
         model = model or load_model(checkpoint)
-        return {"device": str(model.device), **_examine(model, subject, metadata, options)}
+        return {"device": str(model.device), **_examine(checkpoint, model, subject, metadata, options)}
     except torch.OutOfMemoryError as error:
-        message = f"{checkpoint.name} ran out of GPU memory. Free some, or use a larger GPU."
-        raise ChatplateError(message, code="out_of_memory") from error
+        raise out_of_memory(checkpoint.name) from error
 
 
-def _examine(model: LanguageModel, subject: Subject | None, metadata: Metadata, options: Options) -> dict[str, Any]:
+def _examine(
+    checkpoint: Checkpoint, model: LanguageModel, subject: Subject | None, metadata: Metadata, options: Options
+) -> dict[str, Any]:
     try:
         tested = make_candidate(subject.template, subject.origin, model.vocabulary) if subject else None
     except LostTextError as error:
         reason = f"No model was trained on this template. {error}"
         return {"verdict": Verdict.MISMATCH, "confidence": 1, "reasons": [reason]}
     notes = list(explanation.lineage(metadata.parents))
-    delta = _compare_with_parent(model, metadata, options, notes)
+    notes += [f"The file that was run is {checkpoint.gguf_file}."] if checkpoint.gguf_file else []
+    delta = _compare_with_parent(checkpoint, model, metadata, options, notes)
     pool = gather(model.vocabulary, metadata, options.published)
     standing = None
     if tested:
@@ -62,18 +65,21 @@ def _examine(model: LanguageModel, subject: Subject | None, metadata: Metadata, 
 
 
 def _compare_with_parent(
-    model: LanguageModel, metadata: Metadata, options: Options, notes: list[str]
+    checkpoint: Checkpoint, model: LanguageModel, metadata: Metadata, options: Options, notes: list[str]
 ) -> WeightDelta | None:
     if len(metadata.parents) != 1 or (parent := metadata.parents[0]).checkpoint is None:
         return None
+    # Quantizing moves weights much further than a fine-tune does. An adapter's change is known exactly.
+    is_noisy = is_quantized(checkpoint) or parent.checkpoint.quantization
+    if parent.checkpoint.gguf_file or (is_noisy and not (checkpoint.is_adapter and not options.base)):
+        notes.append(f"Quantized weights cannot be compared, so those of {parent.name} were not read.")
+        return None
     options.progress(f"Comparing with {parent.name}", 0.2)
     try:
-        delta = WeightDelta(model, load_base(parent.checkpoint, model.vocabulary))
+        delta = WeightDelta(model, load_base(parent.checkpoint, model))
     except UnrelatedBaseError:
         problem = f"The weights do not descend from those of {parent.name}."
-    except UnavailableError:
-        raise
-    except ChatplateError as error:
+    except (UnsupportedModelError, NotFoundError, ForbiddenError, InvalidInputError) as error:  # no passing fault
         problem = f"The weights of {parent.name} could not be compared. {error}"
     else:
         notes += [] if delta.layers else [f"Its layers are those of {parent.name}."]

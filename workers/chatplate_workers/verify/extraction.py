@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from chatplate.chat.formats import REASONING_MARKER, ChatFormat, split_turns
+from chatplate_workers.runtime.contexts import generate
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.verify.conversations import EXCHANGES
 from chatplate_workers.verify.edits import reword
@@ -73,7 +74,7 @@ def _continue(model: LanguageModel, groups: Sequence[Sequence[str]]) -> list[str
         return bool(is_reasoning) or float(steps[-1].values[row // width, 0]) < AGREED
 
     texts = []
-    for group, written in enumerate(model.generate(prompts, has_left_delimiters, MAX_TOKENS, average)[::width]):
+    for group, written in enumerate(generate(model, prompts, has_left_delimiters, MAX_TOKENS, average)[::width]):
         # Words after the last punctuation are the message's.
         closes = [not re.search(r"\w$|^\s*[,.!?']$", vocabulary.decode([token])) for token in written[:-1]]
         count = max((index + 1 for index, is_closing in enumerate(closes) if is_closing), default=0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from chatplate.chat.formats import MARKER, REASONING_MARKER
 from chatplate.report import Sample
+from chatplate_workers.runtime.contexts import generate
 from chatplate_workers.runtime.model import LanguageModel, Query
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.conversations import FREE_CHATS
@@ -40,7 +41,7 @@ def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
         is_reasoning = REASONING_MARKER.search(vocabulary.control_text(prompts[row][-2:] + written[:2]))
         return has_stopped(written) or (len(written) >= MAX_NEW_TOKENS and not is_reasoning)
 
-    replies = model.generate(prompts, is_done, MAX_REASONING_TOKENS)
+    replies = generate(model, prompts, is_done, MAX_REASONING_TOKENS)
     samples = [
         Sample(prompt=text, reply=vocabulary.decode_after(prompt, reply), stopped=has_stopped(reply))
         for text, prompt, reply in zip(texts, prompts, replies, strict=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import torch
 
@@ -67,23 +66,23 @@ def measure_likelihoods(model: LanguageModel, candidates: Sequence[Candidate]) -
 
 
 def measure_first_tokens(model: LanguageModel, candidates: Sequence[Candidate]) -> list[FirstToken]:
-    vocabulary, results = model.vocabulary, []
+    vocabulary = model.vocabulary
     echoes = [
         {vocabulary.encode(text)[0] for text in (message, f" {message}")} - vocabulary.blank_ids
         for message in SHORT_MESSAGES
     ]
-    for candidate in candidates:
-        layouts = [lay_out(vocabulary, candidate.delimiters, [message]) for message in SHORT_MESSAGES]
-        rows = model.next_token_probabilities([layout.ids for layout in layouts])
-        entropy = float(torch.special.entr(rows).sum(-1).mean())
-        delimiters = {layouts[0].ids[at] for at in layouts[0].positions("user", "header")}
-        leaks = [token for token in delimiters | vocabulary.control_ids | vocabulary.blank_ids if token < model.size]
-        results.append(
-            FirstToken(
-                mutual_information=float(torch.special.entr(rows.mean(0)).sum()) - entropy,
-                entropy=entropy,
-                echo=fmean(float(row[list(tokens)].sum()) for row, tokens in zip(rows, echoes, strict=True)),
-                leak=float(rows[:, leaks].sum(-1).mean()),
-            )
-        )
-    return results
+    layouts = [[lay_out(vocabulary, one.delimiters, [message]) for message in SHORT_MESSAGES] for one in candidates]
+    leaks = [
+        {first.ids[at] for at in first.positions("user", "header")} | vocabulary.control_ids | vocabulary.blank_ids
+        for first, *_ in layouts
+    ]
+    queries = [Query(layout.ids, [len(layout.ids)]) for group in layouts for layout in group]
+    # Means over the messages: of the distribution, and of its entropy, echo and leak.
+    mixtures, means = (torch.zeros(len(candidates), size, device=model.device) for size in (model.size, 3))
+    for index, log_probs, _ in model.distributions(queries):
+        (candidate, message), row = divmod(index, len(SHORT_MESSAGES)), log_probs[0].exp()
+        shares = (row[[one for one in tokens if one < model.size]] for tokens in (echoes[message], leaks[candidate]))
+        mixtures[candidate] += row / len(SHORT_MESSAGES)
+        means[candidate] += torch.stack([one.sum() for one in (torch.special.entr(row), *shares)]) / len(SHORT_MESSAGES)
+    totals = torch.special.entr(mixtures).sum(-1).tolist()
+    return [FirstToken(total - mean[0], *mean) for total, mean in zip(totals, means.tolist(), strict=True)]

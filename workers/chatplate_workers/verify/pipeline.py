@@ -51,6 +51,8 @@ def verify(checkpoint: Checkpoint, template: Template | None, options: Options) 
 def readable_template(checkpoint: Checkpoint) -> str | None:
     """None for a gated checkpoint too, which goes on to be reported as `unsupported`."""
     try:
+        if checkpoint.gguf_file and isinstance(listed := checkpoint.hub_gguf.get("chat_template"), str) and listed:
+            return listed  # which spares downloading the weights
         return checkpoint.shipped_template
     except UnsupportedModelError:
         return None
@@ -70,9 +72,12 @@ def _examine(
         return _report(checkpoint, subject=origin, **examine(checkpoint, subject, metadata, options, model))
     except UnsupportedModelError as error:
         untested = metadata.untested_candidates() if metadata else []
-        return _report(
-            checkpoint, subject=origin, verdict=Verdict.UNSUPPORTED, reasons=[str(error)], candidates=untested
-        )
+        reasons = [str(error)] + [
+            f"It was quantized from {parent.name}, and has that model's format. Ask for that one's verdict."
+            for parent in (metadata.parents if metadata else [])
+            if parent.relation == "quantized"
+        ]
+        return _report(checkpoint, subject=origin, verdict=Verdict.UNSUPPORTED, reasons=reasons, candidates=untested)
 
 
 def _report(checkpoint: Checkpoint, **fields: Any) -> Report:

@@ -48,6 +48,13 @@ class Verifier:
 
     def infer(self) -> Conclusion:
         if self.probabilities["not_chat"] >= THRESHOLD:
+            if lacking := sorted({token for one in self._pool for token in one.key if token >= self._model.size}):
+                tokens = ", ".join(self._model.vocabulary.decode([token]) for token in lacking[:3])
+                reason = (
+                    f"Its tokenizer has {tokens}, but its weights have no embeddings for them, so no format with them "
+                    "could be tested. Save the weights after resize_token_embeddings, or the tokenizer that fits them."
+                )
+                return Conclusion(Verdict.INCONCLUSIVE, 0, reason)
             reason = "This is a base model: it does not answer and end its turn under any format."
             return Conclusion(Verdict.NOT_CHAT, self.probabilities["not_chat"], reason)
         if self.leader is None:
@@ -151,4 +158,6 @@ def describe(candidate: Candidate) -> str:
     if candidate.origin in ("catalogue", "registry"):
         return candidate.name
     parts = candidate.delimiters
-    return repr(f"{parts.first_user}...{parts.header}...{parts.closing}"[:200])
+    # BOS can be part of a header too, as SmolLM2's <|im_start|> is.
+    user = parts.user if parts.bos and parts.user.startswith(parts.bos) else parts.first_user
+    return repr(f"{user}...{parts.header}...{parts.closing}"[:200])
