@@ -23,5 +23,5 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Chatplate needs Python 3.11 or later. Name one with PYTHON=.")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing Chatplate and its dependencies into .venv. The first time takes a few minutes."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[worker,postgres,redis,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[worker,bitsandbytes,compressed-tensors,parquet,postgres,redis,dev]'
 	touch $@

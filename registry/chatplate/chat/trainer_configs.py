@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
+from chatplate.plain_yaml import load_yaml
 
 MAX_CONFIGS = 4  # PyYAML reads about 100 kB a second
 MAX_BRACKETS = 200  # each one that is open slows every later token
@@ -119,16 +119,15 @@ def _parse_yaml(block: str) -> Mapping[str, Any]:
     if block.count("[") + block.count("{") > MAX_BRACKETS:
         return {}
     try:
-        # The base loader builds only text, lists and dicts, and never expands aliases or merge keys.
-        config = yaml.load(block, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):  # the last two from an escape out of range
+        config = load_yaml(block, lenient=True)
+    except ValueError:
         return {}
     return config if isinstance(config, dict) else {}
 
 
 def _text(section: Mapping[str, Any], key: str) -> str:
     value = section.get(key)
-    return value if isinstance(value, str) and value not in ("null", "~") else ""
+    return value if isinstance(value, str) else ""
 
 
 def _read_axolotl(config: Mapping[str, Any], claims: TrainerClaims) -> None:

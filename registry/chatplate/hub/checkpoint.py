@@ -27,7 +27,6 @@ GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 NAMED_TEMPLATES_FOLDER = "additional_chat_templates"
 CONFIGS_WITH_TEMPLATES = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 _GGUF_PREFERENCE = ("Q4_K_M", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4", "F16")  # the first is llama.cpp's and Ollama's
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "tekken.json")
 _SMALL_FILES = {
@@ -95,11 +94,6 @@ class Checkpoint:
         config = self.settings("config.json")
         parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
         return next((found for part in parts if isinstance(found := part.get("quantization_config"), dict)), {})
-
-    @property
-    def has_processor(self) -> bool:
-        """As a vision-language model has, whose template also writes images."""
-        return not self.files.isdisjoint(_PROCESSOR_FILES)
 
     @property
     def has_tokenizer(self) -> bool:

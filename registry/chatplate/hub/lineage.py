@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from chatplate.errors import ChatplateError, UnavailableError
 from chatplate.hub.checkpoint import ADAPTER_CONFIG, Checkpoint, open_checkpoint, open_on_hub
 from chatplate.hub.client import no_such_model
 from chatplate.hub.ids import is_hub_id
 from chatplate.hub.template_files import in_checkpoint
+from chatplate.plain_yaml import load_yaml
 
 MAX_CARD_CHARS = 200_000
 MAX_PARENTS = 4
@@ -43,8 +42,8 @@ def read_card(checkpoint: Checkpoint) -> Card:
     with checkpoint.path(name).open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(MAX_CARD_CHARS)
     front, metadata = re.match(r"\s*---[ \t]*\n(.*?\n)---[ \t]*$", text, re.DOTALL | re.MULTILINE), None
-    with suppress(Exception):  # a bad tag or date raises all sorts
-        metadata = yaml.safe_load(front[1]) if front else None
+    with suppress(ValueError):
+        metadata = load_yaml(front[1], lenient=True) if front else None
     return Card(metadata if isinstance(metadata, dict) else {}, text[front.end() :] if front else text)
 
 

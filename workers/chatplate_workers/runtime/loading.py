@@ -11,6 +11,7 @@ from transformers.modeling_utils import load_state_dict
 from chatplate.errors import ForbiddenError, InvalidInputError, NotFoundError, UnsupportedModelError
 from chatplate.hub.checkpoint import ADAPTER_CONFIG, TOKENIZER_CONFIG, Checkpoint
 from chatplate.hub.lineage import open_related
+from chatplate.hub.media import is_multimodal
 from chatplate_workers.runtime import gguf_files, placement
 from chatplate_workers.runtime.architectures import (
     KNOWN_CLASSES,
@@ -36,7 +37,7 @@ def load_model(checkpoint: Checkpoint) -> LanguageModel:
     placement.require_room(whole.name, _listed_bytes(whole))
     architecture = read_architecture(whole)
     placement.require_room(whole.name, _least_bytes(architecture))
-    vocabulary = _load_vocabulary(checkpoint if checkpoint.has_tokenizer else whole, whole.has_processor)
+    vocabulary = _load_vocabulary(checkpoint if checkpoint.has_tokenizer else whole, is_multimodal(whole))
     network = _load_network(architecture, is_base=False)
     if checkpoint.is_adapter:
         network = _add_adapter(checkpoint, network, len(vocabulary.tokenizer))

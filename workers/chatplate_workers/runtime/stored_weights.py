@@ -21,7 +21,7 @@ _aten = torch.ops.aten
 def has_bfloat16(device: torch.device) -> bool:
     """Whether it multiplies bfloat16 matrices in hardware."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 

@@ -90,10 +90,12 @@ def reasons(
         yield _headline(instead.verified)
     measured, probabilities = verifier.search.measured, verifier.probabilities
     if conclusion.verdict == Verdict.NOT_CHAT:
-        best = max((one for one in measured if one.stop.is_artificial), key=lambda one: measured[one].likelihood.stop)
+        starts = [its.first_token for its in measured.values() if its.first_token]
+        stop = max((its.likelihood.stop for one, its in measured.items() if one.stop.is_artificial), default=-99)
         yield (
-            f"After a complete reply it gives {best.stop.text} a probability of "
-            f"{_percent(measured[best].likelihood.stop)} at best, under {describe(best)}."
+            f"These decided together, over {len(measured)} formats. It starts a reply by repeating the message with a "
+            f"probability of {fmean([one.echo for one in starts] or [0]):.0%}, and with blank space or a delimiter "
+            f"with {fmean([one.leak for one in starts] or [0]):.0%}. It ends a complete reply with {_percent(stop)} at best."
         )
     elif leader := tested if tested and conclusion.verified else verifier.leader:
         others = [one for one in verifier.ranked if one.delimiters.header != leader.delimiters.header]
@@ -198,5 +200,9 @@ def undetermined(verifier: Verifier, conclusion: Conclusion, vocabulary: Vocabul
         yield f"BOS. The tokenizer adds {bos}, and this template {follows}."
     elif candidate.delimiters.bos:
         yield f"BOS. This template starts with {bos}, though the tokenizer adds none."
+    if vocabulary.has_processor:
+        yield "How images are written. Only text was tested" + (
+            "." if candidate.origin in ("given", "shipped", "parent") else ", and this template writes only text."
+        )
     if not verifier.has_base:
         yield "Whether it was later tuned a little in another format. Only a comparison with its base model shows that."

@@ -43,7 +43,12 @@ def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
 
     replies = generate(model, prompts, is_done, MAX_REASONING_TOKENS)
     samples = [
-        Sample(prompt=text, reply=vocabulary.decode_after(prompt, reply), stopped=has_stopped(reply))
+        Sample(
+            prompt=text,
+            reply=vocabulary.decode_after(prompt, reply),
+            stopped=has_stopped(reply),
+            template=candidate.name,
+        )
         for text, prompt, reply in zip(texts, prompts, replies, strict=True)
     ]
     stops = [stop.text, *(vocabulary.decode([token]) for token in model.eos_ids)]

@@ -6,6 +6,7 @@ from chatplate.chat import sandbox
 from chatplate.chat.template import Template
 from chatplate.errors import InvalidInputError, UnsupportedModelError
 from chatplate.hub.checkpoint import Checkpoint
+from chatplate.hub.packaging import packaging_of
 from chatplate.report import VERIFIER_VERSION, Report, Verdict
 from chatplate_workers.verify.metadata import Options, Subject, read_metadata
 
@@ -27,6 +28,7 @@ def infer(
             verdict=Verdict.HAS_TEMPLATE,
             template=Template(name="shipped", source=source),
             template_origin="shipped",
+            packaging=packaging_of(checkpoint, checkpoint.gguf_file),
             reasons=["It ships a template already. Test that with `verify`, or pass --ignore-template."],
         )
     return _examine(checkpoint, None, options, model)
@@ -69,7 +71,9 @@ def _examine(
         options.progress("Loading the model", 0.05)
         from chatplate_workers.verify.examination import examine
 
-        return _report(checkpoint, subject=origin, **examine(checkpoint, subject, metadata, options, model))
+        fields = examine(checkpoint, subject, metadata, options, model)
+        packaging = packaging_of(checkpoint, checkpoint.gguf_file)
+        return _report(checkpoint, subject=origin, packaging=packaging, gguf_file=checkpoint.gguf_file, **fields)
     except UnsupportedModelError as error:
         untested = metadata.untested_candidates() if metadata else []
         reasons = [str(error)] + [
