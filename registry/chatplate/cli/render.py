@@ -3,14 +3,16 @@
 import json
 import re
 from datetime import datetime
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import click
 
+from chatplate.cli.dataset_options import dataset_options, resolve_dataset
 from chatplate.cli.output import json_option
 from chatplate.errors import InvalidInputError
-from chatplate.files import read_document, read_json, read_rows
+from chatplate.files import read_document
 
 _FILE = click.Path(path_type=Path)
 
@@ -29,7 +31,7 @@ def _variables(_context: click.Context, _option: click.Parameter, pairs: tuple[s
 
 @click.command()
 @click.argument("template")
-@click.argument("chat", metavar="CHAT.json", type=_FILE)
+@click.argument("chat", metavar="CHAT.json")
 @click.option("--tokenizer", metavar="MODEL", help="For special tokens and ids. Default: TEMPLATE's own.")
 @click.option("--tools", type=_FILE, metavar="FILE", help="Tool schemas, as JSON or YAML.")
 @click.option("--documents", type=_FILE, metavar="FILE", help="A list of documents, as JSON or YAML.")
@@ -41,10 +43,11 @@ def _variables(_context: click.Context, _option: click.Parameter, pairs: tuple[s
 @click.option("--var", "variables", multiple=True, callback=_variables, metavar="NAME=VALUE", help="A variable.")
 @click.option("--date", type=click.DateTime(), metavar="YYYY-MM-DD", help="Pin the date that the template sees.")
 @click.option("--tokens", is_flag=True, help="Show the tokens, with control tokens and the loss mask marked.")
+@dataset_options
 @json_option
 def render(
     template: str,
-    chat: Path,
+    chat: str,
     tokenizer: str | None,
     tools: Path | None,
     documents: Path | None,
@@ -54,14 +57,18 @@ def render(
     variables: dict[str, Any],
     date: datetime | None,
     tokens: bool,
+    columns: tuple[str, ...],
+    split: str | None,
+    subset: str | None,
     as_json: bool,
 ) -> None:
     """Write a conversation as a prompt, exactly as transformers does.
 
-    TEMPLATE is a file, NAME[@VERSION] or a model. A training set gives one line of JSON for each chat.
+    TEMPLATE is a file, NAME[@VERSION] or a model. CHAT.json may be YAML, or a training set, which gives a line of
+    JSON for each chat: a JSON Lines, JSON, CSV or Parquet file, a folder, or a dataset on the Hub.
     Example: chatplate render ./my-checkpoint chat.json --add-generation-prompt
     """
-    from chatplate.chat.datasets import is_one_chat, parse_chat, render_rows
+    from chatplate.chat.datasets import render_chats
     from chatplate.chat.rendering import Chat, choose_template, render_chat
     from chatplate.chat.sandbox import check_compiles
     from chatplate.cli import render_view
@@ -69,22 +76,23 @@ def render(
 
     files = find_template_files(template)
     table = resolve_tokenizer(tokenizer) if tokenizer else files.load_tokenizer()
-    if tokens and table is None:
-        raise InvalidInputError("--tokens needs a tokenizer. Name a model with --tokenizer.")
+    if tokens and not (table and table.load_encoder):
+        raise InvalidInputError("--tokens needs a tokenizer.json. Name a model that has one with --tokenizer.")
     variables = {**(table.special_tokens if table else {}), **variables}
     if table is None and (unset := set(re.findall(r"\b[be]os_token\b", files.copies[0].source)) - variables.keys()):
         click.echo(f"Note: {' and '.join(sorted(unset))} not set. Give --tokenizer, or --var.", err=True)
     lists = _read_list(tools, "tools"), _read_list(documents, "documents")
     given = Chat([], *lists, add_generation_prompt, continue_final_message or False, variables, date)
-    is_lines = chat.suffix.lower() in (".jsonl", ".ndjson")
-    document = None if is_lines else read_json(chat)
-    if is_lines or (isinstance(document, list) and not is_one_chat(document)):
+    chats = resolve_dataset(chat, columns, split, subset).chats(given)
+    first = list(islice(chats.numbered, 2))
+    if chats.unit != "file" or len(first) > 1:
         for source in files.templates.values():
             check_compiles(source)
-        rows = render_rows(files.templates, name, read_rows(chat, is_one_chat).texts, given)
+        rows = render_chats(files.templates, name, chain(first, chats.numbered))
         render_view.stream(((number, output) for number, _, output in rows), table if tokens else None)
         return
-    parsed = parse_chat(document, given)
+    if not isinstance(parsed := first[0][1], Chat):
+        raise parsed
     prompt = render_chat(choose_template(files.templates, name, has_tools=parsed.tools is not None), parsed)
     render_view.show(prompt, table if tokens else None, as_json=as_json)
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 from pydantic_core import to_json
 
+from chatplate.chat.cached_encoder import CachedEncoder, Encoded
 from chatplate.chat.sandbox import Output
 from chatplate.chat.tokens import TokenTable
 from chatplate.cli.output import echo_exactly, echo_table
@@ -36,12 +37,12 @@ def show(prompt: Output, table: TokenTable | None, *, as_json: bool) -> None:
 
 def stream(prompts: Iterator[tuple[int, Output]], table: TokenTable | None) -> None:
     """A line of JSON for each. Exits with 1 if any has failed."""
-    failures = 0
+    failures, encoder = 0, CachedEncoder(table.load_encoder()) if table and table.load_encoder else None
     while batch := list(islice(_until_runaway(prompts), WRITTEN_ROWS)):
-        encodings = table.encode([output for _, output in batch]) if table else [None] * len(batch)
+        encodings = encoder.encode([output.text for _, output in batch]) if encoder else [None] * len(batch)
         lines = []
         for (number, output), encoded in zip(batch, encodings, strict=True):
-            row = {"error": str(output.error)} if output.error else _row(output) | (encoded or {})
+            row = {"error": str(output.error)} if output.error else _row(output) | _tokens(output, encoded)
             failures += bool(output.error)
             lines.append(to_json({"line": number, **row}) + b"\n")
         click.echo(b"".join(lines), nl=False)
@@ -52,6 +53,16 @@ def stream(prompts: Iterator[tuple[int, Output]], table: TokenTable | None) -> N
 
 def _row(prompt: Output) -> dict[str, Any]:
     return {"prompt": prompt.text, "generation_spans": prompt.spans}
+
+
+def _tokens(prompt: Output, encoded: Encoded | None) -> dict[str, list[int]]:
+    """Under the names that transformers gives them."""
+    if encoded is None:
+        return {}
+    mask = [0] * len(encoded)
+    for tokens in encoded.token_ranges(prompt.spans):
+        mask[tokens.start : tokens.stop] = [1] * len(tokens)
+    return {"input_ids": encoded.ids, "assistant_masks": mask}
 
 
 def _until_runaway(prompts: Iterator[tuple[int, Output]]) -> Iterator[tuple[int, Output]]:

@@ -1,53 +1,136 @@
-"""Finds the rows of a training set that a template fails on, or loses text from."""
+"""Finds the rows of a training set that spoil training, and sums up its lengths."""
 
-import json
-import re
+import sqlite3
+from array import array
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cache
+from itertools import accumulate, groupby, islice
+from operator import itemgetter
+from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
+from chatplate.chat.cached_encoder import CachedEncoder, Encoded, Span
+from chatplate.chat.checks.data_chats import ChatJudge
+from chatplate.chat.checks.data_losses import Fault
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.datasets import is_one_chat, render_rows
-from chatplate.chat.rendering import REASONING_FIELDS, Chat
-from chatplate.chat.template import Message
-from chatplate.errors import TemplateLimitError
-from chatplate.files import read_rows
+from chatplate.chat.datasets import Dataset, render_chats
+from chatplate.chat.rendering import Chat, choose_template
+from chatplate.chat.tokens import TokenTable
+from chatplate.errors import InvalidInputError, TemplateLimitError
 
+BATCH_CHATS = 256
 MAX_CAUSES = 50
 MAX_RUNAWAYS = 3
 SHOWN_ROWS = 10
-MAX_COMPARED_MESSAGES = 200
-MIN_COUNTED_CHARS = 2
+
+_OTHER_TEMPLATE = "Fix or drop these rows, or use a template that writes them."
+_ERRORS = {
+    "data_row_fails": _OTHER_TEMPLATE,
+    "data_text_lost": _OTHER_TEMPLATE,
+    "data_no_reply": "Add the replies, or drop these rows.",
+    "data_empty_reply": "Write the replies, or drop these rows.",
+    "data_no_loss": "Drop these rows, or bring a reply into the loss and within the context length.",
+    "data_reply_cut_off": "Shorten or drop these rows, or train with a longer context.",
+    "data_control_token": "Remove it from the text: the template writes the control tokens.",
+    "data_not_text": "Give the content as a string.",
+}
+_WARNINGS = {
+    "data_reasoning_lost": _OTHER_TEMPLATE,
+    "data_role_unusual": "Use the roles system, user, assistant and tool.",
+    "data_ends_without_reply": "Add the reply, or remove the last message.",
+    "data_content_unchecked": "See with `chatplate render` that the template writes it as you mean.",
+    "data_duplicate": "Drop these rows, unless they are meant to count twice.",
+}
 
 
-USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
-_WARNINGS = ("data_reasoning_lost", "data_role_unusual")
+class TokenSummary(BaseModel):
+    total: int
+    shortest: int
+    median: int
+    percentile_95: int
+    longest: int
+    kept: int  # within the context length
+    in_loss: int  # of those that are kept
+    loss_share: float
+    loss_is_marked: bool  # by the template's `generation` blocks; otherwise the replies are taken for it
 
-Fault = tuple[str, str]  # a code, and its cause
-_TOOL_LOST = ("data_text_lost", "A tool's definition, or a call to it, is missing from the prompt.")
+
+class DataSummary(BaseModel):
+    chats: int  # those that were tried
+    rows_with_errors: int
+    max_length: int | None
+    tokens: TokenSummary | None  # None with no tokenizer
 
 
-def check_data(templates: dict[str, str], path: Path, variables: dict[str, Any]) -> tuple[list[Finding], int]:
-    """One finding for each cause, with the numbers of its rows; and how many chats were tried."""
-    rows = read_rows(path, is_one_chat)
-    numbers: dict[Fault, list[int]] = defaultdict(list)
-    sources, tried, runaways = "".join(templates.values()), 0, 0
-    for number, chat, output in render_rows(templates, None, rows.texts, Chat([], variables=variables)):
-        tried += 1
-        if output.error or chat is None:
-            faults = {("data_row_fails", str(output.error))}
-        else:
-            faults = _losses(chat, output.text) | _unusual_roles(chat, sources)
-        for fault in faults:
-            has_room = len(numbers) < MAX_CAUSES or fault in numbers
-            numbers[fault if has_room else (fault[0], "Other causes.")].append(number)
-        runaways += isinstance(output.error, TemplateLimitError) and output.error.limit == "time"
-        if runaways == MAX_RUNAWAYS:
-            numbers["data_row_fails", f"No later row was tried, after {runaways} ran out of time."].append(number)
-            break
-    place = f"{path.name}, {rows.unit}"
-    return [_finding(*fault, place, sorted(set(numbers[fault]))) for fault in sorted(numbers)], tried
+DataCheck = Callable[[Mapping[str, str], TokenTable | None], tuple[list[Finding], DataSummary]]
+
+
+def check_data(templates: dict[str, str], path: Any, variables: dict[str, Any]) -> tuple[list[Finding], int]:
+    findings, summary = check_dataset(Dataset(path.name, [str(path)]), None, templates, TokenTable("", variables))
+    return findings, summary.chats
+
+
+class _Judged(NamedTuple):
+    number: int
+    faults: set[Fault]
+    prompt: str | None  # None if it failed
+    spans: Sequence[Span]
+
+
+def check_dataset(
+    dataset: Dataset, max_length: int | None, templates: Mapping[str, str], table: TokenTable | None
+) -> tuple[list[Finding], DataSummary]:
+    """One finding for each cause, with the numbers of its rows."""
+    encoder = CachedEncoder(table.load_encoder()) if table and table.load_encoder else None
+    if max_length and not encoder:
+        raise InvalidInputError("--max-length needs a tokenizer.json. Name a model that has one with --tokenizer.")
+    variables = dict(table.special_tokens) if table else {}
+    chats = dataset.chats(Chat([], variables=variables))
+    judge_for = cache(lambda source: ChatJudge(source, table, variables))
+    numbers: dict[Fault, array[int]] = defaultdict(lambda: array("q"))
+    lengths, tried = _Lengths(max_length), 0
+
+    def judged() -> Iterator[_Judged]:
+        runaways = 0
+        for number, chat, output in render_chats(templates, None, chats.numbered):
+            faults, spans = set[Fault](), []
+            if chat and chat.messages:
+                source = choose_template(templates, None, has_tools=chat.tools is not None)
+                faults, spans = judge_for(source).judge(chat, output)
+            if output.error and all(code != "data_not_text" for code, _ in faults):  # which says it better
+                faults.add(("data_row_fails", str(output.error)))
+            runaways += isinstance(output.error, TemplateLimitError) and output.error.limit == "time"
+            if runaways == MAX_RUNAWAYS:
+                faults.add(("data_row_fails", f"No later row was tried, after {runaways} ran out of time."))
+            yield _Judged(number, faults, None if output.error else output.text, spans)
+            if runaways == MAX_RUNAWAYS:
+                return
+
+    with closing(_Duplicates()) as duplicates:
+        rows = (list(group) for _, group in groupby(judged(), itemgetter(0)))
+        while batch := list(islice(rows, BATCH_CHATS)):
+            duplicates.add(batch)
+            written = [one for row in batch for one in row if one.prompt is not None]
+            if encoder:
+                for one, encoded in zip(written, encoder.encode([one.prompt or "" for one in written]), strict=True):
+                    lengths.add(one, encoded)
+            for row in batch:
+                tried += len(row)
+                for fault in sorted(set().union(*(one.faults for one in row))):
+                    has_room = len(numbers) < MAX_CAUSES or fault in numbers
+                    numbers[fault if has_room else (fault[0], "Other causes.")].append(row[0].number)
+        if repeats := duplicates.rows():
+            numbers["data_duplicate", "An earlier row has the same prompt."] = repeats
+    place = f"{dataset.name}, {'line' if chats.unit == 'line' else 'row'}"
+    findings = [_finding(*fault, place, list(dict.fromkeys(numbers[fault]))) for fault in sorted(numbers)]
+    faulty = {number for one in findings if one.severity == Severity.ERROR for number in one.rows or ()}
+    is_marked = lengths.counts and judge_for(templates.get("default") or next(iter(templates.values()))).marks_loss
+    tokens = lengths.summary(bool(is_marked))
+    return findings, DataSummary(chats=tried, rows_with_errors=len(faulty), max_length=max_length, tokens=tokens)
 
 
 def _finding(code: str, cause: str, place: str, rows: list[int]) -> Finding:
@@ -56,101 +139,61 @@ def _finding(code: str, cause: str, place: str, rows: list[int]) -> Finding:
         code=code,
         severity=Severity.WARNING if code in _WARNINGS else Severity.ERROR,
         message=f"{place}{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:SHOWN_ROWS]))}{more}: {cause}",
-        remedy="Mend or drop these rows, or use a template that writes them.",
+        remedy=_WARNINGS.get(code) or _ERRORS[code],
         rows=rows,
     )
 
 
-def _unusual_roles(chat: Chat, source: str) -> set[Fault]:
-    """Many templates write any role into the prompt, so `User` or `gpt` would be trained with no error."""
-    roles = {_role(message) for message in chat.messages}.difference(USUAL_ROLES)
-    return {
-        ("data_role_unusual", f"The role {role!r} is none of the usual ones, and the template does not name it.")
-        for role in roles
-        if f"'{role}'" not in source and f'"{role}"' not in source
-    }
+class _Lengths:
+    def __init__(self, max_length: int | None) -> None:
+        self.counts: Counter[int] = Counter()  # of the chats of each length
+        self._max_length, self._kept, self._in_loss = max_length, 0, 0
+
+    def add(self, chat: _Judged, encoded: Encoded) -> None:
+        """Also adds the faults that only tokens show. Trainers cut a long row at its end."""
+        kept, ranges = min(len(encoded), self._max_length or len(encoded)), encoded.token_ranges(chat.spans)
+        in_loss = sum(min(one.stop, kept) - one.start for one in ranges if one.start < kept)
+        self.counts[len(encoded)] += 1
+        self._kept, self._in_loss = self._kept + kept, self._in_loss + in_loss
+        if ranges and not in_loss:
+            chat.faults.add(("data_no_loss", f"No token is in the loss: every reply is cut off at {kept:,} tokens."))
+        elif ranges and ranges[-1].stop > kept:
+            chat.faults.add(("data_reply_cut_off", f"A reply is cut off at {kept:,} tokens, so its end is not learnt."))
+
+    def summary(self, is_marked: bool) -> TokenSummary | None:
+        if not (lengths := sorted(self.counts)):
+            return None
+        ranks = list(accumulate(map(self.counts.__getitem__, lengths)))
+        median, percentile = (lengths[bisect_left(ranks, share * ranks[-1])] for share in (0.5, 0.95))
+        return TokenSummary(
+            total=sum(length * count for length, count in self.counts.items()),
+            shortest=lengths[0],
+            median=median,
+            percentile_95=percentile,
+            longest=lengths[-1],
+            kept=self._kept,
+            in_loss=self._in_loss,
+            loss_share=self._in_loss / max(self._kept, 1),
+            loss_is_marked=is_marked,
+        )
 
 
-def _losses(chat: Chat, prompt: str) -> set[Fault]:
-    tools = [(_TOOL_LOST, name) for name in _names(chat.tools or ())]
-    faults, position = set(_unseen(chat, prompt)), 0
-    for fault, text in tools + [pair for message in chat.messages for pair in _expected(message)]:
-        if fault in faults:
-            continue
-        if (found := _find(text.strip(), prompt, position)) is None:
-            faults.add(fault)
-        else:
-            position = found
-    return faults
+class _Duplicates:
+    """A 64-bit hash of each row's prompts, in a temporary file so that memory does not grow with the set."""
 
+    def __init__(self) -> None:
+        self._table = sqlite3.connect("")
+        self._table.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, hash INTEGER)")
 
-def _find(text: str, prompt: str, position: int) -> int | None:
-    """A text mostly follows the one before. Looking there first keeps a long chat from taking quadratic time."""
-    for start in (position, 0):
-        if (found := prompt.find(text, start)) >= 0:
-            return found
-        if (found := prompt.find(json.dumps(text, ensure_ascii=False)[1:-1], start)) >= 0:
-            return found
-    return None
+    def add(self, rows: Iterable[list[_Judged]]) -> None:
+        prompts = ((row[0].number, tuple(one.prompt for one in row)) for row in rows)
+        hashes = [(number, hash(texts)) for number, texts in prompts if None not in texts]
+        self._table.executemany("INSERT INTO rows VALUES (?, ?)", hashes)
 
+    def rows(self) -> "array[int]":
+        """All but the first of each."""
+        query = "SELECT number FROM rows WHERE number NOT IN (SELECT min(number) FROM rows GROUP BY hash) ORDER BY 1"
+        return array("q", (number for (number,) in self._table.execute(query)))
 
-def _unseen(chat: Chat, prompt: str) -> Iterator[Fault]:
-    """The losses that looking for each text alone would miss."""
-    for message in chat.messages:
-        if message.get("content") is None and not any(map(message.get, ("tool_calls", *REASONING_FIELDS))):
-            yield "data_text_lost", f"A message with the role {_role(message)!r} has no `content`."
-    defined = Counter(_names(chat.tools or ()))
-    called = Counter(name for message in chat.messages for name in _names(_calls(message)))
-    if any(prompt.count(name) < count + defined[name] for name, count in called.items()):
-        yield _TOOL_LOST
-    texts = [one["content"].strip() for one in chat.messages if isinstance(one.get("content"), str)]
-    if len(texts) < MAX_COMPARED_MESSAGES and (joined := "\0".join(texts)):
-        for text in texts:
-            if len(text) > MIN_COUNTED_CHARS and 0 < prompt.count(text) < joined.count(text):
-                yield "data_text_lost", "A text that stands in two messages is written only once."
-
-
-def _expected(message: Message) -> Iterator[tuple[Fault, str]]:
-    """Each text that the prompt must hold, after the fault that its absence would be."""
-    role = _role(message)
-    thoughts = [message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)]
-    answers = []
-    for text in _texts(message.get("content")):
-        *earlier, answer = re.split("</?think>", text) if role == "assistant" else [text]
-        thoughts += earlier
-        answers.append(answer)
-    for thought in thoughts:
-        yield ("data_reasoning_lost", "A turn's reasoning is missing from the prompt."), thought
-    for answer in answers:
-        yield ("data_text_lost", f"The text of a message with the role {role!r} is missing from the prompt."), answer
-    for call in _calls(message):
-        for value in _string_values(_function(call).get("arguments")):
-            yield ("data_text_lost", "A tool call's arguments are missing from the prompt."), value
-
-
-def _role(message: Message) -> str:
-    return str(message["role"])[:40]
-
-
-def _texts(content: Any) -> list[str]:
-    parts = content if isinstance(content, list) else [{"text": content}]
-    return [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
-
-
-def _calls(message: Message) -> list[Any]:
-    return calls if isinstance(calls := message.get("tool_calls"), list) else []
-
-
-def _function(entry: Any) -> dict[str, Any]:
-    function = entry.get("function", entry) if isinstance(entry, dict) else None
-    return function if isinstance(function, dict) else {}
-
-
-def _names(entries: Iterable[Any]) -> list[str]:
-    return [name for entry in entries if isinstance(name := _function(entry).get("name"), str)]
-
-
-def _string_values(arguments: Any) -> list[str]:
-    if isinstance(arguments, str) and re.match(r"\s*\{", arguments):
-        return re.findall(r':\s*"([\w ]+)"', arguments)
-    return [value for value in arguments.values() if isinstance(value, str)] if isinstance(arguments, dict) else []
+    def close(self) -> None:
+        self._table.close()
