@@ -8,20 +8,19 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import unquote
 
 from jsonschema import Draft3Validator, Draft7Validator, Draft202012Validator
-from pydantic import BaseModel
 
 from chatplate.budget import Budget
 from chatplate.errors import InvalidInputError
 from chatplate.tools.alternatives import TYPES, Schema, alternatives
+from chatplate.tools.changes import Compatibility, ToolChange
 from chatplate.tools.schemas import Tool
 from chatplate.tools.validation import REFERENCES, BoundedValidator, subschemas
 
 MAX_SECONDS = 5  # what is left then is `unknown`
-Compatibility = Literal["yes", "unknown", "no"]
 
 _REMARKS = {"$schema", "$id", "$defs", "definitions"}
 # What any draft lets limit a value, or lead to a schema. Any other keyword is an annotation.
@@ -67,13 +66,6 @@ _BEYOND_COMPARISON = re.compile(
 )
 
 _Break = tuple[Compatibility, str, str]  # how sure, where, and what
-
-
-class ToolChange(BaseModel):
-    tool: str
-    path: str = ""
-    change: str
-    compatible: Compatibility
 
 
 def compare_tools(old: Sequence[Tool], new: Sequence[Tool]) -> tuple[Compatibility, list[ToolChange]]:
