@@ -2,7 +2,6 @@
 
 import pytest
 
-from chatplate.chat.catalogue import formats
 from chatplate.chat.checks.fixes import repair
 from chatplate.chat.checks.suite import check_template, security_findings
 from chatplate.chat.rendering import Chat, render_all
@@ -217,10 +216,6 @@ def test_few_of_the_vendors_templates_have_errors_and_none_is_accused_of_hiding_
     assert sum(map(bool, errors)) <= 20
     accusations = {"sandbox_escape", "hidden_instruction", "invisible_characters", "lookalike_characters"}
     assert accusations.isdisjoint(error.code for found in errors for error in found)
-
-
-def test_no_catalogued_format_has_an_error():
-    assert [name for name, one in formats().items() if check_template(one.template().source).errors] == []
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ def render(source: str, messages: Sequence[Message], **options: Any) -> str:
 
 
 def render_chat(source: str, chat: Chat) -> Output:
-    [output] = render_all(source, [chat])
+    prepared = _prepare(source, chat)
+    [output] = _finish([prepared], sandbox.run(source, [prepared[0]] if isinstance(prepared, tuple) else []))
     if output.error:
         raise output.error
     return output

@@ -31,7 +31,12 @@ class TokenTable:
     vocabulary: Mapping[str, int] = field(default_factory=dict)  # with its ordinary tokens, where they can be read
     stop_ids: Sequence[int] = ()
     embeddings: int | None = None  # how many ids the model has room for
+    adds_eos: bool = False
     is_gguf: bool = False
+
+    def stop_id_of(self, text: str) -> int | None:
+        """Only a control token can be made a stop: an ordinary one would end replies that merely hold it."""
+        return self.id_of(text) if text in self.control_tokens or text == self.special_tokens.get("eos_token") else None
 
     def id_of(self, text: str) -> int | None:
         return self.control_tokens.get(text, self.vocabulary.get(text))

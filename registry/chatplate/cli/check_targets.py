@@ -1,20 +1,24 @@
-"""Checks, and perhaps mends, the templates in one file or checkpoint."""
+"""Checks all that one argument of `check` stands for: each template in use, its copies, and the settings beside it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import os
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from chatplate.chat.checks.data import check_data
-from chatplate.chat.checks.findings import CheckResult, Severity
-from chatplate.chat.checks.fixes import Repair, repair
+from chatplate.chat.checks.data import DataCheck, DataSummary
+from chatplate.chat.checks.findings import CheckResult, Finding, Severity, gravest_first
 from chatplate.chat.checks.suite import check_template
-from chatplate.chat.source_diff import source_diff
 from chatplate.chat.tokens import TokenTable
-from chatplate.files import read_exactly, replace_files
-from chatplate.hub.edit import replace_template
-from chatplate.hub.template_files import Copy, TemplateFiles
+from chatplate.cli.references import find_template_files
+from chatplate.errors import InvalidInputError
+from chatplate.hub.adapters import with_base
+from chatplate.hub.checkpoint import TOKENIZER_CONFIG, open_folder
+from chatplate.hub.media import is_multimodal
+from chatplate.hub.settings_checks import check_settings
+from chatplate.hub.template_files import Copy, TemplateFiles, folder_of, gguf_paths, in_file
 
 
 class Fix(BaseModel):
@@ -28,48 +32,128 @@ class Fix(BaseModel):
 
 class TargetResult(CheckResult):
     target: str
+    file: str | None = None  # the local file that holds the template
     fix: Fix | None = None
     data_chats: int | None = None  # how many of the training set's were tried
+    data_summary: DataSummary | None = None
+
+    def fails(self, severities: Container[Severity]) -> bool:
+        """A fault that --fix could not write its fix for is still in use, whatever its severity."""
+        return any(one.severity in severities for one in self.findings) or bool(self.fix and not self.fix.written)
 
 
-def check_target(files: TemplateFiles, table: TokenTable | None, data: Path | None, *, fix: bool) -> list[TargetResult]:
-    """A result for each named template. What concerns them all goes with the first."""
-    table = table or files.load_tokenizer()
-    results = []
-    for copy in files.in_use:
-        label = files.label if copy is files.copies[0] else f"{files.label}#{copy.name}"
-        repaired = repair(copy.source, table) if fix else None
-        result = TargetResult(target=label, **dict(repaired.result if repaired else check_template(copy.source, table)))
-        if repaired and repaired.mended:
-            twins = [one for one in files.copies if one.source.splitlines() == copy.source.splitlines()]
-            result.fix = _apply(copy, repaired, twins)
-            copies = [replace(one, source=repaired.source) if one in twins else one for one in files.copies]
-            files = replace(files, copies=copies)
-        results.append(result)
-    findings = results[0].findings
-    findings += files.disagreements()
-    if data and not any(finding.code in ("syntax_error", "template_limit") for finding in findings):
-        in_data, results[0].data_chats = check_data(files.templates, data, dict(table.special_tokens) if table else {})
-        findings += in_data
-    findings.sort(key=lambda finding: list(Severity).index(finding.severity))
+@dataclass(frozen=True)
+class Target:
+    """A template file, a checkpoint's text files, or one GGUF file."""
+
+    label: str
+    files: TemplateFiles
+    gguf: Path | None = None
+    named: str | None = None  # the checkpoint's file by which it was given
+    original: TemplateFiles | None = None  # for a GGUF file, the checkpoint beside it
+    unreadable: str | None = None
+
+    @cached_property
+    def tokenizer(self) -> TokenTable | None:
+        return self.files.load_tokenizer()
+
+    @property
+    def processor_copies(self) -> list[Copy]:
+        """A processor reads these first. Where they differ, they are what writes a multimodal model's images."""
+        if not (self.files.checkpoint and is_multimodal(self.files.checkpoint)):
+            return []
+        return [one for one in self._unlike_copies if not one.is_whole_file and one.file != TOKENIZER_CONFIG]
+
+    @property
+    def subjects(self) -> list[Copy]:
+        """The copies to check. One that was named comes first, even if transformers would pass it over."""
+        named = [copy for copy in self._unlike_copies if copy.file == self.named]
+        return list(dict.fromkeys([*named, *self.files.in_use, *self.processor_copies]))
+
+    @property
+    def _unlike_copies(self) -> list[Copy]:
+        in_use = self.files.in_use
+        return [one for one in self.files.copies if not any(one.name == to.name and one.is_like(to) for to in in_use)]
+
+    def copy_findings(self) -> Iterator[Finding]:
+        used = {copy.name: copy for copy in (self.original or self.files).in_use}
+        for copy in self.files.copies:
+            if copy.name in used and not copy.is_like(used[copy.name]) and copy not in self.processor_copies:
+                message = f"{copy.file} and {used[copy.name].file} hold different templates, and tools read either."
+                remedy = f"Make it like {used[copy.name].file}, which transformers uses, as `check --fix` does."
+                if self.gguf:
+                    remedy = "Write the one that is right into the GGUF file with `chatplate apply`."
+            elif copy.name not in used and not self.gguf:
+                message = f"{copy.file} has a template named {copy.name}, which {self.files.copies[0].file} hides."
+                remedy = f"Move it to additional_chat_templates/{copy.name}.jinja, or delete it."
+            else:
+                continue
+            file = copy.path and str(copy.path)
+            yield Finding(code="copies_disagree", severity=Severity.WARNING, message=message, remedy=remedy, file=file)
+        if used and "default" not in used and not self.original:
+            message = f"No template is named default, only {', '.join(used)}, so a plain chat fails."
+            yield Finding(code="template_missing", severity=Severity.ERROR, message=message, remedy="Name one so.")
+
+
+def find_targets(reference: str) -> list[Target]:
+    """One of a checkpoint's files stands for all its text files. A folder stands for its GGUF files too."""
+    path = Path(os.path.expanduser(reference))
+    if os.path.isfile(path) and (folder := folder_of(path)) and (files := with_base(open_folder(folder))).copies:
+        return [Target(str(path), files, named=path.relative_to(folder).as_posix())]
+    files = find_template_files(reference)
+    is_gguf = files.label.lower().endswith(".gguf") and os.path.isfile(files.label)
+    if files.checkpoint is None:
+        return [Target(files.label, files, Path(files.label) if is_gguf else None)]
+    ggufs = (gguf_target(path, None if is_gguf else files) for path in gguf_paths(files.checkpoint))
+    # An image encoder, and the later parts of a split model, have neither a template nor a vocabulary.
+    models = [one for one in ggufs if one.files.copies or one.unreadable or one.tokenizer]
+    return models if is_gguf else [Target(files.label, files), *models]
+
+
+def distinct_targets(references: Iterable[str]) -> list[Target]:
+    """A pre-commit hook names several files of one checkpoint, which is checked once."""
+    targets: dict[object, Target] = {}
+    for place, target in enumerate(target for reference in references for target in find_targets(reference)):
+        checkpoint = target.files.checkpoint
+        targets.setdefault((checkpoint.name, *target.subjects) if target.named and checkpoint else place, target)
+    return list(targets.values())
+
+
+def gguf_target(path: Path, original: TemplateFiles | None = None) -> Target:
+    try:
+        return Target(str(path), in_file(path), path, original=original)
+    except InvalidInputError as error:
+        return Target(str(path), TemplateFiles(str(path), []), path, unreadable=str(error))
+
+
+def check_target(target: Target, given: TokenTable | None) -> list[TargetResult]:
+    """A result for each template. What concerns them all goes with the first."""
+    results: list[TargetResult] = []
+    for copy in target.subjects:
+        part = copy.file if copy.name == "default" else copy.name
+        label = f"{target.label}#{part}" if results else target.label
+        result, file = check_template(copy.source, given or target.tokenizer), target.gguf or copy.path
+        results.append(TargetResult(target=label, file=file and str(file), **dict(result)))
+    if not results:
+        return [TargetResult(target=target.label, file=target.label, findings=[_lack_of_template(target)])]
+    checkpoint = target.files.checkpoint
+    settings = check_settings(checkpoint, target.tokenizer) if checkpoint else []
+    results[0].findings = gravest_first([*results[0].findings, *target.copy_findings(), *settings])
     return results
 
 
-def _apply(copy: Copy, repaired: Repair, twins: Sequence[Copy]) -> Fix:
-    texts: dict[Path, str] = {}
-    for twin in twins:
-        if twin.path and twin.is_whole_file:
-            texts[twin.path] = repaired.source
-        elif twin.path:
-            texts[twin.path] = replace_template(
-                texts.get(twin.path) or read_exactly(twin.path), twin.source, repaired.source
-            )
-    replace_files({path: text.encode() for path, text in texts.items()})
-    return Fix(
-        mended=repaired.mended,
-        diff=source_diff(copy.source, repaired.source, copy.file, copy.file),
-        source=repaired.source,
-        written=list(map(str, texts)),
-        unchanged_conversations=repaired.unchanged,
-        changed_conversations=repaired.changed,
-    )
+def check_data_of(target: Target, given: TokenTable | None, data: DataCheck, result: TargetResult) -> None:
+    """Adds to the target's first result."""
+    if target.files.copies and not any(one.code in ("syntax_error", "template_limit") for one in result.findings):
+        found, result.data_summary = data(target.files.templates, given or target.tokenizer)
+        result.data_chats = result.data_summary.chats
+        result.findings = gravest_first([*result.findings, *found])
+
+
+def _lack_of_template(target: Target) -> Finding:
+    if target.unreadable:
+        remedy = "Download or convert it again. If it is a Git LFS pointer, run `git lfs pull`."
+        return Finding(code="file_does_not_load", severity=Severity.ERROR, message=target.unreadable, remedy=remedy)
+    message = "It has no chat template, though others in its folder do, so llama.cpp would guess ChatML."
+    remedy = "Write one into it with `chatplate apply`."
+    return Finding(code="template_missing", severity=Severity.ERROR, message=message, remedy=remedy)

@@ -1,12 +1,15 @@
 """A check's result, for a person at a terminal."""
 
 import json
+import shlex
 from collections import Counter
+from pathlib import Path
 
 import click
 
 from chatplate.chat.checks.findings import Example, Finding, Severity
 from chatplate.cli.check_targets import Fix, TargetResult
+from chatplate.cli.dataset_options import show_summary
 from chatplate.cli.output import echo_diff, echo_paragraph, printable
 
 SHOWN_PROMPT_CHARS = 300
@@ -18,26 +21,39 @@ def show(result: TargetResult, *, verbose: bool) -> None:
     summary = ", ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items())
     click.echo(click.style(printable(result.target), bold=True) + f": {summary or 'no errors or warnings'}")
     if result.fix:
-        _show_fix(result.fix)
+        _show_fix(result.fix, result.file)
     for finding in result.findings:
         if verbose or finding.severity != Severity.INFO:
             _show_finding(finding, with_example=verbose or finding.severity == Severity.ERROR)
     click.echo()
+    _show_format(result)
     for support, heading in (("yes", "Supports"), ("refused", "Refuses"), ("no", "Lacks")):
         if names := [name.replace("_", " ") for name, value in result.capabilities if value == support]:
             click.echo(f"  {heading:10}{', '.join(names)}")
-    if count := result.data_chats:
-        click.echo(f"  {'Data':10}{count:,} chat{'s' * (count > 1)} tried")
+    if result.data_summary:
+        show_summary(result.data_summary)
     click.echo()
+
+
+def _show_format(result: TargetResult) -> None:
+    if result.format:
+        echo_paragraph(result.format, f"  {'Format':10}")
+    elif nearest := result.nearest_format:
+        echo_paragraph(f"none in the catalogue; nearest to {nearest.name}", f"  {'Format':10}")
+        for difference in nearest.differences:
+            echo_paragraph(difference, " " * 12)
+    if result.stop_tokens:
+        echo_paragraph(", ".join(map(repr, result.stop_tokens)), f"  {'Stops':10}")
 
 
 def _show_finding(finding: Finding, *, with_example: bool) -> None:
     severity = click.style(finding.severity, fg=_COLOURS[finding.severity], bold=True)
-    click.echo(f"\n  {severity} {finding.code}" + (f", line {finding.line}" if finding.line else ""))
+    place = [finding.code, finding.file and printable(Path(finding.file).name), finding.line and f"line {finding.line}"]
+    click.echo(f"\n  {severity} {', '.join(map(str, filter(None, place)))}")
     echo_paragraph(finding.message, "    ")
     if with_example and finding.example:
         _show_example(finding.example)
-    echo_paragraph(finding.remedy, "    To mend: ")
+    echo_paragraph(finding.remedy, "    To fix:  ")
 
 
 def _show_example(example: Example) -> None:
@@ -49,14 +65,20 @@ def _show_example(example: Example) -> None:
         echo_paragraph(cut + repr(example.prompt[-SHOWN_PROMPT_CHARS:]), "    Renders: ")
 
 
-def _show_fix(fix: Fix) -> None:
+def _show_fix(fix: Fix, file: str | None) -> None:
     click.echo()
-    echo_diff(fix.diff)
-    where = (
-        f"Wrote {', '.join(fix.written)}." if fix.written else "Nothing was written: it is not in a local text file."
-    )
-    echo_paragraph(
-        f"Mended {', '.join(fix.mended)}. {fix.unchanged_conversations} test conversations render exactly as before, "
-        f"and {fix.changed_conversations} differ only by the mend. {where}",
-        "  ",
-    )
+    if fix.diff:
+        echo_diff(fix.diff)
+    sentences = [f"{'Fixed' if fix.written else 'Can fix'} {', '.join(fix.mended)}."]
+    if fix.changed_conversations:
+        sentences.append(
+            f"{fix.unchanged_conversations} test conversations render exactly as before, "
+            f"and {fix.changed_conversations} differ only by the fix."
+        )
+    if fix.written:
+        sentences.append(f"Wrote {', '.join(fix.written)}.")
+    elif file and file.lower().endswith(".gguf"):
+        sentences.append(f"Nothing was written. Run: chatplate check {shlex.quote(file)} --fix --output fixed.gguf")
+    else:
+        sentences.append("Nothing was written, since the template is not in this target's local files.")
+    echo_paragraph(" ".join(sentences), "  ")

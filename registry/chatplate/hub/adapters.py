@@ -8,7 +8,7 @@ from pathlib import Path
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import ChatplateError, NotFoundError
 from chatplate.hub import token_tables
-from chatplate.hub.checkpoint import ADAPTER_CONFIG, Checkpoint, open_checkpoint, open_on_hub
+from chatplate.hub.checkpoint import ADAPTER_CONFIG, GENERATION_CONFIG, Checkpoint, open_checkpoint, open_on_hub
 from chatplate.hub.template_files import TemplateFiles, in_checkpoint
 
 
@@ -19,10 +19,12 @@ def with_base(checkpoint: Checkpoint) -> TemplateFiles:
         return own
 
     def load_tokenizer() -> TokenTable | None:
+        has_stops = GENERATION_CONFIG in checkpoint.files
         if not checkpoint.has_tokenizer:
-            return in_checkpoint(open_base(checkpoint)).load_tokenizer()
-        with suppress(ChatplateError):  # then only the base's stop ids are lacking, which `check` reports
-            return token_tables.from_checkpoint(checkpoint, open_base(checkpoint))
+            base = open_base(checkpoint)
+            return token_tables.from_checkpoint(base, checkpoint if has_stops else base) if base.has_tokenizer else None
+        with suppress(ChatplateError):  # its base is often a path on the machine that trained it
+            return token_tables.from_checkpoint(checkpoint, checkpoint if has_stops else open_base(checkpoint))
         return own.load_tokenizer()
 
     if own.copies:

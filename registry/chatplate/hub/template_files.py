@@ -1,22 +1,30 @@
 """Every copy of a template that a checkpoint or a single file holds, byte for byte."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import InvalidInputError
 from chatplate.files import BOM, read_exactly, read_json
 from chatplate.hub import gguf, token_tables
 from chatplate.hub.checkpoint import (
+    ADAPTER_CONFIG,
     CONFIGS_WITH_TEMPLATES,
+    GENERATION_CONFIG,
     NAMED_TEMPLATES_FOLDER,
     TEMPLATE_FILE,
     TOKENIZER_CONFIG,
     Checkpoint,
     named_templates,
     open_folder,
+)
+
+SETTINGS_FILES = (
+    *CONFIGS_WITH_TEMPLATES,
+    *(token_tables.FAST_TOKENIZER, token_tables.SPECIAL_TOKENS_MAP, "added_tokens.json", "vocab.json"),
+    *("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, "preprocessor_config.json"),
 )
 
 
@@ -31,12 +39,17 @@ class Copy:
     def is_whole_file(self) -> bool:
         return not self.file.lower().endswith((".json", ".gguf"))
 
+    def is_like(self, other: "Copy") -> bool:
+        """But for what editors change."""
+        return self.source.removeprefix(BOM).splitlines() == other.source.removeprefix(BOM).splitlines()
+
 
 @dataclass(frozen=True)
 class TemplateFiles:
     label: str
     copies: Sequence[Copy]  # in transformers' order of preference
     load_tokenizer: Callable[[], TokenTable | None] = lambda: None
+    checkpoint: Checkpoint | None = None  # None for a template that stands alone
 
     @property
     def in_use(self) -> list[Copy]:
@@ -47,18 +60,6 @@ class TemplateFiles:
     @property
     def templates(self) -> dict[str, str]:
         return {copy.name: copy.source for copy in self.in_use}
-
-    def disagreements(self) -> Iterator[Finding]:
-        used = {copy.name: copy for copy in self.in_use}
-        for copy in self.copies:
-            if copy.name not in used:
-                message = f"{copy.file} has a template named {copy.name}, which {self.copies[0].file} hides."
-            elif copy.source.removeprefix(BOM).splitlines() != used[copy.name].source.removeprefix(BOM).splitlines():
-                message = f"{copy.file} and {used[copy.name].file} hold different templates, and tools read either."
-            else:
-                continue
-            remedy = "Make the copies alike, or keep only one."
-            yield Finding(code="copies_disagree", severity=Severity.WARNING, message=message, remedy=remedy)
 
 
 def in_checkpoint(checkpoint: Checkpoint) -> TemplateFiles:
@@ -74,35 +75,55 @@ def in_checkpoint(checkpoint: Checkpoint) -> TemplateFiles:
     for file in CONFIGS_WITH_TEMPLATES:
         entries = named_templates(checkpoint.settings(file).get("chat_template"))
         copies += [Copy(file, name, source, path(file)) for name, source in entries.items()]
-    local_ggufs = [] if checkpoint.revision else sorted(file for file in checkpoint.files if file.endswith(".gguf"))
-    if local_ggufs and not copies and not checkpoint.has_tokenizer:
-        return in_file(checkpoint.path(local_ggufs[0]))
-    copies += [copy for file in local_ggufs[:1] for copy in in_file(checkpoint.path(file)).copies]
+    if checkpoint.chosen_gguf:
+        return in_file(checkpoint.path(checkpoint.chosen_gguf))
+    if not copies:
+        for files in map(in_file, gguf_paths(checkpoint)):
+            if files.copies:
+                return replace(files, checkpoint=checkpoint)
+        if isinstance(source := checkpoint.hub_gguf.get("chat_template"), str) and checkpoint.gguf_file:
+            # The Hub's summary spares a download of gigabytes, but has no vocabulary.
+            table = TokenTable(checkpoint.name, token_tables.special_tokens_in(checkpoint.hub_gguf), is_gguf=True)
+            return TemplateFiles(
+                checkpoint.name, [Copy(checkpoint.gguf_file, "default", source)], lambda: table, checkpoint
+            )
     has_tokenizer = checkpoint.has_tokenizer or TOKENIZER_CONFIG in checkpoint.files
     return TemplateFiles(
-        checkpoint.name, copies, lambda: token_tables.from_checkpoint(checkpoint) if has_tokenizer else None
+        checkpoint.name, copies, lambda: token_tables.from_checkpoint(checkpoint) if has_tokenizer else None, checkpoint
     )
+
+
+def gguf_paths(checkpoint: Checkpoint) -> list[Path]:
+    """In a local folder, and in the folders in it, where larger quantizations are kept."""
+    paths = () if checkpoint.revision else (*Path(checkpoint.name).glob("*"), *Path(checkpoint.name).glob("[!.]*/*"))
+    return sorted(path for path in paths if path.suffix.lower() == ".gguf" and os.path.isfile(path))
+
+
+def folder_of(path: Path) -> Path | None:
+    """The checkpoint of which this file is a template or a setting."""
+    is_named = path.parent.name == NAMED_TEMPLATES_FOLDER and path.suffix == ".jinja"
+    folder = path.parent.parent if is_named else path.parent
+    is_checkpoint = any(os.path.isfile(folder / file) for file in (TOKENIZER_CONFIG, "tokenizer.json", ADAPTER_CONFIG))
+    return folder if is_checkpoint and (is_named or path.name in (TEMPLATE_FILE, *SETTINGS_FILES)) else None
 
 
 def in_file(path: Path) -> TemplateFiles:
     label = str(path)
     if path.suffix.lower() == ".gguf":
         metadata = gguf.read_metadata(path)
-        copies = [Copy(path.name, name, source) for name, source in gguf.templates_in(metadata).items()]
+        copies = [Copy(path.name, *entry) for entry in named_templates(gguf.templates_in(metadata)).items()]
         return TemplateFiles(label, copies, lambda: token_tables.from_gguf(label, metadata))
-    is_in_checkpoint = (
-        path.name in (TEMPLATE_FILE, *CONFIGS_WITH_TEMPLATES) and (path.parent / TOKENIZER_CONFIG).exists()
-    )
+    folder = folder_of(path)
 
     def beside() -> TokenTable | None:
-        return token_tables.from_checkpoint(open_folder(path.parent)) if is_in_checkpoint else None
+        return in_checkpoint(open_folder(folder)).load_tokenizer() if folder else None
 
     if path.suffix.lower() != ".json":
         if not (source := read_exactly(path)).removeprefix(BOM).strip():
             raise InvalidInputError(f"{path} is empty. Give a file that holds a template.")
         # Only transformers, reading a checkpoint, would take a BOM for part of the template.
         return TemplateFiles(
-            label, [Copy(path.name, "default", source if is_in_checkpoint else source.removeprefix(BOM), path)], beside
+            label, [Copy(path.name, "default", source if folder else source.removeprefix(BOM), path)], beside
         )
     if not isinstance(config := read_json(path), dict):
         raise InvalidInputError(f"{path} must hold a JSON object with a chat_template. Is it the right file?")

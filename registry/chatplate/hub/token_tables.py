@@ -13,16 +13,17 @@ from chatplate.hub.checkpoint import GENERATION_CONFIG, TOKENIZER_CONFIG, Checkp
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_FAST_TOKENIZER = "tokenizer.json"
+FAST_TOKENIZER = "tokenizer.json"
+SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _GGUF_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "seperator": "sep"}  # sic
 _GGUF_CONTROL_TYPES = (3, 4)  # control, and user-defined
 
 
-def from_checkpoint(checkpoint: Checkpoint, base: Checkpoint | None = None) -> TokenTable:
-    """An adapter's own tokenizer stops where its base does."""
+def from_checkpoint(checkpoint: Checkpoint, stops_from: Checkpoint | None = None) -> TokenTable:
+    """An adapter and its base may share out the tokenizer and the stop ids between them."""
     with _blaming(checkpoint.name):
-        return _read(checkpoint, checkpoint.settings(TOKENIZER_CONFIG), base or checkpoint)
+        return _read(checkpoint, checkpoint.settings(TOKENIZER_CONFIG), stops_from or checkpoint)
 
 
 def from_config(name: str, config: dict[str, Any]) -> TokenTable:
@@ -41,6 +42,16 @@ def _blaming(name: str) -> Iterator[None]:
         ) from error
 
 
+def special_tokens_in(config: dict[str, Any]) -> dict[str, str]:
+    extra = config.get("extra_special_tokens")
+    entries = config | (extra if isinstance(extra, dict) else {})
+    return {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in entries.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
+
+
 def text_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """config.json, with what a multimodal model says of its language model."""
     config = checkpoint.settings("config.json")
@@ -52,27 +63,20 @@ def text_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _read(checkpoint: Checkpoint, config: dict[str, Any], model: Checkpoint) -> TokenTable:
-    fast = checkpoint.settings(_FAST_TOKENIZER)
+    fast = checkpoint.settings(FAST_TOKENIZER)
     if "added_tokens_decoder" not in config:  # only then does transformers read the older file
-        config = config | checkpoint.settings("special_tokens_map.json")
-    extra = config.get("extra_special_tokens")
-    entries = config | (extra if isinstance(extra, dict) else {})
-    special = {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in entries.items()
-        if key.endswith("_token") and isinstance(value, str | dict)
-    }
+        config = config | checkpoint.settings(SPECIAL_TOKENS_MAP)
+    special = special_tokens_in(config)
     added = {int(number): token for number, token in (config.get("added_tokens_decoder") or {}).items()}
     added |= {token["id"]: token for token in fast.get("added_tokens") or []}
     controls = checkpoint.settings("added_tokens.json") | {token["content"]: number for number, token in added.items()}
     vocabulary = _vocabulary(fast) or checkpoint.settings("vocab.json")
-    generation = model.settings(GENERATION_CONFIG) or text_config(model)
+    generation = model.settings(GENERATION_CONFIG) if GENERATION_CONFIG in model.files else text_config(model)
     stop_ids = [number for number in listed(generation.get("eos_token_id")) if isinstance(number, int)]
     texts = {number: text for text, number in chain(vocabulary.items(), controls.items()) if number in stop_ids}
     stops = [texts[number] for number in stop_ids if number in texts]
-    # An adapter that brings its own tokenizer may bring larger embeddings too.
-    size = text_config(model).get("vocab_size") if model is checkpoint else None
-    bos = {"SpecialToken": {"id": special.get("bos_token"), "type_id": 0}}
+    size = text_config(checkpoint).get("vocab_size")
+    around = list(_pieces_around_text(fast.get("post_processor")))
 
     @cache
     def load_encoder() -> "Tokenizer":
@@ -84,7 +88,8 @@ def _read(checkpoint: Checkpoint, config: dict[str, Any], model: Checkpoint) -> 
         {text: number for text, number in controls.items() if text.strip()},
         [*(stops or listed(special.get("eos_token"))), *listed(generation.get("stop_strings"))],
         knows_all_stops=bool(stops),
-        adds_bos=bos in _first_pieces(fast.get("post_processor")) if fast else bool(config.get("add_bos_token")),
+        adds_bos=("first", special.get("bos_token")) in around if fast else bool(config.get("add_bos_token")),
+        adds_eos=("last", special.get("eos_token")) in around if fast else bool(config.get("add_eos_token")),
         load_encoder=load_encoder if fast else None,
         vocabulary=vocabulary,
         stop_ids=stop_ids,
@@ -102,17 +107,20 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _first_pieces(processor: dict[str, Any] | None) -> Iterator[Any]:
+def _pieces_around_text(processor: dict[str, Any] | None) -> Iterator[tuple[str, str]]:
+    """The special tokens that encoding puts first and last."""
     if processor:
-        yield from processor.get("single", [])[:1]
+        pieces = processor.get("single", [])
+        for place, piece in zip(("first", "last"), pieces[:1] + pieces[-1:], strict=False):
+            yield from [(place, piece["SpecialToken"]["id"])] if "SpecialToken" in piece else []
         for inner in processor.get("processors", []):
-            yield from _first_pieces(inner)
+            yield from _pieces_around_text(inner)
 
 
 def _load_encoder(checkpoint: Checkpoint, added: list[dict[str, Any]], special: list[str]) -> "Tokenizer":
     from tokenizers import AddedToken, Tokenizer
 
-    path = checkpoint.path(_FAST_TOKENIZER)
+    path = checkpoint.path(FAST_TOKENIZER)
     try:
         encoder: Tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # the library raises nothing narrower
@@ -142,6 +150,7 @@ def from_gguf(name: str, metadata: dict[str, Any]) -> TokenTable | None:
         {token: number for number, (token, kind) in typed if kind in _GGUF_CONTROL_TYPES and token.strip()},
         list(dict.fromkeys(map(text, stop_roles))),
         adds_bos=bool(metadata.get("tokenizer.ggml.add_bos_token")),
+        adds_eos=bool(metadata.get("tokenizer.ggml.add_eos_token")),
         vocabulary={str(token): number for number, token in enumerate(tokens)},
         stop_ids=[metadata[f"tokenizer.ggml.{role}_token_id"] for role in stop_roles],
         is_gguf=True,

@@ -3,20 +3,12 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from pydantic import BaseModel
-
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.continuations import turns_of
-from chatplate.chat.checks.findings import Example
+from chatplate.chat.checks.findings import PromptChange
 from chatplate.chat.checks.prober import NOW, STAND_IN_TOKENS, LimitPassedError, Prober, example_of
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.errors import TemplateError, TemplateLimitError
-
-
-class PromptChange(BaseModel):
-    chat: Example
-    old: str | None  # None where it fails
-    new: str | None
 
 
 @dataclass(frozen=True)

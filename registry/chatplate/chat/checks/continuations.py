@@ -119,9 +119,8 @@ def check_continuations(prober: Prober) -> Iterator[Finding]:
     yield from _first(_unbalanced(prober, chat, prompt, pairs, delimiters) for chat, prompt in stored)
     yield from _first([_unbalanced(prober, probes.PARALLEL, probes.TOOLS, pairs, delimiters)])
     yield from _first(_unclosed(prober, chat, prompt) for chat, prompt in stored)
-    yield from _first(_plain_mismatch(prober, turn) for turn in turns)
     yield from _first(_lost_reasoning(prober, turn, delimiters) for turn in turns if delimiters)
-    yield from _first(_reasoned_mismatch(prober, turn, delimiters) for turn in turns)
+    yield from _first(_plain_mismatch(prober, turn) or _reasoned_mismatch(prober, turn, delimiters) for turn in turns)
 
 
 def _first(findings: Iterable[Finding | None]) -> Iterator[Finding]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+CHECKS_VERSION = 2  # stored results of an older version are made again
 # The codes by which a template does something that its reader cannot see. Passing a limit is among them because
 # it ends the checks, so a template could do it to keep the others from being found.
 SECURITY_CODES = frozenset(
@@ -31,6 +32,12 @@ class Example(BaseModel):
     now: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default={}, exclude_if=lambda switches: not switches)
     prompt: str | None = None  # what it renders to; None when rendering fails
+
+
+class PromptChange(BaseModel):
+    chat: Example
+    old: str | None  # None where it fails
+    new: str | None
 
 
 class Finding(BaseModel):

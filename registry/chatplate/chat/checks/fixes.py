@@ -1,14 +1,16 @@
-"""Mends mechanical faults. An edit is kept only when rendering shows that it changed what it should, and no more."""
+"""Fixes the faults that have one right answer. An edit is kept only when rendering shows that it changed what it
+should, and no more.
+"""
 
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice, starmap
 from typing import Any
 
-from chatplate.chat.checks import probes
+from chatplate.chat.checks import delimiter_fixes, probes
 from chatplate.chat.checks.findings import CheckResult, Severity
 from chatplate.chat.checks.generation_prompt import missing_generation_prompt
 from chatplate.chat.checks.portability import with_plain_line_ends
@@ -18,8 +20,18 @@ from chatplate.chat.checks.vocabulary import doubled_bos
 from chatplate.chat.rendering import Chat
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import TemplateError
+from chatplate.files import BOM
 
 MAX_EDITS = 16  # tried for one fault
+# What can be seen only once a template's delimiters are right.
+_DELIMITED = {
+    "eos_mismatch",
+    "end_of_turn_missing",
+    "token_beyond_embeddings",
+    "format_near_miss",
+    "wrong_format_for_model",
+}
+_HIDDEN_BY = dict.fromkeys(("invisible_characters", "control_token_not_in_vocab", "end_of_turn_missing"), _DELIMITED)
 _PATH = r"""\b[A-Za-z_]\w*(?:\.\w+(?:\([^()]*\))?|\[[^\[\]]+\])*"""
 _CONTENT = re.compile(
     r"""\b[A-Za-z_]\w*(?:\.content\b|\[["']content["']\]|\.get\(["']content["']\))(?!\s*is\s+(?:not\s+)?defined)"""
@@ -39,27 +51,27 @@ class Repair:
     result: CheckResult  # of the mended source
     mended: list[str]  # codes
     unchanged: int  # how many probe conversations render exactly as before
-    changed: int  # and how many differ, each in just the way that a mend calls for
+    changed: int  # and how many differ, each in just the way that a fix calls for
 
 
 @dataclass(frozen=True)
-class _Mend:
+class _Rule:
     edits: Callable[[Prober], Iterator[str]]
     is_right: Callable[[Prober, Prober, Chat], bool]  # whether a chat's new prompt is as it should be
 
 
-def repair(source: str, tokenizer: TokenTable | None) -> Repair:
+def repair(source: str, tokenizer: TokenTable | None, ignored: Container[str] = ()) -> Repair:
     original, result, mended = source, check_template(source, tokenizer), []
     if any(finding.code in ("syntax_error", "template_limit", "sandbox_escape") for finding in result.findings):
         return Repair(source, result, [], 0, 0)
     deadline = time.monotonic() + TOTAL_SECONDS
-    for code, mend in _MENDS.items():
-        if any(finding.code == code for finding in result.findings):
+    for code, rule in _RULES.items():
+        if code not in ignored and any(finding.code == code for finding in result.findings):
             before = Prober(source, tokenizer)
-            for edited in islice((edit for edit in mend.edits(before) if edit != source), MAX_EDITS):
+            for edited in islice((edit for edit in rule.edits(before) if edit != source), MAX_EDITS):
                 if time.monotonic() > deadline:
                     break
-                if _is_proved(mend, before, edited) and _is_better(
+                if _is_proved(rule, before, edited) and _is_better(
                     result, after := check_template(edited, tokenizer), code
                 ):
                     source, result = edited, after
@@ -72,17 +84,22 @@ def repair(source: str, tokenizer: TokenTable | None) -> Repair:
     return Repair(source, result, mended, unchanged, len(probes.PROBES) - unchanged)
 
 
-def _is_proved(mend: _Mend, before: Prober, edited: str) -> bool:
+def _is_proved(rule: _Rule, before: Prober, edited: str) -> bool:
     try:
         after = Prober(edited, before.tokenizer)
+        switched = ((chat, switch) for switch in before.switches for chat in probes.SWITCHED)
+        return all(rule.is_right(before, after, chat) for chat in chain(probes.PROBES, starmap(before.under, switched)))
     except (TemplateError, LimitPassedError):
         return False
-    return all(mend.is_right(before, after, chat) for chat in probes.PROBES)
 
 
 def _is_better(before: CheckResult, after: CheckResult, code: str) -> bool:
-    allowed = {finding.code for finding in before.findings} - {code}
-    return all(one.code in allowed or (one.severity == Severity.INFO and one.code != code) for one in after.findings)
+    """The finding has gone, or an error has left only a warning of another cause, and nothing new has come."""
+    old, new = ({finding.code: finding.severity for finding in result.findings} for result in (before, after))
+    if code in new and (old[code], new[code]) != (Severity.ERROR, Severity.WARNING):
+        return False
+    allowed = old.keys() | _HIDDEN_BY.get(code, set())
+    return all(one in allowed or severity == Severity.INFO for one, severity in new.items())
 
 
 def _each_then_all(pattern: str | re.Pattern[str], replacement: str, source: str) -> Iterator[str]:
@@ -154,15 +171,21 @@ def _matches_for_null_content(before: Prober, after: Prober, chat: Chat) -> bool
     return after.text(chat) == before.text(chat if messages == chat.messages else replace(chat, messages=messages))
 
 
-_MENDS = {
-    "crlf_line_endings": _Mend(
+_RULES = {
+    "invisible_characters": _Rule(
+        lambda prober: iter([prober.source.removeprefix(BOM)]),
+        lambda before, after, chat: after.text(chat).lstrip() == before.text(chat).removeprefix(BOM).lstrip(),
+    ),
+    "crlf_line_endings": _Rule(
         lambda prober: iter([with_plain_line_ends(prober.source).replace("\\r\\n", "\\n").replace("\\r", "\\n")]),
         lambda before, after, chat: after.text(chat) == with_plain_line_ends(before.text(chat)),
     ),
-    "double_bos": _Mend(_drop_a_bos, _has_one_bos_less),
-    "generation_prompt_ignored": _Mend(_add_generation_prompt, _has_generation_prompt),
-    "non_ascii_escaped": _Mend(_keep_non_ascii, _is_unescaped),
-    "tool_args_double_encoded": _Mend(_pass_string_arguments, _matches_for_string_arguments),
-    "content_none": _Mend(_fill_null_content, _matches_for_null_content),
+    "double_bos": _Rule(_drop_a_bos, _has_one_bos_less),
+    "control_token_not_in_vocab": _Rule(delimiter_fixes.respell, delimiter_fixes.is_respelt),
+    "end_of_turn_missing": _Rule(delimiter_fixes.close_replies, delimiter_fixes.only_closes_replies),
+    "generation_prompt_ignored": _Rule(_add_generation_prompt, _has_generation_prompt),
+    "non_ascii_escaped": _Rule(_keep_non_ascii, _is_unescaped),
+    "tool_args_double_encoded": _Rule(_pass_string_arguments, _matches_for_string_arguments),
+    "content_none": _Rule(_fill_null_content, _matches_for_null_content),
 }
-FIXABLE = frozenset(_MENDS)
+FIXABLE = frozenset(_RULES)

@@ -67,11 +67,15 @@ class Prober:
                 self._outputs[chat] = output
                 remedy = "Bound its loops and the text that it builds."
                 raise LimitPassedError(self.finding("template_limit", Severity.ERROR, str(output.error), remedy, chat))
-            if time.monotonic() > self._deadline:
+            if self.is_out_of_time:
                 raise TemplateLimitError(f"Checking the template took over {TOTAL_SECONDS} seconds.")
             self.escapes += [(chat, name) for _, name in output.escapes]
             outputs.append(output)
         return outputs
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() > self._deadline
 
     def adapt(self, chat: Chat) -> Chat:
         bends = self.needs_parts or self.needs_string_arguments

@@ -219,7 +219,8 @@ def _in_every_position() -> Iterator[Chat]:
     yield chat_of("system user assistant system user")
     yield chat_of("system user call tool assistant")
     yield chat_of("user aside tool")
-    yield from (chat_of(roles, prompt=False) for roles in ("system user", "user assistant user", "user call tool"))
+    for roles in ("system user", "user system", "user developer", "user assistant user", "user call tool"):
+        yield chat_of(roles, prompt=False)
     yield chat_of("user assistant", prompt=True)
 
 

@@ -19,12 +19,11 @@ from chatplate.chat.checks import (
     vocabulary,
     whitespace,
 )
+from chatplate.chat.checks.findings import CHECKS_VERSION as CHECKS_VERSION
 from chatplate.chat.checks.findings import Capabilities, CheckResult, Finding, Severity, Support, gravest_first
 from chatplate.chat.checks.prober import LimitPassedError, Prober
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import TemplateError, TemplateLimitError
-
-CHECKS_VERSION = 2  # stored results of an older version are made again
 
 _SECURITY_CHECKS = (characters.check_characters, hidden.check_hidden_text, hidden.check_escapes)
 _CHECKS = (
@@ -37,6 +36,7 @@ _CHECKS = (
     continuations.check_thinking_switch,
     whitespace.check_whitespace,
     vocabulary.check_bos,
+    vocabulary.check_added_eos,
     misspellings.check_spelling,
     vocabulary.check_control_tokens,
     vocabulary.check_embeddings,

@@ -49,6 +49,16 @@ def check_bos(prober: Prober) -> Iterator[Finding]:
         yield prober.finding("bos_missing", Severity.WARNING, message, "Start it with {{ bos_token }}.", probes.PROMPT)
 
 
+def check_added_eos(prober: Prober) -> Iterator[Finding]:
+    if prober.tokenizer and prober.tokenizer.adds_eos and (eos := prober.special_tokens.get("eos_token")):
+        message = (
+            f"The tokenizer appends {eos} to any text, so a server that tokenizes the rendered prompt ends it there."
+        )
+        where = "tokenizer.ggml.add_eos_token" if prober.tokenizer.is_gguf else "add_eos_token"
+        remedy = f"Set {where} to false, and let the template close the replies."
+        yield Finding(code="tokenizer_adds_eos", severity=Severity.WARNING, message=message, remedy=remedy)
+
+
 def check_control_tokens(prober: Prober) -> Iterator[Finding]:
     if not (tokenizer := prober.tokenizer) or not (tokenizer.control_tokens or tokenizer.is_gguf):
         return
@@ -134,7 +144,7 @@ def check_stop(prober: Prober) -> Iterator[Finding]:
         message = (
             f"A reply ends with {written.strip()}, but generation stops only at {', '.join(tokenizer.stop_tokens)}."
         )
-        if (number := tokenizer.id_of(written)) is None:
+        if (number := tokenizer.stop_id_of(written)) is None:
             remedy = f"Close replies with a stop token, or give {written!r} to the server as a stop string."
         elif tokenizer.is_gguf:
             remedy = f"Set tokenizer.ggml.eot_token_id to {number}, as `check --fix --output NEW.gguf` does."

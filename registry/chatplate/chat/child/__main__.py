@@ -58,12 +58,13 @@ def main(cpu_seconds: int, memory_bytes: int, max_chars: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     gc.freeze()
     gc.set_threshold(50_000)  # compiling makes many objects and few cycles
+    source = ""  # a request leaves it out when it is the same as the last
     for line in sys.stdin.buffer:
         renew_cpu_limit(cpu_seconds)
         request = json.loads(line)
-        answers, room = [], max_chars
+        source, answers, room = request.get("source", source), [], max_chars
         for job in request["jobs"]:
-            answers.append(answer(request["source"], request["mode"], job, room))
+            answers.append(answer(source, request["mode"], job, room))
             room -= len(answers[-1].get("text", ""))
             if answers[-1].get("limit", "depth") != "depth":
                 break
