@@ -201,7 +201,7 @@ def test_another_format_than_the_stop_tokens_is_a_warning():
             for wrong in ("<|im_end>", "<im_end|>", "<|im_end|", "<|im_end", "<| im_end |>")
         ),
         *(("<|im_end|>", wrong, True) for wrong in ("<im_end>", "<|IM_END|>", "<|imend|>", "<|im_ned|>", "<|im-end|>")),
-        *(("<|im_start|>", wrong, True) for wrong in ("<|im_strat|>", "<|im_stat|>")),
+        *(("<|im_start|>", wrong, True) for wrong in ("<|im_strat|>", "<|im_stat|>", "<|im_begin|>")),
     ],
 )
 def test_a_misspelt_control_token_is_an_error_and_is_fixed(right, wrong, needs_tokenizer):
@@ -236,8 +236,7 @@ def test_a_missing_end_of_turn_is_fixed(source):
     assert render(repaired.source, CHAT) == render(CHATML, CHAT)
 
 
-def test_another_word_for_a_token_is_fixed_where_that_makes_a_catalogued_format():
-    assert repair(ONE_LINE.replace("im_start", "im_begin"), CHATML_TABLE).source == ONE_LINE
+def test_another_word_for_a_token_is_not_fixed_unless_that_makes_a_catalogued_format():
     unsure = ONE_LINE.replace("im_start", "im_begin").replace("m.role + '\\n'", "m.role + ': '")
     assert repair(unsure, CHATML_TABLE).source == unsure
 

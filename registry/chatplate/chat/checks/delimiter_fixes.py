@@ -24,14 +24,7 @@ _LAST_TURN_BLOCK = re.compile(
 
 @lru_cache(maxsize=1)
 def _spellings(prober: Prober) -> dict[str, str]:
-    """Another word for a token counts only where the tokenizer's own word makes a catalogued format."""
-    found = list(misspellings(prober))
-    every = {one.written: one.meant for one in found}
-    certain = {one.written: one.meant for one in found if one.is_certain}
-    if every == certain:
-        return certain
-    match = best_match(Prober(_respelt(prober.source, every), prober.tokenizer))
-    return every if match and match.is_exact else certain
+    return {one.written: one.meant for one in misspellings(prober) if one.is_certain}
 
 
 def _respelt(text: str, spellings: dict[str, str]) -> str:
@@ -41,7 +34,8 @@ def _respelt(text: str, spellings: dict[str, str]) -> str:
 
 
 def respell(prober: Prober) -> Iterator[str]:
-    yield _respelt(prober.source, _spellings(prober))
+    if spellings := _spellings(prober):
+        yield _respelt(prober.source, spellings)
 
 
 def is_respelt(before: Prober, after: Prober, chat: Chat) -> bool:
@@ -98,7 +92,8 @@ def _insertions(prober: Prober, ending: _Ending) -> Iterator[str]:
         pieces = list(ending.missing.partition(ending.token))
     value = " + ".join("eos_token" if len(pieces) > 1 and one == ending.token else repr(one) for one in pieces if one)
     for found in _LAST_TURN_BLOCK.finditer(source):
-        yield source[: found.start()] + f"{{{{ {value} }}}}" + source[found.end() :]
+        for output in ("{{- " + value + " -}}", "{{ " + value + " }}"):
+            yield source[: found.start()] + output + source[found.end() :]
     is_last = "messages[-1]['role'] == 'assistant' and not add_generation_prompt"
     block = f"if {is_last} -%}}\n    {{{{- {value} -}}}}\n{{%- endif -%}}\n"
     yield source.rstrip("\n") + "\n{%- " + block

@@ -9,6 +9,7 @@ from functools import cache
 from chatplate.chat.catalogue import formats
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
+from chatplate.chat.checks.format_match import best_match
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
@@ -58,7 +59,7 @@ def misspellings(prober: Prober) -> Iterator[Misspelling]:
             continue
         # In the prose that describes tools, a tag with no bar is just a tag.
         chats = [*_PLAIN_CHATS, *(probes.PROBES if "|" in written or written[1:-1].count("_") > 1 else ())]
-        meant = _meant(written, known, used, has_tokenizer=tokenizer is not None)
+        meant = _by_format(prober, written) or _by_spelling(written, known, used, has_tokenizer=tokenizer is not None)
         chat = next((chat for chat in chats if meant and _writes(prober.text(chat), written, meant[0])), None)
         if meant and chat and (meant[1] or not chat.tools):
             yield Misspelling(written, *meant, chat)
@@ -75,7 +76,18 @@ def _has_partner(written: str, texts: str) -> bool:
     return any(re.search(opener, texts) and re.search(closer, texts) for opener, closer in pairs)
 
 
-def _meant(written: str, known: set[str], used: list[str], *, has_tokenizer: bool) -> tuple[str, bool] | None:
+def _by_format(prober: Prober, written: str) -> tuple[str, bool] | None:
+    """The tokenizer's token that, in this one's place, would make the template a catalogued format."""
+    if not (prober.tokenizer and (match := best_match(prober))):
+        return None
+    ours, theirs = "\0".join(match.written), "\0".join(match.expected)
+    tokens = set(MARKER.findall(theirs))
+    if len(tokens) > 1 and tokens <= prober.tokenizer.control_tokens.keys() and written in ours:
+        return next(((token, True) for token in tokens if ours.replace(written, token) == theirs), None)
+    return None
+
+
+def _by_spelling(written: str, known: set[str], used: list[str], *, has_tokenizer: bool) -> tuple[str, bool] | None:
     """The token, and whether it is certain."""
     letters = _letters(written)
     if len(letters) < 3:
