@@ -71,20 +71,22 @@ def _writes(prompt: str, written: str, meant: str) -> bool:
 
 def _has_partner(written: str, texts: str) -> bool:
     """One of a pair is meant as it is: <tools> with </tools>, or Gemma's <|tool> with <tool|>."""
-    name = re.escape(written.strip("<>[]|/"))
-    pairs = ((rf"<{name}>", rf"</{name}>"), (rf"\[{name}\]", rf"\[/{name}\]"), (rf"<\|{name}>", rf"<{name}\|>"))
-    return any(re.search(opener, texts) and re.search(closer, texts) for opener, closer in pairs)
+    name = written.strip("<>[]|/")
+    pairs = ((f"<{name}>", f"</{name}>"), (f"[{name}]", f"[/{name}]"), (f"<|{name}>", f"<{name}|>"))
+    return any(opener in texts and closer in texts for opener, closer in pairs)
 
 
 def _by_format(prober: Prober, written: str) -> tuple[str, bool] | None:
     """The tokenizer's token that, in this one's place, would make the template a catalogued format."""
     if not (prober.tokenizer and (match := best_match(prober))):
         return None
-    ours, theirs = "\0".join(match.written), "\0".join(match.expected)
-    tokens = set(MARKER.findall(theirs))
-    if len(tokens) > 1 and tokens <= prober.tokenizer.control_tokens.keys() and written in ours:
-        return next(((token, True) for token in tokens if ours.replace(written, token) == theirs), None)
-    return None
+    tokens = set(MARKER.findall("".join(match.expected)))
+    if len(tokens) < 2 or not tokens <= prober.tokenizer.control_tokens.keys():
+        return None
+    gaps = [("\0".join(match.written), "\0".join(match.expected))]
+    gaps += [(prober.between(probes.PROMPT, probes.QUESTION) or "", match.expected[0])] * match.is_exact
+    fits = (one for ours, theirs in gaps for one in tokens if written in ours and ours.replace(written, one) == theirs)
+    return next(((token, True) for token in fits), None)
 
 
 def _by_spelling(written: str, known: set[str], used: list[str], *, has_tokenizer: bool) -> tuple[str, bool] | None:
