@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -6,7 +7,14 @@ import sentencepiece
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+)
 
 from chatplate.chat.catalogue import formats
 from chatplate.hub.checkpoint import open_folder
@@ -53,6 +61,45 @@ def test_a_checkpoints_code_never_runs(checkpoint_copy, tmp_path, file, changes)
     edit_json(checkpoint_copy / file, **changes)
     assert "remote code" in unsupported_because(checkpoint_copy)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("saved_as", ["LlamaForCausalLM", "LLaMAForCausalLM"])
+def test_what_transformers_has_built_in_runs_without_the_checkpoints_code(checkpoint_copy, saved_as):
+    (checkpoint_copy / "own.py").write_text("raise SystemExit")
+    edit_json(checkpoint_copy / "config.json", architectures=[saved_as], auto_map={"AutoModelForCausalLM": "own.Own"})
+    assert type(load_model(open_folder(checkpoint_copy)).network) is LlamaForCausalLM
+
+
+def test_tokens_that_the_weights_lack_are_named(tiny_base, tmp_path):
+    folder = shutil.copytree(tiny_base, tmp_path / "checkpoint")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<|user|>", "<|assistant|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    found = report("infer", folder)
+    assert (found["verdict"], found["confidence"]) == ("inconclusive", 0)
+    assert "has <|user|>, <|assistant|>, but its weights have no embeddings" in found["reasons"][0]
+    LlamaForCausalLM(LlamaConfig(vocab_size=500, **tiny.SIZES)).save_pretrained(folder)
+    assert "embeddings for 500" in unsupported_because(folder)
+
+
+def test_a_vision_language_model_runs_its_text_path_under_its_processors_template(tiny_chatml, tmp_path):
+    text = AutoModelForCausalLM.from_pretrained(tiny_chatml)
+    vision = {"model_type": "clip_vision_model", **tiny.SIZES}
+    network = LlavaForConditionalGeneration(LlavaConfig(text_config=text.config, vision_config=vision))
+    network.model.language_model, network.lm_head = text.model, text.lm_head
+    network.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(tiny_chatml).save_pretrained(tmp_path)
+    found = report("infer", tmp_path)
+    assert found["template"]["name"] == "chatml"
+    assert any("this template writes only text" in one for one in found["undetermined"])
+    only_parts = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for part in m.content %}"
+        "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": only_parts}))
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=formats()["alpaca"].template().source)
+    assert report("verify", tmp_path)["template"]["source"] == only_parts
 
 
 def test_a_pickle_is_read_for_its_tensors_alone(checkpoint_copy, tmp_path):
@@ -139,7 +186,7 @@ def test_a_sentencepiece_tokenizer_that_adds_bos_gets_a_template_that_does(tmp_p
     assert report("infer", folder)["template"]["name"] == "vicuna-no-preamble-bos"
 
 
-def test_an_adapter_is_merged_into_the_base_that_it_names(hub, tiny_base, tmp_path):
+def test_an_adapter_runs_on_the_base_that_it_names(hub, tiny_base, tmp_path):
     settings = LoraConfig(r=32, lora_alpha=64, target_modules="all-linear", modules_to_save=["lm_head"])
     folder = tiny.tune(
         tiny_base, tmp_path / "adapter", formats()["zephyr"], wrap=lambda model: get_peft_model(model, settings)
@@ -155,11 +202,11 @@ def test_an_adapter_is_merged_into_the_base_that_it_names(hub, tiny_base, tmp_pa
 
 def test_batches_shrink_when_memory_runs_out_and_the_scores_stay_the_same(tiny_chatml):
     model = load_model(open_folder(tiny_chatml))
-    queries = [Query(list(range(3, 20 + extra)), [5, 9]) for extra in range(8)]
+    queries = [Query(list(range(3 + extra, 20 + 2 * extra)), [5, 9]) for extra in range(8)]
     expected = [sum(model.predict([query])[0].log_probs.values()) for query in queries]
 
     def fits_two_rows(_, inputs):
-        if len(inputs[0]) > 2:
+        if inputs[0].numel() > 60:
             raise torch.OutOfMemoryError
 
     model.network.get_input_embeddings().register_forward_pre_hook(fits_two_rows)

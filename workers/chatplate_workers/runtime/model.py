@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from chatplate.errors import UnsupportedModelError
 from chatplate_workers.runtime.batching import Batch, PrefixTree, packed, padded, run_in_batches
@@ -52,7 +52,7 @@ class LanguageModel:
         eos = network.generation_config.eos_token_id
         self.configured_stop_ids = frozenset([eos] if isinstance(eos, int) else eos or [])
         self.pass_tokens = min(PASS_TOKENS.get(self.device.type, PASS_TOKENS["cpu"]), self.context_length)
-        self.takes_positions = "position_ids" in inspect.signature(network.get_decoder().forward).parameters
+        self.takes_positions = "position_ids" in inspect.signature(network.base_model.get_decoder().forward).parameters
 
     @property
     def eos_ids(self) -> frozenset[int]:
@@ -89,12 +89,15 @@ class LanguageModel:
         settings = self.network.config.get_text_config().to_dict()
         if not self.takes_positions or any(settings.get(key) for key in _BY_PLACE):
             return 0
-        probe = [Query([5, 6, 7, 8]), Query([5, 9, 4], [3])]
-        expected, cache = self.forward(padded([probe[1].ids]).inputs, [2], cache=None)
+        first, second = [5, 6, 7, 8], [5, 9, 4]
+        expected, cache = self.forward(padded([second]).inputs, [2], cache=None)
         if not cache or any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
             return 0
         try:
-            found = self.logits(probe, packed([query.ids for query in probe], self.dtype))
+            tree, shared = PrefixTree(), DynamicCache()
+            for ids in (first, second):
+                start, end = len(tree), tree.add(ids)[-1] + 1
+                found, _ = self.forward(tree.inputs(range(start, end), self.dtype), [end - start - 1], cache=shared)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # an architecture that cannot take such a mask may fail in any way

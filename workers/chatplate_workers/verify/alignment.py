@@ -118,8 +118,12 @@ class WeightDelta:
         self, layers: dict[str, Any], names: Sequence[str], tokens: int, read: Callable[[str, Any, Any], None]
     ) -> Iterator[None]:
         def hook(name: str) -> Callable[..., None]:
-            # An expert sees only some of the tokens, and is left out.
-            return lambda _, inputs, out: read(name, inputs[0], out) if inputs[0].shape[:-1].numel() == tokens else None
+            def run(_: object, inputs: Sequence[torch.Tensor], out: object) -> None:
+                # An expert sees only some of the tokens, and a router returns several tensors. Both are left out.
+                if inputs[0].shape[:-1].numel() == tokens and isinstance(out, torch.Tensor):
+                    read(name, inputs[0], out)
+
+            return run
 
         with ExitStack() as hooks:
             for name in names:
@@ -166,7 +170,8 @@ class WeightDelta:
                 squares = (masks @ (descent @ descent.mT * gram) * masks).sum(-1)
                 cosines.append((products[..., 0] / squares.clamp_min(1e-30).sqrt()).to(self.model.device))
 
-            outputs.register_hook(finish)
+            if outputs.requires_grad:  # a sparse attention's indexer is not trained by the loss
+                outputs.register_hook(finish)
 
         queries, rows = zip(*map(targets.of, layouts), strict=True)
         with self.base.input_gradients(), self._watching(self._original, list(deltas), shape[0] * shape[1], read):
@@ -228,7 +233,7 @@ class WeightDelta:
 
 def _linear_layers(model: LanguageModel) -> dict[str, Any]:
     """An adapted layer counts as one, under the name that it has in the base model."""
-    modules = dict(model.network.get_decoder().named_modules())
+    modules = dict(model.network.base_model.get_decoder().named_modules())
     return {
         name: module
         for name, module in modules.items()

@@ -95,7 +95,8 @@ def reasons(
         yield (
             f"These decided together, over {len(measured)} formats. It starts a reply by repeating the message with a "
             f"probability of {fmean([one.echo for one in starts] or [0]):.0%}, and with blank space or a delimiter "
-            f"with {fmean([one.leak for one in starts] or [0]):.0%}. It ends a complete reply with {_percent(stop)} at best."
+            f"with {fmean([one.leak for one in starts] or [0]):.0%}. "
+            f"It ends a complete reply with {_percent(stop)} at best."
         )
     elif leader := tested if tested and conclusion.verified else verifier.leader:
         others = [one for one in verifier.ranked if one.delimiters.header != leader.delimiters.header]

@@ -47,14 +47,19 @@ class Verifier:
         self.leader = self.ranked[0] if self.ranked else None
 
     def infer(self) -> Conclusion:
+        conclusion = self._infer()
+        lacking = sorted({token for one in self._pool for token in one.key if token >= self._model.size})
+        if conclusion.verified or not lacking:
+            return conclusion
+        tokens = ", ".join(self._model.vocabulary.decode([token]) for token in lacking[:3])
+        reason = (
+            f"Its tokenizer has {tokens}, but its weights have no embeddings for them, so no format with them could be "
+            "tested. Save the weights after resize_token_embeddings, or the tokenizer that fits them."
+        )
+        return Conclusion(Verdict.INCONCLUSIVE, 0, reason)
+
+    def _infer(self) -> Conclusion:
         if self.probabilities["not_chat"] >= THRESHOLD:
-            if lacking := sorted({token for one in self._pool for token in one.key if token >= self._model.size}):
-                tokens = ", ".join(self._model.vocabulary.decode([token]) for token in lacking[:3])
-                reason = (
-                    f"Its tokenizer has {tokens}, but its weights have no embeddings for them, so no format with them "
-                    "could be tested. Save the weights after resize_token_embeddings, or the tokenizer that fits them."
-                )
-                return Conclusion(Verdict.INCONCLUSIVE, 0, reason)
             reason = "This is a base model: it does not answer and end its turn under any format."
             return Conclusion(Verdict.NOT_CHAT, self.probabilities["not_chat"], reason)
         if self.leader is None:
