@@ -1,12 +1,15 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
+from chatplate.chat.catalogue import find_template
 from chatplate.cli.output import printable
 from chatplate.services import tokens
 from chatplate.services.registry import Registry
 from tests.support.commands import chatplate
+from tests.support.gguf_files import write_gguf
 from tests.support.records import record
 
 HEAVY = {"torch", "transformers"}
@@ -39,7 +42,7 @@ def test_bad_input_gets_a_message_and_status_2(hub, tmp_path, tiny_chatml):
         (["infer", "~nobody-here/x"], "neither a folder nor"),
         (["verify", tiny_chatml, "--template", "{{ x }}" * 99], "neither a file nor"),
         (["infer", broken], "is a file"),
-        (["infer", tiny_chatml, "--revision", "main"], "folders have no revisions"),
+        (["infer", tiny_chatml, "--revision", "main"], "has no revisions"),
         (["infer", tiny_chatml, "--base", "owner/missing"], "no model owner/missing"),
         (["verify", tiny_chatml], "ships no template"),
         (["verify", tiny_chatml, "--template", "nothing"], "neither a file nor"),
@@ -85,3 +88,31 @@ def test_proposals_can_be_read_and_decided():
 
 def test_escape_sequences_do_not_reach_the_terminal():
     assert printable("a\x1b[2J\rb\n") == "a\\x1b[2J\\rb\n"
+
+
+def test_diff_takes_files_and_then_needs_no_store(tmp_path):
+    chatml = find_template("chatml").source
+    (same := tmp_path / "same.jinja").write_text(chatml, encoding="utf-8-sig", newline="\r\n")
+    (other := tmp_path / "other").write_text(chatml.replace("assistant\\n", "assistant "))
+    assert "The sources are the same" in chatplate("templates", "diff", "chatml", same).stdout
+    assert json.loads(chatplate("templates", "diff", same, other, "--json").stdout)["changed_prompts"]
+    assert "second file" in chatplate("templates", "diff", same).stderr
+    for name in "fg":
+        (tmp_path / f"{name}.json").write_text(json.dumps([{"name": name}]))
+    assert chatplate("tools", "diff", tmp_path / "f.json", tmp_path / "g.json").exit_code == 1
+    assert not (tmp_path / "home").exists()
+
+
+def test_import_reads_a_folder_or_a_gguf_file_here_and_tells_nobody_its_path(tmp_path, hub, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "runs" / "My model").mkdir(parents=True)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n")
+    write_gguf(tmp_path / "runs" / "tiny.gguf", {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"})
+    printed = [chatplate("templates", "import", f"runs/{name}", "--json").stdout for name in ("My model", "tiny.gguf")]
+    rows = [(row["name"], row["licence"]) for text in printed for row in json.loads(text)]
+    assert rows == [("my-model", "mit"), ("tiny", None), ("tiny-tool_use", None)]
+    assert chatplate("templates", "show", "tiny-tool_use").stdout == "{{ 2 }}"
+    for missing in ("./absent", "runs/absent", "other/absent.gguf"):
+        assert "no folder or file" in chatplate("templates", "import", missing).stderr
+    assert (hub.requests, "runs" in "".join(printed)) == ([], False)

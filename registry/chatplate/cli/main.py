@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any, cast
@@ -12,7 +13,9 @@ from chatplate.cli.output import printable
 from chatplate.errors import ChatplateError
 
 _COMMANDS = {
-    **{name: f"chatplate.cli.{name}:{name}" for name in ("check", "jobs", "prs", "render", "serve")},
+    **{
+        name: f"chatplate.cli.{name}:{name}" for name in ("apply", "check", "convert", "jobs", "prs", "render", "serve")
+    },
     **{name: f"chatplate.cli.versions:{name}" for name in ("templates", "tools")},
     **{name: f"chatplate.cli.lookups:{name}" for name in ("lock", "lookup")},
     **{name: f"chatplate.cli.admin:{name}" for name in ("audit", "export", "migrate", "tokens")},
@@ -47,6 +50,7 @@ def main() -> None:
 
     Exits with 0 for a good result, 1 for a negative one, and 2 for bad input or a failure.
     """
-    # Imports make many objects and little garbage. Searching them, again at exit, took a fifth of a short command.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package
+    # Imports make many objects and little garbage, so searching them, again at exit, only slows a short command.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)

@@ -36,6 +36,6 @@ def echo_paragraph(text: str, bullet: str) -> None:
     click.echo(bullet + f"\n{' ' * len(bullet)}".join(lines))
 
 
-def echo_diff(diff: str) -> None:
+def echo_diff(diff: str, *, err: bool = False) -> None:
     for line in diff.split("\n"):
-        click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[:1]))
+        click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[:1]), err=err)

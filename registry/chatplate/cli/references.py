@@ -1,14 +1,16 @@
 """What TEMPLATE, --tokenizer and --tools stand for on a command line."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from chatplate.chat.template import Template
 from chatplate.errors import InvalidInputError, NotFoundError
-from chatplate.files import BOM, read_document
+from chatplate.files import read_document
+from chatplate.hub.adapters import with_base
 from chatplate.hub.checkpoint import open_checkpoint
 from chatplate.hub.template_files import Copy, TemplateFiles, in_checkpoint, in_file
 from chatplate.library import load_tokenizer
@@ -22,11 +24,13 @@ RowT = TypeVar("RowT")
 _FILE_SUFFIXES = (".jinja", ".j2", ".json", ".gguf")
 
 
-def find_template_files(reference: str) -> TemplateFiles:
+def find_template_files(reference: str, revision: str | None = None) -> TemplateFiles:
     """A file, NAME[@VERSION] in the registry or the catalogue, or a model that ships a template."""
+    if revision and ("/" not in reference or os.path.exists(_path(reference))):
+        raise InvalidInputError(f"Only a model on the Hub has revisions, and {reference} is none. Drop --revision.")
     if named := _named_template(reference):
         return TemplateFiles(reference, [Copy(named.name, "default", named.source)])
-    return _shipped(reference)
+    return _shipped(reference, revision)
 
 
 def resolve_template(reference: str) -> Template:
@@ -34,8 +38,21 @@ def resolve_template(reference: str) -> Template:
     if named := _named_template(reference):
         return named
     templates, path = _shipped(reference).templates, _path(reference)
-    source = templates.get("default") or next(iter(templates.values()))
-    return Template(name=path.stem if os.path.isfile(path) else path.resolve().name, source=source.removeprefix(BOM))
+    source = templates[plain_name(templates)]
+    return Template(name=path.stem if os.path.isfile(path) else path.resolve().name, source=source)
+
+
+def plain_name(templates: Mapping[str, str]) -> str:
+    """The name of the one for plain chats."""
+    return "default" if "default" in templates else next(iter(templates))
+
+
+def is_local(reference: str) -> bool:
+    """Whether it is a path on this machine, or looks like a mistyped one."""
+    path = _path(reference)
+    is_in_a_folder = "/" in reference and os.path.isdir(path.parent)
+    is_path = reference.startswith((".", "/", "~")) or path.suffix.lower() in _FILE_SUFFIXES
+    return is_path or is_in_a_folder or os.path.exists(path)
 
 
 def resolve_tokenizer(reference: str) -> "TokenTable":
@@ -93,17 +110,21 @@ def _published(read: "Callable[[Client], RowT]") -> RowT | None:
 def _catalogued(reference: str) -> Template | None:
     from chatplate.chat.catalogue import find_template
 
-    name, _, version = reference.lower().partition("@")
+    name, _, version = reference.lower().removeprefix("catalogue:").partition("@")
     template = find_template(name)
     return template if template and version in ("", "latest", str(template.version)) else None
 
 
-def _shipped(reference: str) -> TemplateFiles:
+def _shipped(reference: str, revision: str | None = None) -> TemplateFiles:
     path = _path(reference)
     if os.path.exists(path) and not os.path.isdir(path):
         files = in_file(path)
     elif os.path.isdir(path) or ("/" in reference and path.suffix.lower() not in _FILE_SUFFIXES):
-        files = in_checkpoint(open_checkpoint(reference))
+        checkpoint = open_checkpoint(reference, revision)
+        files = with_base(checkpoint)
+        # The Hub reads a GGUF file's template for us, which saves downloading the weights.
+        if not files.copies and checkpoint.gguf_file and (source := checkpoint.hub_gguf.get("chat_template")):
+            files = replace(files, copies=[Copy(checkpoint.gguf_file, "default", str(source))])
     else:
         raise NotFoundError(f"{reference!r} is neither a file nor a template's name. {_advice(reference)}")
     if not files.copies:

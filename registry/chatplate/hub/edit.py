@@ -13,6 +13,7 @@ from chatplate.chat.checks.prober import STAND_IN_TOKENS
 from chatplate.chat.rendering import render_all
 from chatplate.errors import ChatplateError, InvalidInputError
 from chatplate.files import BOM, read_exactly, replace_files
+from chatplate.hub.adapters import open_base
 from chatplate.hub.checkpoint import (
     ADAPTER_CONFIG,
     CONFIGS_WITH_TEMPLATES,
@@ -26,6 +27,7 @@ from chatplate.hub.checkpoint import (
 from chatplate.hub.json_text import set_key
 from chatplate.hub.media import is_multimodal, require_media_kept
 from chatplate.hub.template_files import Copy, in_checkpoint
+from chatplate.hub.token_tables import listed, text_config
 from chatplate.report import Report
 
 _EOS = "eos_token_id"
@@ -82,12 +84,10 @@ def with_other_names(templates: Mapping[str, str], old: Sequence[Copy]) -> dict[
 
 
 def _has_same_delimiters(first: str, second: str) -> bool:
-    """Tools are given, because a template for them may not render without."""
-    gaps = set()
-    for source in (first, second):
-        chat = replace(probes.SECOND_PROMPT, tools=probes.tools(), documents=[], variables=STAND_IN_TOKENS)
-        [output] = render_all(source, [chat])
-        gaps.add(output.text.partition(probes.QUESTION)[2].partition(probes.FOLLOW_UP)[0])
+    plain = replace(probes.SECOND_PROMPT, variables=STAND_IN_TOKENS)
+    chats = [plain, replace(plain, tools=probes.tools(), documents=[])]  # some do not render without these
+    prompts = [next(filter(None, (one.text for one in render_all(source, chats))), "") for source in (first, second)]
+    gaps = {prompt.partition(probes.QUESTION)[2].partition(probes.FOLLOW_UP)[0] for prompt in prompts}
     return len(gaps) == 1 and all(gaps)
 
 
@@ -105,8 +105,8 @@ def changed_files(
         old = named_templates(holder.settings(file).get("chat_template"))
         new = old | {name: source for name, source in templates.items() if is_wanted or name in old}
         if new != old or holder is not checkpoint:
-            listed = [{"name": name, "template": source} for name, source in new.items()]
-            entry = new["default"] if new.keys() == {"default"} else listed
+            items = [{"name": name, "template": source} for name, source in new.items()]
+            entry = new["default"] if new.keys() == {"default"} else items
             texts[file] = set_key(_text(holder, file).removeprefix(BOM) or "{}\n", "chat_template", entry)
     for name, source in templates.items():
         file = TEMPLATE_FILE if name == "default" else f"{NAMED_TEMPLATES_FOLDER}/{name}.jinja"
@@ -129,15 +129,20 @@ def stops_left(report: Report, edited: Container[str]) -> list[str]:
     return [text for text in report.unconfigured_stop_tokens if text not in added]
 
 
+def adapter_note(stop_ids: Sequence[int]) -> str:
+    return (
+        f"transformers gives an adapter its base model's {GENERATION_CONFIG}. Pass eos_token_id={list(stop_ids)} "
+        "to generate, and copy the adapter's file along when you merge it."
+    )
+
+
 def _with_stops(checkpoint: Checkpoint, stop_ids: Sequence[int]) -> str | None:
     # transformers gives an adapter its base's settings, so a pull request with this file would promise too much.
     if not stop_ids or (checkpoint.is_adapter and checkpoint.revision):
         return None
     model = checkpoint if GENERATION_CONFIG in checkpoint.files else _base(checkpoint)
-    config, generation = model.settings("config.json"), model.settings(GENERATION_CONFIG)
-    config = config["text_config"] | config if isinstance(config.get("text_config"), dict) else config
-    old = generation.get(_EOS, config.get(_EOS))
-    old = old if isinstance(old, list) else [] if old is None else [old]
+    config, generation = text_config(model), model.settings(GENERATION_CONFIG)
+    old = listed(generation.get(_EOS, config.get(_EOS)))
     stops = [*old, *(token for token in dict.fromkeys(stop_ids) if token not in old)]
     text = _text(model, GENERATION_CONFIG).removeprefix(BOM)
     if stops == old and (_EOS in generation or not text):
@@ -151,12 +156,8 @@ def _with_stops(checkpoint: Checkpoint, stop_ids: Sequence[int]) -> str | None:
 
 def _base(checkpoint: Checkpoint) -> Checkpoint:
     """An adapter's base. Any other checkpoint is its own."""
-    if not (checkpoint.is_adapter and (name := checkpoint.settings(ADAPTER_CONFIG).get("base_model_name_or_path"))):
-        return checkpoint
-    from chatplate.hub.lineage import open_related
-
     try:
-        return open_related(checkpoint, str(name))
+        return open_base(checkpoint) if checkpoint.is_adapter else checkpoint
     except ChatplateError:
         if checkpoint.revision or not checkpoint.has_tokenizer:
             raise

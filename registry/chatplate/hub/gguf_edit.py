@@ -23,11 +23,12 @@ class GgufEdit:
     diff: str
     stop_ids: list[int]  # where generation ends afterwards
 
-    def write(self, output: Path) -> None:
+    def write(self, output: Path) -> Path:
         """`output` may be the original, but no other file that exists."""
         if os.path.exists(output) and not output.samefile(self.path):
             raise InvalidInputError(f"{output} exists already. Remove it, or give --output another name.")
         replace_files({output: partial(gguf.write_copy, self.path, self.changes)})
+        return output
 
 
 def gguf_edit(path: Path, templates: Mapping[str, str], stop_ids: Sequence[int] = ()) -> GgufEdit:
@@ -47,7 +48,7 @@ def gguf_edit(path: Path, templates: Mapping[str, str], stop_ids: Sequence[int] 
         text_diff(f"{path.name}:{key}", f"{metadata[key]}\n" if key in metadata else None, f"{value}\n")
         for key, value in changes.items()
     )
-    after = metadata | changes
+    after: dict[str, Any] = metadata | changes
     return GgufEdit(path, changes, diff, [after[key] for key in (_EOS, _EOT, _EOM) if key in after])
 
 

@@ -19,11 +19,8 @@ _MEDIA_TOKEN = re.compile("im(a)?g|vision|video|audio|media", re.IGNORECASE)
 def is_multimodal(checkpoint: Checkpoint) -> bool:
     """By its own files. An adapter's base is not opened."""
     config = checkpoint.settings("config.json")
-    return (
-        any(config.get(key) is not None for key in _MEDIA_CONFIGS)
-        or not checkpoint.files.isdisjoint(_PROCESSOR_FILES)
-        or any("mmproj" in file.lower() for file in checkpoint.files)
-    )
+    has_processor = not checkpoint.files.isdisjoint(_PROCESSOR_FILES)
+    return has_processor or any(config.get(key) is not None for key in _MEDIA_CONFIGS)
 
 
 def require_media_kept(name: str, source: str, old: TemplateFiles) -> None:

@@ -27,28 +27,24 @@ def infer(
 ) -> None:
     """Find the chat template that a model was trained on.
 
-    MODEL is a Hub id or a folder. Example: chatplate infer ./my-checkpoint --write
+    MODEL is a Hub id, a folder or a GGUF file. Example: chatplate infer ./my-checkpoint --write
     """
     require_worker_extra()
     from chatplate.hub.checkpoint import open_checkpoint
-    from chatplate.hub.edit import stops_left, write_files
-    from chatplate.report import Verdict
-    from chatplate_workers.cli.report_view import finish
-    from chatplate_workers.round_trip import checked_files
+    from chatplate_workers.cli import outcome
     from chatplate_workers.verify import pipeline
     from chatplate_workers.verify.metadata import Options
 
     with common.progress_bar() as progress:
         checkpoint = open_checkpoint(model, revision)
-        if write and checkpoint.revision:
-            raise InvalidInputError("--write edits a local folder. Download the model, or drop --write.")
+        if write:
+            outcome.require_writable(checkpoint)
         if write and ignore_template and checkpoint.shipped_template:
-            raise InvalidInputError(f"--write would replace the template in {model}. Remove it first.")
+            raise InvalidInputError(
+                f"--write would replace the template in {model}. `verify --write` does so if it is the wrong one."
+            )
         options = common.with_registry(Options(weights_only, base, progress=progress))
         report = pipeline.infer(checkpoint, options, ignore_template=ignore_template)
-    if write and report.verdict == Verdict.VERIFIED:
-        files = checked_files(checkpoint, report)
-        for path in write_files(checkpoint, files):
-            click.echo(f"Wrote {path}", err=True)
-        report.unconfigured_stop_tokens = stops_left(report, files)
-    finish(report, as_json=as_json)
+    outcome.conclude(
+        checkpoint, report, write=write, as_json=as_json, revision=revision, base=base, ignore_template=ignore_template
+    )

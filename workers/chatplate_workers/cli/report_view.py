@@ -6,36 +6,33 @@ from collections.abc import Sequence
 import click
 
 from chatplate.cli.output import echo_paragraph, echo_table, printable
-from chatplate.report import CandidateResult, Report, Verdict
+from chatplate.report import CandidateResult, Report, ToolCandidate, Verdict
 from chatplate.report_text import columns_of, percent
 
 SHOWN_CANDIDATES = 5
-_COLOURS = {Verdict.VERIFIED: "green", Verdict.MISMATCH: "red", Verdict.UNSUPPORTED: "red"}
+_COLOURS = {"verified": "green", "mismatch": "red", "unsupported": "red"}
 
 
-def finish(report: Report, *, as_json: bool) -> None:
-    """Prints the report, and exits with 1 unless it is `verified`."""
-    if as_json:
-        click.echo(report.model_dump_json(indent=2))
-    else:
-        _show(report)
-    if report.verdict != Verdict.VERIFIED:
-        raise click.exceptions.Exit(1)
-
-
-def _show(report: Report) -> None:
-    verdict = click.style(report.verdict, fg=_COLOURS.get(report.verdict, "yellow"), bold=True)
-    click.echo(f"{verdict}  {printable(report.model)}" + (f" @ {report.revision[:12]}" if report.revision else ""))
+def show(report: Report) -> None:
+    click.echo(
+        f"{_styled(report.verdict)}  {printable(report.model)}"
+        + (f" @ {report.revision[:12]}" if report.revision else "")
+    )
     echo_paragraph(report.reasons[0], "")
     if report.template and report.verdict == Verdict.VERIFIED:
         version = f"@{report.template.version}" if report.template.version else ""
         click.echo(printable(f"\nTemplate     {report.template.name}{version}"))
-        click.echo(printable(f"Stop tokens  {' '.join(report.stop_tokens)}"))
+        if credit := report.template_credit:
+            click.echo(printable(f"From         {credit.provenance} ({credit.licence or 'no licence stated'})"))
+        click.echo(printable(f"Stop tokens  {' '.join(map(_visible, report.stop_tokens))}"))
     elif report.confidence is not None:
         click.echo()
     if report.confidence is not None:
         label = "Best format" if report.verdict == Verdict.INCONCLUSIVE else "Confidence"
         click.echo(f"{label:13}{percent(report.confidence)}")
+    if report.tools_verdict:
+        confidence = "" if report.tools_confidence is None else f" ({percent(report.tools_confidence)})"
+        click.echo(f"{'Tools':13}{_styled(report.tools_verdict)}{confidence}")
     _section("To fix", report.warnings())
     _section("Evidence", report.reasons[1:])
     _section("Not determined", report.undetermined)
@@ -45,7 +42,33 @@ def _show(report: Report) -> None:
         click.secho("\nSample", bold=True)
         prompt, reply = printable(report.samples[0].prompt), printable(report.samples[0].reply)
         click.echo(textwrap.indent(prompt + click.style(reply, fg="cyan"), "  "))
-    _section("Tool trial", [report.tool_trial.summary()] if report.tool_trial else [])
+    trial = [report.tool_trial.summary()] if report.tool_trial else []
+    _section("Tool use", list(dict.fromkeys(filter(None, [*report.tools_reasons, report.hold_reason, *trial]))))
+    if report.tool_trial and report.tool_trial.candidates:
+        _tool_candidates(report.tool_trial.candidates)
+
+
+def _styled(verdict: str) -> str:
+    return click.style(verdict, fg=_COLOURS.get(verdict, "yellow"), bold=True)
+
+
+def _visible(stop: str) -> str:
+    return stop if stop.split() == [stop] else repr(stop)
+
+
+def _tool_candidates(candidates: Sequence[ToolCandidate]) -> None:
+    rows = [
+        (
+            one.name,
+            "-" if one.probability is None else percent(one.probability),
+            *(f"{rate:.0%}" for rate in (one.own_syntax, one.removed_probability, one.right_calls)),
+            {None: "-", True: "yes", False: "no"}[one.used_result],
+        )
+        for one in candidates[:SHOWN_CANDIDATES]
+    ]
+    click.echo()
+    headings = ["SYNTAX", "PROBABILITY", "FREE CALLS IN IT", "GRAMMAR REMOVED", "RIGHT CALLS", "USED RESULT"]
+    echo_table(headings, rows, indent="  ")
 
 
 def _candidates(candidates: Sequence[CandidateResult]) -> None:
