@@ -62,6 +62,7 @@ def hub(monkeypatch, tmp_path):
     for name, value in loaded.items():
         monkeypatch.setattr(hub_constants, name, value)
     monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
     monkeypatch.setattr(hub_client, "_spent_until", {})
     hub_client._api.cache_clear()
     yield hub
