@@ -109,6 +109,11 @@ class FaultRun:
     def kill_hub_worker(self):
         self.kill(self.one_worker("hub"))
 
+    def kill_pool_process(self):
+        with suppress(psutil.Error, IndexError):
+            return psutil.Process(self.workers[self.chooser.choice(list(self.workers))].pid).children()[0].kill()
+        return False
+
     def kill_job_process(self):
         def running():
             self.revive()
@@ -116,7 +121,7 @@ class FaultRun:
                 tops = [
                     psutil.Process(one.pid) for key, one in self.workers.items() if key[0] == "gpu" and not one.poll()
                 ]
-                return [job for top in tops for server in top.children() for job in server.children()] or self.is_idle()
+                return [job for top in tops for pool in top.children() for job in pool.children()] or self.is_idle()
 
         with suppress(psutil.Error):
             found = servers.wait_for(running)
@@ -151,14 +156,13 @@ class FaultRun:
         with self.cleaning_up():
             if self.redis_port:
                 self.redis.enter_context(servers.redis(self.redis_port))
-            queue.prepare_embedded(self.registry.celery, self.registry.settings)
             with self.registry.store.write() as session:
                 bot_controls.opt_out(session, "opted-out", "run")
             for repo_id in list(self.kinds) * 2:
                 jobs.submit(self.registry, repo_id)
             self.hub.chaos = self.hub_fault
             blows = [self.kill_gpu_worker, self.kill_job_process, self.kill_hub_worker]
-            blows += [self.restart_broker, self.double_messages]
+            blows += [self.restart_broker, self.double_messages, *[self.kill_pool_process] * (len(self.kinds) > 6)]
             self.chooser.shuffle(blows)
             for ended, blow in zip(
                 range(1, len(self.kinds), 1 if len(self.kinds) < 10 else JOBS_PER_BLOW), cycle(blows), strict=False
@@ -171,14 +175,17 @@ class FaultRun:
             return self.judge()
 
     def settle_unknown_outcomes(self):
-        """After a 500 the bot looks for half an hour, then asks a person. This skips the waits, and answers."""
+        """After a 500 the bot looks for a quarter of an hour, then asks a person. This skips the waits, and answers."""
         self.hub.chaos = lambda route: None
         time.sleep(self.hub.hang_seconds)
 
         def is_settled():
             waiting = [one for one in self.rows(Proposal) if one.state in ("approved", "sending", "unconfirmed")]
             with self.registry.store.write() as session:
-                session.execute(update(Proposal).filter_by(state="sending").values(due_at=now()))
+                is_lost = (Proposal.state == "sending") & (Proposal.attempts > 0)
+                session.execute(
+                    update(Proposal).where(is_lost).values(due_at=now(), sent_at=now() - proposals.LOOK_FOR)
+                )
             for proposal in waiting:
                 if proposal.state == "unconfirmed":
                     self.tally["asked a person"] += 1

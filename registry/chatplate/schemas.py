@@ -6,13 +6,12 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from chatplate.chat.checks.comparison import PromptChange
-from chatplate.chat.checks.findings import Capabilities, CheckResult
+from chatplate.chat.checks.findings import Capabilities, CheckResult, PromptChange
 from chatplate.chat.template import Template, has_unstorable_characters
 from chatplate.hub.ids import REVISION_PATTERN
 from chatplate.report import BosRule, ToolsVerdict, Verdict
 from chatplate.tools.call_format import CallFormat
-from chatplate.tools.compatibility import Compatibility, ToolChange
+from chatplate.tools.changes import Compatibility, ToolChange
 
 MAX_LOOKUPS = 1000
 
@@ -42,18 +41,22 @@ Note = Annotated[str, Field(max_length=4000), AfterValidator(_storable)]
 RevisionName = Annotated[str, AfterValidator(_revision), Field(json_schema_extra={"pattern": REVISION_PATTERN})]
 
 
-class Request(BaseModel, extra="forbid"):
+class Schema(BaseModel, defer_build=True):
+    """Builds its validator at first use, since a command needs few of these."""
+
+
+class Request(Schema, extra="forbid"):
     pass
 
 
-class Problem(BaseModel):
+class Problem(Schema):
     title: str
     status: int
     code: str
     detail: str
 
 
-class Listing(BaseModel, Generic[T], from_attributes=True):
+class Listing(Schema, Generic[T], from_attributes=True):
     items: list[T]
     next_page: int | None = Field(description="A cursor: pass it as `page`.")
 
@@ -86,7 +89,7 @@ class TemplateImport(Request):
     name: Line | None = Field(default=None, description="Default: the repository's name.")
 
 
-class Version(BaseModel, from_attributes=True):
+class Version(Schema, from_attributes=True):
     name: str
     version: int
     sha256: str
@@ -122,7 +125,7 @@ class TagTarget(Request):
     version: int = Field(ge=1, lt=2**31)
 
 
-class Diff(BaseModel):
+class Diff(Schema):
     old: str
     new: str
     source: str = Field(description="A unified diff.")
@@ -139,13 +142,13 @@ class ToolSetDiff(Diff):
     changes: list[ToolChange]
 
 
-class Usage(BaseModel):
+class Usage(Schema):
     transformers: str
     vllm: str
     llama_cpp: str
 
 
-class Original(BaseModel):
+class Original(Schema):
     """The model that a quantized checkpoint was made from. Its verdict is not a verdict on the copy."""
 
     model: str
@@ -153,7 +156,7 @@ class Original(BaseModel):
     lookup: str
 
 
-class Lookup(BaseModel):
+class Lookup(Schema):
     model: str
     status: Literal["shipped", "verified", "base_model", "unknown"]
     verdict: Verdict | None = None
@@ -189,11 +192,11 @@ class LookupRequest(Request):
     )
 
 
-class Lookups(BaseModel):
+class Lookups(Schema):
     items: list[Lookup]
 
 
-class ModelSummary(BaseModel):
+class ModelSummary(Schema):
     model: str
     revision: str | None
     verdict: Verdict | None
@@ -203,7 +206,7 @@ class ModelList(Listing[ModelSummary]):
     pass
 
 
-class TemplateUser(BaseModel):
+class TemplateUser(Schema):
     model: str
     revision: str
     relation: Literal["ships", "verified"]
@@ -224,12 +227,18 @@ class NewVerification(Request):
     ignore_template: bool = Field(default=False, description="Infer a template even if the model ships one.")
 
 
-class JobError(BaseModel):
+class JobError(Schema):
     code: str
     message: str
 
 
-class JobStatus(BaseModel, extra="allow"):
+class Wait(Schema):
+    text: str = Field(description="What is being done, or waited for.")
+    next_at: datetime | None = Field(default=None, description="The next try, or the next look at the Hub.")
+    until: datetime | None = Field(default=None, description="When the bot stops, and asks a person.")
+
+
+class JobStatus(Schema, extra="allow"):
     """When `done`, it also has every key that `chatplate infer --json` prints."""
 
     id: str
@@ -238,6 +247,7 @@ class JobStatus(BaseModel, extra="allow"):
     step: str
     progress: float
     error: JobError | None = Field(description="Why it failed, or why it waits for another try.")
+    waiting: Wait | None = None
     created_at: datetime
     attempts: int
 
@@ -246,7 +256,7 @@ class JobList(Listing[JobStatus]):
     pass
 
 
-class Worker(BaseModel, from_attributes=True):
+class Worker(Schema, from_attributes=True):
     name: str
     queue: str
     device: str
@@ -273,7 +283,7 @@ class RenderRequest(TemplateChoice):
     now: datetime | None = Field(default=None, description="Pins what strftime_now sees.")
 
 
-class Rendered(BaseModel):
+class Rendered(Schema):
     prompt: str
     generation_spans: list[list[int]] = Field(description="Where each `generation` block starts and ends.")
 
@@ -287,13 +297,16 @@ class Checked(CheckResult):
     fixed_source: str | None = None
 
 
-class PullRequest(BaseModel):
+class PullRequest(Schema):
     id: int
     model: str
     revision: str
     state: str
     note: str
     outdated: bool = Field(default=False, description="Its verdict is an older verifier's, so nothing is sent on it.")
+    waiting: Wait | None = None
+    hub_error: str | None = Field(default=None, description="Why the last call to the Hub failed.")
+    tools_verdict: ToolsVerdict | None = None
     url: str | None
     template: Template | None
     evidence: str
@@ -302,12 +315,12 @@ class PullRequest(BaseModel):
 
 class PullRequestDetail(PullRequest):
     title: str
-    description: str
+    description: str = Field(description="As it was sent, or else as it would be. For an update, its comment.")
     diff: str | None = Field(description="Null when the checkpoint has to be verified again before it is sent.")
     seen: int = Field(description="Pass this when you approve, and only what you have read can be sent.")
 
 
-class BotStatus(BaseModel):
+class BotStatus(Schema):
     mode: str
     paused: bool
     sent_today: int = Field(description="In the last 24 hours.")
@@ -320,11 +333,11 @@ class BotSwitch(Request):
 
 
 class NewOptOut(Request):
-    target: Line = Field(description="An owner, or a repository as owner/name.")
+    target: Line = Field(description="An owner, a repository as owner/name, or the Hub page of either.")
     reason: Note | None = None
 
 
-class OptOut(BaseModel, from_attributes=True):
+class OptOut(Schema, from_attributes=True):
     target: str
     reason: str
     actor: str
@@ -344,7 +357,7 @@ class NewToken(Request):
     scope: Scope = "write"
 
 
-class Token(BaseModel, from_attributes=True):
+class Token(Schema, from_attributes=True):
     id: int
     name: str
     scope: Scope
@@ -360,7 +373,7 @@ class TokenList(Listing[Token]):
     pass
 
 
-class Event(BaseModel, from_attributes=True):
+class Event(Schema, from_attributes=True):
     id: int
     created_at: datetime
     actor: str

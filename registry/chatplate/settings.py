@@ -1,21 +1,19 @@
 """Settings, from CHATPLATE_* environment variables."""
 
+import os
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 from platformdirs import user_data_path
-from pydantic import ByteSize, Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, ByteSize, Field, ValidationError
 
 from chatplate.errors import InvalidInputError
 
 BotMode = Literal["dry-run", "approve", "auto"]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="CHATPLATE_", env_ignore_empty=True, frozen=True)
-
+class Settings(BaseModel, frozen=True, extra="forbid"):
     home: Path = Field(default_factory=lambda: user_data_path("chatplate"))
     # URLs can hold passwords, so they stay out of the repr.
     database_url: str | None = Field(default=None, repr=False)
@@ -34,6 +32,7 @@ class Settings(BaseSettings):
     bot_owner_cap: int = Field(default=5, ge=0)
     scan: str | None = None
     scan_hours: float = Field(default=6, gt=0, le=24 * 365)
+    visibility_hours: float = Field(default=6, gt=0, le=24 * 365)
     webhook_secret: str | None = Field(default=None, repr=False)
 
     hf_read_token: str | None = Field(default=None, repr=False)
@@ -42,15 +41,17 @@ class Settings(BaseSettings):
     memory_limit: ByteSize | None = None  # a container's, which the machine's own figures do not show
     job_time_limit: float = Field(default=2 * 3600, gt=0)
 
+    def __init__(self, **given: Any) -> None:
+        # pydantic-settings would do this, but importing it takes a fifth of a short command's time.
+        variables = {name.lower(): value for name, value in os.environ.items() if value}
+        found = {name: variables[key] for name in Settings.model_fields if (key := f"chatplate_{name}") in variables}
+        super().__init__(**found | given)
+
     def store_url(self) -> str:
         return self.database_url or f"sqlite:///{quote(str(self.in_home('store.sqlite')))}"
 
     def has_store(self) -> bool:
         return bool(self.database_url) or (self.home.expanduser() / "store.sqlite").exists()
-
-    def queue_url(self) -> str:
-        # A file of its own: the transport takes the write lock at every poll.
-        return self.broker_url or f"sqla+sqlite:///{quote(str(self.in_home('broker.sqlite')))}"
 
     def in_home(self, file: str) -> Path:
         home = self.home.expanduser().absolute()

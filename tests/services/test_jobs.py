@@ -1,24 +1,41 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
-import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sqlalchemy import update
 
 from chatplate.db.models import Job, now
-from chatplate.errors import ChatplateError, ConflictError, NotFoundError, UnavailableError
-from chatplate.services import jobs, leases, workers
+from chatplate.errors import ChatplateError, NotFoundError, UnavailableError
+from chatplate.services import jobs, leases, queue, workers
 from chatplate.services.registry import Registry
+from chatplate.services.sweep import sweep
+from tests.support.records import claim_next as claim
 from tests.support.records import write
 from tests.support.servers import free_port
 
+GIB = 2**30
 
-def claim(registry, worker="one", memory=1):
-    return write(registry, leases.claim_next, worker, memory)
+
+def sent(registry, *queues):
+    """Takes all that waits in these queues of the embedded broker, as a worker would, and names the checkpoints."""
+    ids = []
+    with registry.celery.connection_for_read() as connection, suppress(TimeoutError):
+        taken = [registry.celery.amqp.queues[name] for name in queues]
+        with connection.Consumer(taken, callbacks=[lambda body, _: ids.extend(body[0])], no_ack=True):
+            while True:
+                connection.drain_events()
+    return [write(registry, jobs.get, job_id, signed_in=True).model for job_id in ids]
+
+
+def scanned(registry, name, place):
+    return write(registry, jobs.add, Job(model=name, ignore_template=False), "scan", place=place)
 
 
 def let_time_pass(registry):
     with registry.store.write() as session:
         session.execute(update(Job).values(due_at=now()))
-        leases.sweep(session)
+        leases.reclaim(session)
 
 
 def stored(registry, job):
@@ -43,7 +60,7 @@ def test_racing_workers_take_each_job_once(registry):
 def test_a_job_whose_worker_died_runs_again_and_the_old_worker_is_fenced_off(registry):
     jobs.submit(registry, "a/b")
     first = claim(registry)
-    assert (write(registry, leases.sweep), claim(registry)) == (0, None)
+    assert (write(registry, leases.reclaim), claim(registry)) == (0, None)
     let_time_pass(registry)
     second = claim(registry)
     assert not write(registry, leases.update_held, first, step="stale")
@@ -54,7 +71,7 @@ def test_a_restarted_worker_takes_back_its_own_job_alone(registry):
     mine, theirs = (jobs.submit(registry, name) for name in ("a/1", "a/2"))
     claim(registry, "me")
     claim(registry, "other")
-    write(registry, leases.sweep, restarted="me")
+    write(registry, leases.reclaim, restarted="me")
     assert [stored(registry, job).state for job in (mine, theirs)] == ["queued", "running"]
 
 
@@ -66,8 +83,7 @@ def test_a_job_that_keeps_killing_its_worker_fails_and_can_be_retried(registry):
     assert (job.state, job.error_code, job.attempts) == ("failed", "worker_lost", 6)
     assert jobs.retry(registry, job.id, "test").error is None
     assert claim(registry).job_id == job.id
-    with pytest.raises(ConflictError, match="Only a failed one"):
-        jobs.retry(registry, job.id, "test")
+    assert jobs.retry(registry, job.id, "test").state == "running"
 
 
 def test_only_an_outage_is_retried_and_not_at_once(registry):
@@ -89,31 +105,57 @@ def test_a_cancelled_job_cannot_be_finished_by_its_worker_even_after_a_retry(reg
 
 def test_people_go_before_a_scan_and_move_its_job_up(registry):
     for name, place in (("a/rare", 30), ("a/common", 10), ("a/wanted", 20)):
-        write(registry, jobs.add, Job(model=name, ignore_template=False), "scan", place=place)
+        scanned(registry, name, place)
+    sweep(registry)
     jobs.submit(registry, "a/wanted")
-    order = [write(registry, jobs.get, claim(registry).job_id, signed_in=True).model for _ in range(3)]
-    assert order == ["a/wanted", "a/common", "a/rare"]
+    assert sent(registry, *queue.queues_of("gpu", GIB)) == ["a/wanted", "a/common", "a/wanted", "a/rare"]
 
 
-def test_a_large_job_waits_for_the_largest_worker(registry):
-    for name, memory in (("small", 10), ("large", 80)):
-        write(registry, workers.beat, name, "gpu", "card", memory)
-    large, small = (jobs.submit(registry, name) for name in ("a/large", "a/small"))
-    write(registry, leases.hand_back, claim(registry, "small", 10), memory_bytes=500)
-    assert (claim(registry, "small", 10).job_id, claim(registry, "small", 10)) == (small.id, None)
-    assert claim(registry, "large", 80).job_id == large.id
-    assert stored(registry, large).failures == 0
+def test_a_large_job_is_routed_to_its_memory_class(registry):
+    for name, memory in (("small", 15 * GIB), ("large", 79 * GIB)):
+        write(registry, workers.heartbeat, name, "gpu", "card", memory)
+    for name, needed in (("a/medium", 17 * GIB), ("a/too-large", 500 * GIB)):
+        scanned(registry, name, 1)
+        write(registry, leases.hand_back, claim(registry, "small", 15 * GIB), memory_bytes=needed)
+    sweep(registry)
+    assert (sent(registry, *queue.queues_of("gpu", 15 * GIB)), claim(registry, "small", 15 * GIB)) == ([], None)
+    assert sent(registry, *queue.queues_of("gpu", 22 * GIB)) == ["a/medium"]
+    assert sent(registry, *queue.queues_of("gpu", 79 * GIB)) == ["a/too-large"]
+    assert all(claim(registry, "large", 79 * GIB) for _ in range(2))
 
 
-def test_a_job_survives_a_broker_that_is_down(registry):
+@given(st.integers(1, 2**40), st.lists(st.integers(1, 2**40), min_size=1))
+def test_some_worker_takes_from_the_queue_of_any_job(needed, memories):
+    route = queue.job_route(needed, max(memories), is_urgent=False)
+    takers = [memory for memory in memories if route.queue in queue.queues_of("gpu", memory)]
+    assert max(memories) in takers
+    assert all(one >= needed or queue.memory_class(one) == queue.memory_class(max(memories)) for one in takers)
+
+
+def test_a_sweep_sends_again_only_what_the_broker_lacks(registry):
     down = Registry(registry.settings.model_copy(update={"broker_url": f"redis://127.0.0.1:{free_port()}"}))
-    assert jobs.submit(down, "a/b").id == claim(registry).job_id
+    jobs.submit(down, "a/unsent")
+    assert [sweep(registry) for _ in range(2)] == [1, 0]
+    registry.settings.in_home("broker.sqlite").unlink()
+    assert (sweep(registry), sent(registry, "gpu")) == (1, ["a/unsent"])
+    assert (bool(claim(registry)), sweep(registry)) == (True, 0)
 
 
 def test_a_job_that_ran_out_of_memory_goes_to_a_larger_worker(registry):
-    for name, memory in (("small", 10), ("large", 80)):
-        write(registry, workers.beat, name, "gpu", "card", memory)
+    for name, memory in (("small", 16 * GIB), ("large", 80 * GIB)):
+        write(registry, workers.heartbeat, name, "gpu", "card", memory)
     jobs.submit(registry, "a/b")
-    write(registry, leases.fail, claim(registry, "small", 10), ChatplateError("Killed.", code="out_of_memory"))
-    assert claim(registry, "small", 10) is None
-    assert claim(registry, "large", 80)
+    write(registry, leases.fail, claim(registry, "small", 16 * GIB), ChatplateError("Killed.", code="out_of_memory"))
+    assert claim(registry, "small", 16 * GIB) is None
+    assert claim(registry, "large", 80 * GIB)
+
+
+def test_the_download_allowance_costs_no_try_and_holds_a_scans_jobs(registry):
+    first, other = scanned(registry, "a/first", 1), scanned(registry, "a/other", 2)
+    for _ in range(leases.RETRY_BUDGET + 1):
+        let_time_pass(registry)
+        write(registry, leases.fail, claim(registry), UnavailableError("Used up.", code="download_limit"))
+    assert (claim(registry), sweep(registry)) == (None, 0)
+    assert all("allow downloads" in jobs.waiting_for(stored(registry, job)).text for job in (first, other))
+    jobs.retry(registry, other.id, "test")
+    assert claim(registry).job_id == other.id

@@ -15,12 +15,13 @@ from pathlib import Path
 from urllib.parse import urlencode
 from uuid import uuid4
 
-from flask import Flask, Response, abort, g, jsonify, request, send_file
+from flask import Flask, Response, abort, g, jsonify, redirect, request, send_file
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 BOT_TOKEN = "hf_stand_in_secret"
 DROP_REPLY = "drop the reply"  # after doing what was asked
 HANG = "hang"  # and then do it
+EGRESS_LIMIT = 402
 CREATED = "2026-01-01T00:00:00.000Z"
 
 
@@ -34,6 +35,11 @@ class PullRequest:
     parent: str | None = None
     changed: dict[str, bytes | None] = field(default_factory=dict)
     events: list[dict] = field(default_factory=list)
+    deleted: bool = False
+
+    def set_status(self, status, author="owner"):
+        self.status = status
+        return self.add_event("status-change", author, status=status)
 
     def add_event(self, kind, author, **data):
         created = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%f}Z"
@@ -56,6 +62,7 @@ class Repo:
     gated: bool = False
     downloads: int = 0
     discussions_disabled: bool = False
+    card_data: dict = field(default_factory=dict)
     commits: dict[str, dict[str, bytes | Path]] = field(default_factory=dict)
     refs: dict[str, str] = field(default_factory=dict)
     pull_requests: list[PullRequest] = field(default_factory=list)
@@ -115,6 +122,8 @@ def blob_id(content):
 class StandInHub:
     def __init__(self):
         self.repos = {}
+        self.redirects = {}  # from a renamed repository's old id, in lower case
+        self.egress_spent = False  # then every download is refused
         self.requests = []
         # By route name: what to do to the next requests, each a status, DROP_REPLY or HANG.
         self.faults = {}
@@ -137,10 +146,14 @@ class StandInHub:
         app.get(f"{api}/discussions")(self.discussions)
         app.get(f"{api}/discussions/<int:number>")(self.details)
         app.post(f"{api}/discussions/<int:number>/comment")(self.comment)
+        app.post(f"{api}/discussions/<int:number>/comment/<event_id>/edit")(self.edit)
         app.post(f"{api}/discussions/<int:number>/status")(self.status)
         app.post(f"{api}/preupload/<path:revision>")(self.preupload)
         app.post(f"{api}/commit/<path:revision>")(self.commit)
         app.get("/<owner>/<name>/resolve/<path:location>")(self.resolve)
+        app.get("/api/datasets/<owner>/<name>")(self.dataset_info)
+        app.get("/api/datasets/<owner>/<name>/revision/<path:revision>")(self.dataset_info)
+        app.get("/datasets/<owner>/<name>/resolve/<path:location>")(self.resolve)
         self._server = make_server("127.0.0.1", 0, app, threaded=True, request_handler=QuietHandler)
         self.url = f"http://127.0.0.1:{self._server.port}"
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
@@ -157,6 +170,13 @@ class StandInHub:
         self.repos[repo.id.lower()] = repo
         return repo
 
+    def rename(self, repo, name):
+        self.repos[name.lower()] = self.repos.pop(repo.id.lower())
+        self.redirects[repo.id.lower()], repo.id = repo, name
+
+    def delete(self, repo):
+        del self.repos[repo.id.lower()]
+
     def writes(self):
         return [path for method, path in self.requests if method not in ("GET", "HEAD")]
 
@@ -171,6 +191,8 @@ class StandInHub:
             self._count_request()
         if g.fault == HANG:
             time.sleep(self.hang_seconds)
+        elif g.fault == EGRESS_LIMIT or (self.egress_spent and request.endpoint == "resolve"):
+            refuse(402, "EgressLimitReached", "You have downloaded more than your allowance over the last 30 days")
         elif isinstance(g.fault, int):
             refuse(g.fault)
 
@@ -213,6 +235,8 @@ class StandInHub:
 
     def _repo(self, owner, name):
         repo = self.repos.get(f"{owner}/{name}".lower())
+        if repo is None and (moved := self.redirects.get(f"{owner}/{name}".lower())):
+            abort(redirect(request.full_path.replace(f"/{owner}/{name}", f"/{moved.id}", 1).rstrip("?"), 307))
         if repo is None or (repo.private and not self._signed_in()):
             refuse(401, "RepoNotFound")
         return repo
@@ -240,6 +264,9 @@ class StandInHub:
             "downloads": repo.downloads
         }
 
+    def dataset_info(self, owner, name, revision="main"):
+        return self.info(owner, name, revision) | {"cardData": self._repo(owner, name).card_data}
+
     def tree(self, owner, name, revision):
         repo, (revision, folder) = self._repo(owner, name), self._split(revision)
         files = repo.commits[self._sha(repo, revision)]
@@ -263,8 +290,9 @@ class StandInHub:
         if repo.discussions_disabled:
             refuse(403, message="Discussions are disabled for this repo")
         start = 2 * request.args.get("p", 0, type=int)  # small pages, so that tests cross them
-        listed = [self._summary(repo, item) for item in repo.pull_requests[start : start + 2]]
-        return {"count": len(repo.pull_requests), "start": start, "discussions": listed}
+        kept = [item for item in repo.pull_requests if not item.deleted]
+        listed = [self._summary(repo, item) for item in kept[start : start + 2]]
+        return {"count": len(kept), "start": start, "discussions": listed}
 
     @staticmethod
     def _summary(repo, item):
@@ -277,12 +305,17 @@ class StandInHub:
 
     def details(self, owner, name, number):
         repo = self._repo(owner, name)
-        item = repo.pull_requests[number - 1]
+        item = self._pull_request(repo, number)
         more = {"events": item.events, "changes": {"base": "refs/heads/main"}, "filesWithConflicts": []}
         return self._summary(repo, item) | more
 
+    @staticmethod
+    def _pull_request(repo, number):
+        found = (item for item in repo.pull_requests if item.num == number and not item.deleted)
+        return next(found, None) or refuse(404, message="No discussion found")
+
     def _own_pull_request(self, owner, name, number):
-        item = self._repo(owner, name).pull_requests[number - 1]
+        item = self._pull_request(self._repo(owner, name), number)
         if not self._signed_in() or item.author != "bot" or item.status != "open":
             refuse(403, message="Only your own open pull request")
         return item
@@ -294,8 +327,12 @@ class StandInHub:
         item, body = self._own_pull_request(owner, name, number), request.get_json()
         if "comment" in body:
             item.comment(body["comment"], "bot")
-        item.status = body["status"]
-        return {"newStatus": item.add_event("status-change", "bot", status=item.status)}
+        return {"newStatus": item.set_status(body["status"], "bot")}
+
+    def edit(self, owner, name, number, event_id):
+        [event] = [one for one in self._own_pull_request(owner, name, number).events if one["id"] == event_id]
+        event["data"] |= {"latest": {"raw": request.get_json()["content"]}, "edited": True}
+        return {"updatedComment": event}
 
     def _writable(self, owner, name, revision):
         """The repository, and the pull request if one is being updated."""

@@ -3,17 +3,20 @@
 from contextlib import suppress
 
 from huggingface_hub import constants
+from sqlalchemy import select
 
 from chatplate.chat.catalogue import find_template
+from chatplate.db.models import Job, now
 from chatplate.errors import NotFoundError
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.hub.edit import edited_files, record_of
 from chatplate.report import VERIFIER_VERSION, Report, Sample
-from chatplate.services import jobs, leases, proposals, verifications
+from chatplate.services import jobs, leases, proposals, sightings, verifications
 from chatplate.services.paging import Cursor
 from chatplate.services.registry import Registry
+from chatplate_workers.bot.dispatcher import handle
 from chatplate_workers.jobs.runner import run_job
-from chatplate_workers.seat import Seat
+from chatplate_workers.slot import Slot
 
 COMMIT = "a" * 40
 
@@ -28,7 +31,7 @@ def record(
     job = jobs.submit(registry, model, revision=ref, **fields.pop("asked", {}))
     with registry.store.write() as session:
         lease = leases.claim(session, job.id, "test")
-        verifications.note_sighting(session, model, restricted=restricted, head=head or commit)
+        sightings.note_sighting(session, model, restricted=restricted, head=head or commit)
     defaults = {"verdict": "verified", "reasons": ["Because."], "verifier_version": VERIFIER_VERSION}
     if fields.get("verdict", "verified") == "verified":
         defaults |= {"template": find_template("chatml"), "template_origin": "catalogue", "stop_tokens": ["<|im_end|>"]}
@@ -56,13 +59,34 @@ def _edit(report):
 
 
 def run(registry, job, memory_bytes=2**40):
-    """The real job, in this process."""
+    """The real job, in this process, without its wait."""
+    with registry.store.write() as session:
+        session.get_one(Job, job.id).due_at = now()
     with registry.store.write() as session:
         lease = leases.claim(session, job.id, "test")
-    run_job(registry, Seat("test", "gpu", registry.settings.in_home("seat"), memory_bytes=memory_bytes), lease)
+    run_job(registry, Slot("test", "gpu", registry.settings.in_home("slot"), memory_bytes=memory_bytes), lease)
     with registry.store.read() as session:
         finished = jobs.get(session, job.id, signed_in=True)
         return finished, finished.verification and finished.verification.report
+
+
+def claim_next(registry, worker="test", memory_bytes=None):
+    """The first job in the queue's order that this worker may take."""
+    with registry.store.write() as session:
+        for job_id in session.scalars(
+            select(Job.id).filter_by(state="queued").order_by(Job.place, Job.created_at)
+        ).all():
+            if lease := leases.claim(session, job_id, worker, memory_bytes):
+                return lease
+    return None
+
+
+def work_off_proposals(registry):
+    """As the hub worker's tasks would, until nothing is due."""
+    while due := write(registry, proposals.due, 100):
+        for proposal_id in due:
+            if write(registry, proposals.claim, proposal_id):
+                handle(registry, proposal_id)
 
 
 def write(registry, action, *arguments, **options):

@@ -12,16 +12,19 @@ from chatplate.chat.catalogue import find_template
 from chatplate.db.models import Proposal, now
 from chatplate.errors import ConflictError
 from chatplate.hub import client as hub_client
+from chatplate.hub.ids import owner_or_repository
 from chatplate.report import Sample
 from chatplate.services import bot_controls, jobs, leases, proposals
 from chatplate.services.paging import Cursor
-from chatplate.services.pull_request_text import TITLE, asks_to_opt_out, describe
+from chatplate.services.pull_request_text import TITLE, asks_to_opt_out, describe, text_of
 from chatplate.services.registry import Registry
 from chatplate.services.versions import TEMPLATES
 from chatplate.settings import Settings
-from chatplate_workers.bot.courier import MAX_LOOKS, Courier, tend
+from chatplate.web.app import create_app
+from chatplate_workers.bot.dispatcher import handle
+from tests.support.commands import chatplate
 from tests.support.hub import DROP_REPLY, HANG
-from tests.support.records import all_proposals, in_mode, record, write
+from tests.support.records import all_proposals, claim_next, in_mode, record, work_off_proposals, write
 from tests.support.servers import wait_for
 
 FILES = {"config.json": b"{}", "tokenizer.json": b"{}", "tokenizer_config.json": b'{\n  "eos_token": "\\u00e9"\n}\n'}
@@ -50,14 +53,13 @@ def repo(hub, auto):
 
 
 def deliver(registry, number=1):
-    tend(registry, number)
+    handle(registry, number)
     return all_proposals(registry)[-number]
 
 
 def work(registry):
     """Until nothing is due."""
-    while Courier(registry).do_next(None):
-        pass
+    work_off_proposals(registry)
     return [proposal.state for proposal in reversed(all_proposals(registry))]
 
 
@@ -117,12 +119,39 @@ def test_a_lost_reply_is_reconciled_and_not_sent_again(hub, auto, repo):
     assert len(repo.pull_requests) == 1
 
 
-def test_an_unknown_outcome_waits_for_a_person(hub, auto, repo):
-    hub.faults["commit"] = [502]
-    states = [deliver(auto).state for _ in range(MAX_LOOKS + 2)]
-    assert (states[0], states[-1], repo.pull_requests) == ("sending", "unconfirmed", [])
+def age(registry, **time):
+    with registry.store.write() as session:
+        session.execute(update(Proposal).values(sent_at=now() - timedelta(**time)))
+
+
+def test_an_unknown_outcome_is_explained_and_then_waits_for_a_person(hub, auto, repo, monkeypatch):
+    hub.faults |= {"commit": [500], "discussions": [None, None, 503]}
+    for _ in range(20):  # however often it looks, the time decides
+        proposal = deliver(auto)
+    wait = proposals.waiting_for(proposal)
+    assert (proposal.state, wait.until) == ("sending", proposal.sent_at + proposals.LOOK_FOR)
+    shown = chatplate("prs", "show", 1).stdout.partition("\n")[0]
+    for part in ("The Hub answered 500", "only looking", "Next at", "asks you to decide at"):
+        assert part in shown
+    assert ("is sending it" not in shown, write(auto, proposals.due, 1)) == (True, [])
+    assert (chatplate("prs", "look", 1).exit_code, write(auto, proposals.due, 1)) == (0, [1])
+    age(auto, minutes=16)
+    assert (deliver(auto).state, repo.pull_requests) == ("unconfirmed", [])
     proposals.approve(auto, 1, "test")
-    assert deliver(auto).state == "open"
+    assert (deliver(auto).state, deliver(auto).hub_error) == ("open", None)
+
+
+@on_both_databases
+@pytest.mark.parametrize(("status", "state"), [("open", "closed"), ("merged", "merged"), (None, "rejected")])
+def test_to_reject_an_unconfirmed_one_looks_first(hub, auto, repo, status, state):
+    hub.faults["commit"] = [500]
+    deliver(auto)
+    age(auto, hours=1)
+    assert deliver(auto).state == "unconfirmed"
+    late = status and repo.open_pull_request(TITLE, status=status)
+    assert "may have reached the Hub" in proposals.waiting_for(proposals.reject(auto, 1, "test")).text
+    assert (work(auto), late and late.status) == ([state], late and state)
+    assert len(repo.pull_requests) == bool(status)
 
 
 def test_a_rate_limit_is_tried_again_and_a_refusal_is_not(hub, auto, repo):
@@ -209,6 +238,10 @@ def test_what_is_shown_is_what_is_sent(hub, registry):
     for part in ("run by @acme", f"https://registry.example/models/{repo.id}?revision=", "refs/pr/N", "Not tested"):
         assert part in sent.description
     assert not asks_to_opt_out(sent.description)
+    changed = in_mode(registry, "approve", bot_operator="@other")
+    kept = text_of(all_proposals(registry)[0], changed.settings)
+    assert kept == sent.comments[0] != sent.description
+    assert ("refs/pr/N" in kept, 'revision="refs/pr/1")\n' in kept, "@acme" in kept) == (False, True, True)
 
 
 def test_a_new_card_needs_no_new_verification(auto, repo):
@@ -237,7 +270,7 @@ def test_the_caps_hold_against_racing_workers_and_lift_after_a_day(hub, registry
     capped = in_mode(registry, "auto", bot_daily_cap=3, bot_owner_cap=2)
     repos = verified(hub, capped, "a/1", "A/2", "a/3", "ab/1", "ab/2", "ab/3")
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(partial(tend, capped), range(1, 7)))
+        list(pool.map(partial(handle, capped), range(1, 7)))
     counts = [len(repo.pull_requests) for repo in repos]
     assert sorted([sum(counts[:3]), sum(counts[3:])]) == [1, 2]
     work(capped)
@@ -267,9 +300,35 @@ def test_opt_outs_cover_an_owner_or_a_repository_and_no_more(hub, auto):
     verified(hub, auto, "a/1", "ab/1", "b/one", "b/one-more")
     write(auto, bot_controls.opt_out, " https://huggingface.co/A/ ", "test")
     assert work(auto) == ["skipped", "open", "skipped", "open"]
-    write(auto, bot_controls.opt_in, "a", "test")
-    record(auto, "a/1", commit=hub.repos["a/1"].head)
-    assert deliver(auto).state == "open"
+    write(auto, bot_controls.opt_out, "b", "test")
+    for target in ("hf.co/a", "b"):
+        write(auto, bot_controls.opt_in, target, "test", "auto")
+    assert work(auto) == ["open", "open", "skipped", "open"]
+    write(auto, bot_controls.opt_in, "b/one", "test", "approve")
+    assert (deliver(auto, 3).state, deliver(auto, 3).note) == ("pending", "It waits for approval.")
+
+
+@pytest.mark.parametrize(
+    ("text", "target"),
+    [
+        *(
+            (f"{host}/Acme", "acme")
+            for host in ("huggingface.co", "hf.co", "http://www.huggingface.co", "HTTPS://HF.CO")
+        ),
+        *(
+            (f"https://huggingface.co/{path}", "acme")
+            for path in ("acme/models?p=1", "acme/activity/all", "acme#models")
+        ),
+        ("huggingface.co/organizations/acme/activity/all", "acme"),
+        *((text, "acme") for text in ("@Acme", "acme/", "acme/*")),
+        *((text, "acme/m") for text in ("acme/M", "hf.co/acme/m/discussions/3", "huggingface.co/acme/m/tree/main")),
+        ("acme/models", "acme/models"),
+        *((text, None) for text in ("", "hf.co", "hf.co/", "github.com/acme", "https://example.org/acme", "a/b/c")),
+        *((f"huggingface.co/{path}", None) for path in ("datasets/acme/m", "models?author=acme")),
+    ],
+)
+def test_an_opt_out_reads_any_page_of_an_owner_or_refuses(text, target):
+    assert owner_or_repository(text) == target
 
 
 @on_both_databases
@@ -383,7 +442,7 @@ def test_a_declined_pull_request_is_known_under_a_new_title(hub, auto, repo):
 def test_a_job_that_runs_on_an_older_commit_is_not_taken_for_the_recheck(auto, repo, ours):
     repo.commit({"model.safetensors": b"second"})
     deliver(auto)
-    lease = write(auto, leases.claim_next, "worker", 1)
+    lease = claim_next(auto)
     repo.commit({"model.safetensors": b"third"})
     deliver(auto)
     write(auto, leases.update_held, lease, state="done")
@@ -394,10 +453,97 @@ def test_a_job_that_runs_on_an_older_commit_is_not_taken_for_the_recheck(auto, r
 def test_a_recheck_that_an_outage_ended_is_tried_again(auto, repo, ours, code, state):
     repo.commit({"model.safetensors": b"second"})
     deliver(auto)
-    write(auto, leases.update_held, write(auto, leases.claim_next, "worker", 1), state="failed", error_code=code)
+    write(auto, leases.update_held, claim_next(auto), state="failed", error_code=code)
     assert (deliver(auto).state, queued(auto)) == (state, [repo.id] * (state == "open"))
 
 
-def test_a_repository_that_disappears_is_hidden(hub, auto, repo, ours):
-    hub.repos.clear()
-    assert deliver(auto).model.restricted
+def test_a_repository_that_disappears_is_hidden_until_it_is_back(hub, auto, repo, ours):
+    hub.delete(repo)
+    gone = deliver(auto)
+    assert (gone.state, gone.model.restricted, "deleted" in gone.note) == ("closed", True, True)
+    hub.repos[repo.id.lower()] = repo
+    back = deliver(auto)
+    assert (back.state, back.model.restricted, back.note) == ("open", False, "")
+
+
+@pytest.mark.parametrize("made_anew", [False, True])
+def test_a_deleted_pull_request_is_a_no_for_good(hub, auto, repo, ours, made_anew):
+    ours.deleted, writes = True, hub.writes()
+    if made_anew:  # and its number is another's now
+        hub.add(FILES | {"chat_template.jinja": b"theirs"}, repo.id).open_pull_request("Typo")
+    assert (deliver(auto).state, deliver(auto).note) == ("closed", "It has been deleted on the Hub.")
+    record(auto, repo.id, commit=hub.repos[repo.id.lower()].head)
+    assert (deliver(auto).state, hub.writes()) == ("closed", writes)
+
+
+def test_a_closed_one_is_followed_when_it_is_reopened_or_merged(auto, repo, ours):
+    for status in ("closed", "open", "closed", "merged"):
+        ours.set_status(status)
+        proposals.look_now(auto, 1, "test")
+        assert work(auto) == [status]
+    with pytest.raises(ConflictError, match="nothing to look for"):
+        proposals.look_now(auto, 1, "test")
+
+
+def test_the_bot_does_not_close_again_what_its_owner_reopened(auto, ours):
+    write(auto, TEMPLATES.set_yanked, "chatml@1", "test", yanked=True)
+    assert [deliver(auto).note.startswith("The bot closed it") for _ in range(2)] == [True, True]
+    ours.set_status("open")
+    assert (deliver(auto).state, ours.status) == ("open", "open")
+
+
+def test_one_that_is_reopened_without_its_update_does_not_pass_for_current(auto, repo, ours):
+    retrain(auto, repo, template=find_template("zephyr"))
+    ours.set_status("closed")
+    deliver(auto)
+    ours.set_status("open")
+    assert deliver(auto).state == "pending"
+
+
+@on_both_databases
+def test_a_rename_is_followed_and_both_names_answer(hub, auto, repo, ours):
+    old, client = repo.id, create_app(auto).test_client()
+    hub.rename(repo, "other/New")
+    moved = deliver(auto)
+    assert (moved.state, moved.model.hub_id, moved.url) == ("open", "other/New", f"{hub.url}/other/New/discussions/1")
+    assert [client.get(f"/api/v1/models/{name}/template").json["model"] for name in (old, repo.id)] == [repo.id] * 2
+    retrain(auto, repo, template=find_template("zephyr"))
+    assert (work(auto), repo.pull_requests) == (["open"], [ours])
+    assert ours.changed["chat_template.jinja"] == find_template("zephyr").source.encode()
+    record(auto, old, commit=hub.add(FILES, old).head, verdict="not_chat")
+    assert client.get(f"/api/v1/models/{old}/template").json["verdict"] == "not_chat"
+
+
+@pytest.mark.parametrize(("opted_out", "state"), [("nobody", "open"), ("other", "skipped")])
+def test_one_that_is_renamed_before_it_is_sent_heeds_its_new_owner(hub, auto, repo, opted_out, state):
+    write(auto, bot_controls.opt_out, opted_out, "test")
+    hub.rename(repo, "other/new")
+    assert (deliver(auto).state, len(repo.pull_requests)) == (state, state == "open")
+
+
+def test_a_repository_verified_under_both_names_gets_one_pull_request(hub, auto, repo):
+    hub.rename(repo, "other/new")
+    record(auto, repo.id, commit=repo.head)
+    assert (work(auto), len(repo.pull_requests)) == (["skipped", "open"], 1)
+
+
+def test_the_download_allowance_never_fails_a_proposal(hub, auto, repo):
+    hub.egress_spent = True
+    with auto.store.write() as session:
+        session.execute(update(Proposal).values(attempts=1000))
+    assert (deliver(auto).state, "allowance" in deliver(auto).hub_error) == ("approved", True)
+    hub.egress_spent = False
+    assert deliver(auto).state == "open"
+
+
+def test_a_held_one_waits_for_a_person_even_in_auto(hub, auto):
+    repo, reason = hub.add(FILES), "It is trained on tools, and no tool template was confirmed."
+    record(auto, repo.id, commit=repo.head, hold_reason=reason, tools_verdict="inconclusive", tools_reasons=["Why."])
+    write(auto, bot_controls.opt_out, repo.id, "test")
+    write(auto, bot_controls.opt_in, repo.id, "test", "auto")
+    assert (work(auto), deliver(auto).note, hub.writes()) == (["pending"], reason, [])
+    proposals.approve(auto, 1, "test")
+    assert work(auto) == ["open"]
+    assert "`inconclusive`" in repo.pull_requests[0].description
+    lookup = create_app(auto).test_client().get(f"/api/v1/models/{repo.id}/template").json
+    assert lookup["tools_verdict"] == "inconclusive"

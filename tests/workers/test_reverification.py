@@ -13,7 +13,7 @@ from chatplate.services import bot_controls, jobs, proposals
 from chatplate.services.publishing import publish_template
 from chatplate.services.pull_request_text import TITLE
 from chatplate.services.registry import Registry
-from chatplate_workers.bot.courier import tend
+from chatplate_workers.bot.dispatcher import handle
 from chatplate_workers.bot.listing import Query
 from chatplate_workers.bot.scan import Scan
 from tests.support.commands import chatplate
@@ -35,7 +35,7 @@ def queued(registry):
 
 
 def deliver(registry):
-    tend(registry, 1)
+    handle(registry, 1)
     return all_proposals(registry)[0]
 
 

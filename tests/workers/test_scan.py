@@ -1,21 +1,25 @@
 import json
+import struct
+import threading
+from datetime import timedelta
+from functools import partial
 
 import pytest
+from flask import request
 from sqlalchemy import select, update
 
 from benchmarks.scan import FILES, LargeHub
-from chatplate.db.models import Job, Scan
+from chatplate.db.models import Job, Model, Scan, now
 from chatplate.errors import InvalidInputError
 from chatplate.services import bot_controls, leases, scans
 from chatplate.services.registry import Registry
 from chatplate.web.app import create_app
 from chatplate_workers.bot import scan as scanning
-from chatplate_workers.bot.courier import Courier, tend
-from chatplate_workers.bot.listing import Query
-from chatplate_workers.bot.schedule import scan_if_due
-from chatplate_workers.probes import Pulse
+from chatplate_workers.bot.dispatcher import handle
+from chatplate_workers.bot.listing import Listed, Query
+from chatplate_workers.sighting import check_visibility
 from tests.support.commands import chatplate
-from tests.support.records import all_proposals, in_mode, record
+from tests.support.records import all_proposals, claim_next, in_mode, record, work_off_proposals, write
 
 
 def scan(*arguments):
@@ -26,7 +30,7 @@ def scan(*arguments):
 
 def queue(registry=None):
     with (registry or Registry()).store.read() as session:
-        return list(session.scalars(select(Job.model).filter_by(state="queued").order_by(Job.place)))
+        return list(session.scalars(select(Job.model).filter_by(state="queued").order_by(Job.place, Job.created_at)))
 
 
 def asked_about(hub):
@@ -48,11 +52,11 @@ def test_the_listing_shortlists_and_the_files_decide(hub):
         hub.add(FILES | files, name, downloads=downloads)
     hub.add(FILES, "a/gated", gated=True)
     found = scan("--author", "a")
-    assert found["models"] == queue() == ["a/common", "a/rare"]
-    assert [found[key] for key in ("has_template", "unsupported", "unreadable", "restricted")] == [3, 2, 1, 1]
+    assert found["models"] == queue() == ["a/common", "a/quantized", "a/rare"]
+    assert [found[key] for key in ("has_template", "unsupported", "unreadable", "restricted")] == [3, 1, 1, 1]
     assert asked_about(hub) == {"a/rare", "a/common", "a/in-the-processor", "a/quantized", "a/broken"}
     scan("--search", "else")
-    assert queue() == ["a/common", "b/elsewhere", "a/rare"]
+    assert queue() == ["a/common", "a/quantized", "b/elsewhere", "a/rare"]
 
 
 def test_what_the_listing_rules_out_costs_no_request(hub, monkeypatch):
@@ -110,7 +114,7 @@ def test_it_stops_below_the_downloads_and_at_a_full_queue(hub, many, monkeypatch
 
 
 def test_it_keeps_within_the_rate_limit_and_outlasts_a_fault(hub, many):
-    hub.rate_limit, hub.faults["info"] = (8, 1), [500]
+    hub.rate_limit, hub.faults["resolve"] = (4, 1), [500]
     assert (scan()["models"], hub.refusals) == (many, 0)
 
 
@@ -119,11 +123,11 @@ def test_the_schedule_remembers_its_last_scan_and_spares_those_who_opted_out(hub
     with registry.store.write() as session:
         bot_controls.opt_out(session, many[0], "test")
     [query] = Query.parse_all(" Author: a, ")
-    assert scan_if_due(registry, query, Pulse())
+    assert scanning.run_if_due(registry, query)
     late = hub.add(FILES, "a/late").id
-    scan_if_due(registry, query, Pulse())
+    scanning.run_if_due(registry, query)
     assert queue() == many[1:]
-    scan_if_due(in_mode(registry, "dry-run", scan_hours=1e-9), query, Pulse())
+    scanning.run_if_due(in_mode(registry, "dry-run", scan_hours=1e-9), query)
     assert queue() == [*many[1:], late]
     with pytest.raises(InvalidInputError, match="CHATPLATE_SCAN"):
         Query.parse_all("acme")
@@ -139,22 +143,22 @@ def test_a_webhook_needs_its_secret_and_is_only_a_hint(hub, registry):
     client = create_app(registry).test_client()
     new, followed, other = (hub.add(FILES, f"a/{name}") for name in ("new", "followed", "other"))
     record(registry, followed.id, commit=followed.head)
-    tend(registry, 1)
+    handle(registry, 1)
     followed.merge(followed.pull_requests[0])
     assert [post(client, other.id, secret) for secret in ("", "wrong", "é")] == [403] * 3
     assert post(client, other.id, updatedRefs=[{"ref": "refs/pr/1"}]) == 202
     assert [post(client, name) for name in (new.id, new.id, "a/missing")] == [202] * 3
     assert post(client, followed.id, scope="discussion") == 202
-    while Courier(registry).do_next(None):
-        pass
+    work_off_proposals(registry)
+    for key in write(registry, scans.due_hints, 10) * 2:
+        scanning.follow_hint(registry, key)
     assert (queue(registry), all_proposals(registry)[0].state) == ([new.id], "merged")
 
 
 def test_a_commit_that_arrives_during_a_job_is_not_forgotten(hub):
     repo, registry = hub.add(FILES), Registry()
     scan()
-    with registry.store.write() as session:
-        lease = leases.claim_next(session, "worker", 1)
+    lease = claim_next(registry)
     repo.commit({"model.safetensors": b"later"})
     assert scan()["running"] == 1
     with registry.store.write() as session:
@@ -163,7 +167,7 @@ def test_a_commit_that_arrives_during_a_job_is_not_forgotten(hub):
 
 
 def test_one_bad_repository_does_not_stop_a_scan(hub, many):
-    hub.faults["info"] = [500] * 3
+    hub.chaos = lambda _: 500 if f"/{many[0]}/" in request.path else None
     assert (scan()["unreadable"], queue()) == (1, many[1:])
 
 
@@ -173,3 +177,88 @@ def test_a_scan_hides_what_has_turned_gated(hub):
     repo.gated = True
     scan()
     assert create_app(registry).test_client().get(f"/api/v1/models/{repo.id}/template").status_code == 404
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        {"pipeline_tag": "image-text-to-text"},
+        {"config": {"quantization_config": {"quant_method": "awq"}}},
+        {"config": {"architectures": ["MPTForCausalLM"], "auto_map": {"AutoModelForCausalLM": "mpt.MPTForCausalLM"}}},
+        {"gguf": {"architecture": "llama"}, "siblings": [{"rfilename": "model-Q4_K_M.gguf"}]},
+    ],
+)
+def test_the_listing_keeps_what_the_workers_can_run(listed):
+    assert Listed(id="a/b", **listed).ruled_out_as() is None
+
+
+def test_a_gguf_repository_is_judged_by_one_header(hub, monkeypatch):
+    monkeypatch.setattr("chatplate.hub.cache.SCRATCH_BYTES", 0)  # no file is fetched whole
+    header = partial(struct.pack, "<4sIQQQ23sIQ1s", b"GGUF", 3, 0, 1, 23)
+    for name, key in (("a/lacks", b"tokenizer.something_else"), ("a/has", b"tokenizer.chat_template")):
+        hub.add({"m-Q4_K_M.gguf": header(key, 8, 1, b"T"), "m-F16.gguf": b"", "mmproj.gguf": b""}, name)
+    found = scan()
+    assert (found["models"], found["has_template"], len(hub.requests)) == (["a/lacks"], 1, 3)
+
+
+def test_repositories_are_read_concurrently_and_queued_in_order(hub, monkeypatch):
+    monkeypatch.setattr("chatplate.hub.client._spare", {})
+    names = [hub.add(FILES, f"a/{number}", downloads=10 - number).id for number in range(4)]
+    together = threading.Barrier(4, timeout=60)
+
+    def wait_for_the_others(_route):
+        if request.path.endswith("/config.json"):
+            together.wait()
+
+    hub.chaos = wait_for_the_others
+    assert scan()["models"] == queue() == names
+
+
+def test_a_scan_stops_at_the_download_allowance_and_remembers_nothing_wrong(hub, many):
+    hub.egress_spent = True
+    stopped = chatplate("scan")
+    assert (stopped.exit_code, "download allowance" in stopped.stderr) == (2, True)
+    hub.egress_spent = False
+    assert scan()["models"] == many
+
+
+@pytest.mark.parametrize(
+    ("code", "days", "again"),
+    [
+        ("hub_refused", 0, True),
+        ("machine_fault", 0, True),
+        ("internal_error", 0, False),
+        ("internal_error", 2, True),
+        ("not_a_checkpoint", 2, False),
+    ],
+)
+def test_only_a_fact_about_the_checkpoint_is_final(hub, code, days, again):
+    hub.add(FILES)
+    scan()
+    with Registry().store.write() as session:
+        session.execute(update(Job).values(state="failed", error_code=code, due_at=now() - timedelta(days=days)))
+    assert scan()["queued"] == again
+
+
+@pytest.mark.parametrize("change", ["private", "gated", "deleted", "renamed and private"])
+def test_a_checkpoint_that_is_no_longer_public_is_hidden_within_the_stated_time(hub, change):
+    repo, registry = hub.add(FILES), Registry()
+    name, client = repo.id, create_app(registry).test_client()
+    record(registry, name, commit=repo.head)
+    repo.private, repo.gated = "private" in change, change == "gated"
+    if change == "deleted":
+        hub.delete(repo)
+    if "renamed" in change:
+        hub.rename(repo, "other/name")
+
+    def is_shown_after(hours):
+        with registry.store.write() as session:
+            session.execute(update(Model).values(checked_at=now() - timedelta(hours=hours)))
+        check_visibility(registry)
+        lists = [client.get(f"/api/v1/{path}").json["items"] for path in ("models", "pull-requests", "verifications")]
+        return {client.get(f"/api/v1/models/{name}/template").status_code == 200, *map(bool, lists)}
+
+    hub.faults["info"] = [503]
+    assert [is_shown_after(hours) for hours in (5, 7, 7)] == [{True}, {True}, {False}]
+    repo.private, repo.gated, hub.repos[repo.id.lower()] = False, False, repo
+    assert is_shown_after(7) == {True}

@@ -20,7 +20,7 @@ from chatplate.logs import _Formatter
 from chatplate.services import jobs, workers
 from chatplate.services.registry import Registry
 from chatplate.settings import Settings
-from chatplate_workers.seat import Gpu, take_gpus, take_seat
+from chatplate_workers.slot import Gpu, take_gpus, take_slot
 from tests.support.commands import chatplate
 from tests.support.hub import BOT_TOKEN, HANG
 from tests.support.records import in_mode, run
@@ -38,7 +38,7 @@ def test_a_crash_a_cancel_or_a_time_limit_ends_only_its_job(hub, tiny_chatml, tm
         return json.loads(chatplate("jobs", "show", job_id, "--json").stdout)
 
     def job_processes():
-        return [job for server in psutil.Process(worker.pid).children() for job in server.children()]
+        return [job for pool in psutil.Process(worker.pid).children() for job in pool.children()]
 
     def start_hanging(*arguments):
         hub.faults["info"] = [HANG]
@@ -83,7 +83,7 @@ def test_a_crash_a_cancel_or_a_time_limit_ends_only_its_job(hub, tiny_chatml, tm
 def test_a_model_goes_to_a_worker_with_enough_memory_before_its_weights_are_fetched(hub, tiny_chatml, monkeypatch):
     registry, repo = Registry(), hub.add(tiny_chatml)
     with registry.store.write() as session:
-        workers.beat(session, "large", "gpu", "card", 2**36)
+        workers.heartbeat(session, "large", "gpu", "card", 2**36)
     job, _ = run(registry, jobs.submit(registry, repo.id), memory_bytes=2**30)
     assert (job.state, job.failures, job.memory_bytes > 2**30) == ("queued", 0, True)
     monkeypatch.setenv("CHATPLATE_MEMORY_LIMIT", "1GiB")
@@ -134,7 +134,7 @@ def test_one_worker_to_a_gpu(monkeypatch, tmp_path):
     assert take(1, 2) == (cards[1:], "5,6")
     with pytest.raises(ConflictError):
         take()
-    one, other = take_seat(Settings(), "gpu", cards[1:]), take_seat(Settings(), "gpu")
+    one, other = take_slot(Settings(), "gpu", cards[1:]), take_slot(Settings(), "gpu")
     assert (one.memory_bytes, one.name != other.name, one.folder != other.folder) == (2**35, True, True)
 
 

@@ -1,106 +1,128 @@
-"""A Celery worker for one queue.
-
-A message only wakes it. What it does next comes from the store, so work keeps its order and finds a worker with
-enough memory on every broker, and a message that is lost or doubled changes nothing.
-"""
+"""Runs a Celery worker with one pool process, and Celery's beat beside it."""
 
 import logging
+import multiprocessing
 import os
+import signal
 import threading
 import time
-from collections.abc import Callable
-from typing import Protocol
+from ctypes import c_bool
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
-from celery import signals
+from celery import beat, signals
+from celery.worker import WorkController, state
 
+from chatplate.db.forks import no_fork
+from chatplate.errors import UnavailableError
 from chatplate.services import leases, queue, workers
 from chatplate.services.registry import Registry
-from chatplate_workers.probes import Pulse
-from chatplate_workers.seat import Seat
+from chatplate.settings import Settings
+from chatplate_workers.bot.listing import Query
+from chatplate_workers.jobs.watcher import preload
+from chatplate_workers.probes import Liveness
+from chatplate_workers.slot import Slot
+from chatplate_workers.tasks import WorkerTask
 
-POLL_SECONDS = 2
-BEAT_SECONDS = 3
-TIDY_SECONDS = 3600
-STOP_SECONDS = 2
-RESTART_SECONDS = 10
+HEARTBEAT_SECONDS = 5
+SWEEP_SECONDS = 3
+VISIBILITY_SECONDS = 30
+SCAN_SECONDS = 300  # between looks at whether a scan is due
+HUB_TASK_SECONDS = 1800
+HARD_LIMIT_SECONDS = 60  # after the soft limit
+STOP_SECONDS = 3
 
 logger = logging.getLogger(__name__)
 
 
-class Work(Protocol):
-    def do_next(self, stopping: threading.Event) -> bool:
-        """False when nothing is due."""
-
-
-def run_worker(registry: Registry, seat: Seat, work: Work, pulse: Pulse) -> None:
-    woken, stopping = threading.Event(), threading.Event()
-    app = registry.celery
-    app.conf.update(worker_redirect_stdouts=False, worker_cancel_long_running_tasks_on_connection_loss=True)
-    queue.prepare_embedded(app, registry.settings)
-
-    def wake(_row_id: str | int) -> None:
-        woken.set()
-
-    def keep_working() -> None:
-        while not stopping.is_set():
-            woken.clear()
-            if not _surviving(lambda: work.do_next(stopping)):
-                woken.wait(POLL_SECONDS)
-
-    for task in queue.QUEUES:
-        app.task(name=task, shared=False)(wake)
+def run_worker(registry: Registry, slot: Slot, liveness: Liveness) -> None:
+    """Until SIGTERM or Ctrl-C."""
+    app, settings = registry.celery, registry.settings
+    WorkerTask.registry, WorkerTask.slot, WorkerTask.stopping = registry, slot, multiprocessing.RawValue(c_bool)
+    limits = dict.fromkeys((queue.PROPOSE_TASK, queue.HINT_TASK, queue.VISIBILITY_TASK), float(HUB_TASK_SECONDS))
+    app.conf.update(
+        beat_schedule=schedule(settings, slot.queue),
+        task_annotations={
+            task: {"soft_time_limit": seconds, "time_limit": seconds + HARD_LIMIT_SECONDS}
+            for task, seconds in (limits | {queue.VERIFY_TASK: settings.job_time_limit}).items()
+        },
+        worker_proc_alive_timeout=600,  # it imports torch first
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+    )
     signals.setup_logging.connect(lambda **_: None, weak=False)  # or Celery would replace our log's format
-    signals.worker_shutting_down.connect(lambda **_: stopping.set(), weak=False)
+    if slot.queue == "gpu" and not slot.gpus:
+        signals.worker_process_init.connect(lambda **_: preload(), weak=False)
 
+    def on_ready(_consumer: object) -> None:
+        # Every worker has a beat, so none depends on another. A periodic task that runs twice does no harm.
+        threading.Thread(target=beat.Service(app, scheduler_cls=beat.Scheduler).start, daemon=True).start()
+        logger.info("Worker ready", extra={"worker": slot.name, "device": slot.device, "queues": queues})
+
+    queues = queue.queues_of(slot.queue, slot.memory_bytes)
     with registry.store.write() as session:
-        workers.beat(session, seat.name, seat.queue, seat.device, seat.memory_bytes)
-        leases.sweep(session, restarted=seat.name)
-    working = threading.Thread(target=keep_working, daemon=True)
-    working.start()
-    threading.Thread(target=_keep_house, args=(registry, seat, pulse), daemon=True).start()
-    logger.info("Worker ready", extra={"worker": seat.name, "device": seat.device, "memory_bytes": seat.memory_bytes})
-    quiet = dict.fromkeys(("quiet", "without_gossip", "without_mingle", "without_heartbeat"), True)
-    try:
-        # Celery gives up on some of a broker's errors. The work does not depend on it, so it just starts again.
-        while not stopping.is_set():
-            app.Worker(hostname=seat.name, queues=[seat.queue], pool_cls="solo", concurrency=1, **quiet).start()
-            stopping.wait(RESTART_SECONDS)
-    finally:
-        stopping.set()
-        woken.set()
-        working.join(STOP_SECONDS)
-        if working.is_alive():  # in a call to the Hub, whose threads would hold up the exit. Its lease brings it back
-            os._exit(0)
+        leases.reclaim(session, restarted=slot.name)
+    _send_heartbeat(registry, slot)
+    threading.Thread(target=_keep_sending_heartbeats, args=(registry, slot, liveness), daemon=True).start()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    controller = WorkController(
+        app,
+        hostname=slot.name,
+        queues=queues,
+        pool_cls="prefork",
+        concurrency=1,
+        ready_callback=on_ready,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=not settings.broker_url,
+    )
+    controller.start()
+    if controller.exitcode:
+        raise UnavailableError("The worker has stopped on an error. The cause is in its log.")
 
 
-def _keep_house(registry: Registry, seat: Seat, pulse: Pulse) -> None:
-    def beat() -> bool:
-        with registry.store.write() as session:
-            workers.beat(session, seat.name, seat.queue, seat.device, seat.memory_bytes)
-            if lost := leases.sweep(session):
-                logger.warning("Took back jobs whose worker died", extra={"count": lost})
-        return True
+def schedule(settings: Settings, role: str) -> dict[str, dict[str, Any]]:
+    """Beat's entries for a worker in this role."""
 
-    def tidy() -> bool:
-        with registry.store.write() as session:
-            workers.forget_old(session)
-        queue.prune_embedded(registry.settings)
-        return True
+    def every(seconds: float, task: str, *arguments: object) -> dict[str, Any]:
+        # It first runs at once. A run that a busy worker does not reach before the next is dropped.
+        started = datetime.now(UTC) - timedelta(seconds=seconds)
+        options = {"expires": max(seconds, 10)}
+        return {"task": task, "args": arguments, "schedule": seconds, "last_run_at": started, "options": options}
 
-    tidied = -float("inf")
+    entries = {"sweep": every(SWEEP_SECONDS, queue.SWEEP_TASK)}
+    if role == "hub":
+        seconds = max(min(VISIBILITY_SECONDS, settings.visibility_hours * 3600), 1)
+        entries["visibility"] = every(seconds, queue.VISIBILITY_TASK)
+    for query in Query.parse_all(settings.scan or "") if role == queue.SCAN_QUEUE else []:
+        seconds = max(min(SCAN_SECONDS, settings.scan_hours * 3600), 1)
+        entries[f"scan {query.name}"] = every(seconds, queue.SCAN_TASK, query.author, query.search)
+    return entries
+
+
+def _stop(*_: object) -> None:
+    """A verification hands its job back. A task in a call to the Hub is cut short, and its lease brings it back."""
+    WorkerTask.stopping.value = True
+    state.should_stop = 0  # type: ignore[assignment]
+    timer = threading.Timer(STOP_SECONDS, os._exit, [0])
+    timer.daemon = True
+    timer.start()
+
+
+def _send_heartbeat(registry: Registry, slot: Slot) -> None:
+    with no_fork:
+        try:
+            with registry.store.write() as session:
+                workers.heartbeat(session, slot.name, slot.queue, slot.device, slot.memory_bytes)
+        finally:
+            registry.store.engine.dispose()
+
+
+def _keep_sending_heartbeats(registry: Registry, slot: Slot, liveness: Liveness) -> None:
     while True:
-        pulse.beat()
-        time.sleep(BEAT_SECONDS)
-        _surviving(beat)
-        if time.monotonic() - tidied > TIDY_SECONDS:
-            tidied = time.monotonic()
-            _surviving(tidy)
-
-
-def _surviving(step: Callable[[], bool]) -> bool:
-    """The store may be restarting, and a worker outlasts that."""
-    try:
-        return step()
-    except Exception:
-        logger.exception("A step failed, and will run again")
-        return False
+        liveness.renew()
+        time.sleep(HEARTBEAT_SECONDS)
+        try:
+            _send_heartbeat(registry, slot)
+        except Exception:  # the store may be restarting, and a worker outlasts that
+            logger.exception("A heartbeat failed")

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
-from prometheus_client import make_wsgi_app
+from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from chatplate.errors import InvalidInputError
 
@@ -17,15 +18,18 @@ if TYPE_CHECKING:
 STALLED_AFTER_SECONDS = 300
 
 
-class Pulse:
-    def __init__(self) -> None:
-        self.beat()
+class Liveness:
+    """The time of a worker's last heartbeat."""
 
-    def beat(self) -> None:
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
         self._last = time.monotonic()
 
     def serve(self, host: str, port: int) -> None:
-        metrics = make_wsgi_app()
+        MultiProcessCollector(collected := CollectorRegistry())  # type: ignore[no-untyped-call]
+        metrics = make_wsgi_app(collected)
 
         def answer(request: "WSGIEnvironment", start: "StartResponse") -> Iterable[bytes]:
             if request["PATH_INFO"] == "/metrics":

@@ -1,19 +1,65 @@
-"""Looks at a repository's default branch, and tells the store what was seen."""
+"""Asks the Hub about a repository, and tells the store what was seen."""
+
+import logging
+from datetime import timedelta
 
 from chatplate.db.store import Store
-from chatplate.errors import NotFoundError
+from chatplate.errors import ChatplateError, NotFoundError, UnavailableError
 from chatplate.hub.cache import Downloads
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
-from chatplate.services.verifications import note_sighting
+from chatplate.hub.client import seconds_until_allowed
+from chatplate.services import sightings
+from chatplate.services.registry import Registry
+
+CHECKS_AT_A_TIME = 50
+
+logger = logging.getLogger(__name__)
 
 
 def open_head(store: Store, hub_id: str, cache: Downloads, *, add_if_new: bool = True) -> Checkpoint:
+    """At its default branch."""
+    head = _open(store, hub_id, cache)
+    with store.write() as session:
+        sightings.note_sighting(
+            session, head.name, restricted=head.restricted, head=head.revision, add_if_new=add_if_new
+        )
+    return head
+
+
+def _open(store: Store, hub_id: str, cache: Downloads | None = None) -> Checkpoint:
     try:
         head = open_on_hub(hub_id, cache=cache)
-    except NotFoundError:  # which is also how a private one looks from outside
-        with store.write() as session:
-            note_sighting(session, hub_id, restricted=True)
+    except ChatplateError as error:
+        if error.code in ("repository_not_found", "gated"):  # the first is also how a private one looks from outside
+            with store.write() as session:
+                sightings.note_sighting(session, hub_id, restricted=True)
         raise
-    with store.write() as session:
-        note_sighting(session, head.name, restricted=head.restricted, head=head.revision, add_if_new=add_if_new)
+    if head.name.lower() != hub_id.lower():
+        with store.write() as session:
+            sightings.note_rename(session, hub_id, head.name, restricted=head.restricted)
     return head
+
+
+def check_visibility(registry: Registry) -> int:
+    """Hides the checkpoints that have turned private or gated, or are gone, and shows those that are public again.
+
+    Returns how many it asked about. It leaves their heads alone, since it queues nothing for a new one.
+    """
+    period = timedelta(hours=registry.settings.visibility_hours)
+    for count in range(CHECKS_AT_A_TIME):
+        with registry.store.write() as session:
+            hub_id = None if seconds_until_allowed() else sightings.claim_check(session, period)
+        if hub_id is None:
+            return count
+        try:
+            head = _open(registry.store, hub_id)
+        except NotFoundError:
+            continue
+        except Exception as error:  # a card's metadata can make huggingface_hub raise anything
+            logger.warning("A visibility check failed", extra={"model": hub_id, "cause": str(error)})
+            if isinstance(error, UnavailableError):
+                return count
+            continue
+        with registry.store.write() as session:
+            sightings.note_sighting(session, head.name, restricted=head.restricted, add_if_new=False)
+    return CHECKS_AT_A_TIME

@@ -10,7 +10,7 @@ from chatplate.cli.registry import connect, echo_json, echo_rows
 from chatplate.hub.ids import without_address
 
 if TYPE_CHECKING:
-    from chatplate.schemas import JobStatus
+    from chatplate.schemas import JobStatus, Wait
 
 id_argument = click.argument("job_id", metavar="ID")
 
@@ -20,10 +20,21 @@ def jobs() -> None:
     """Queue, watch, cancel and retry the workers' verifications."""
 
 
+def describe_wait(wait: "Wait | None") -> str:
+    if wait is None:
+        return ""
+    times = {"Next": wait.next_at, "It asks you to decide": wait.until}
+    return wait.text + "".join(
+        f" {name} at {at.astimezone():%Y-%m-%d %H:%M:%S %Z}." for name, at in times.items() if at
+    )
+
+
 def _detail(job: "JobStatus") -> str:
     if job.state == "running":
         return f"{job.progress:.0%} {job.step}"
-    return f"{job.error.code}: {job.error.message}" if job.error else getattr(job, "verdict", "")
+    if job.error:
+        return f"{job.error.code}: {job.error.message} {describe_wait(job.waiting)}".rstrip()
+    return getattr(job, "verdict", "")
 
 
 def _echo(job: "JobStatus", *, as_json: bool = False) -> None:
@@ -91,7 +102,7 @@ def cancel(job_id: str) -> None:
 @jobs.command()
 @id_argument
 def retry(job_id: str) -> None:
-    """Queue a failed job again."""
+    """Queue a failed job again, or end a queued one's wait."""
     _echo(_ask("POST", job_id, "retry"))
 
 

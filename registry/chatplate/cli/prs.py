@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from chatplate.cli.jobs import describe_wait
 from chatplate.cli.output import echo_diff, json_option, printable
 from chatplate.cli.registry import connect, echo_json, echo_rows
 
@@ -34,19 +35,23 @@ def list_all(state: str | None, as_json: bool) -> None:
     )
 
 
+def _status(found: "PullRequest") -> str:
+    parts = [f"{found.model} is {found.state}.", found.url, found.note, found.hub_error, describe_wait(found.waiting)]
+    return " ".join(dict.fromkeys(filter(None, parts)))
+
+
 @prs.command()
 @id_argument
 @json_option
 def show(proposal_id: int, as_json: bool) -> None:
-    """Print a proposal's description and diff, as they would be sent."""
+    """Print a proposal's description and diff, as they were or would be sent."""
     from chatplate.schemas import PullRequestDetail
 
     found = connect().ask(PullRequestDetail, "GET", ["pull-requests", proposal_id])
     if as_json:
         echo_json(found)
     else:
-        state = f"{found.model} is {found.state}. {found.url or ''} {found.note}"
-        click.echo(printable(f"{' '.join(state.split())}\n\n# {found.title}\n\n{found.description}"))
+        click.echo(printable(f"{_status(found)}\n\n# {found.title}\n\n{found.description}"))
         echo_diff(found.diff or "There is no diff yet: the checkpoint has to be verified again first.")
         if found.state == "pending":
             click.echo(f"To send exactly this: chatplate prs approve {found.id} --seen {found.seen}")
@@ -70,8 +75,18 @@ def approve(proposal_id: int, seen: int | None) -> None:
 @prs.command()
 @id_argument
 def reject(proposal_id: int) -> None:
-    """Never send a pull request to this proposal's checkpoint."""
-    click.echo(printable(f"Rejected: {_decide(proposal_id, 'reject').model}"))
+    """Send no pull request to this proposal's checkpoint, and close one that is open."""
+    rejected = _decide(proposal_id, "reject")
+    after = "The bot will close its pull request." if rejected.url else rejected.waiting and rejected.waiting.text
+    click.echo(printable(f"Rejected: {rejected.model}\n{after or ''}".strip()))
+
+
+@prs.command()
+@id_argument
+def look(proposal_id: int) -> None:
+    """Have the bot look at the Hub now, for a pull request or for news of it."""
+    model = _decide(proposal_id, "look").model
+    click.echo(printable(f"The hub worker looks at {model} next. See: chatplate prs show {proposal_id}"))
 
 
 def _echo_status(method: str, body: object = None, *, as_json: bool = False) -> None:
@@ -108,7 +123,7 @@ def resume() -> None:
 @click.argument("target", metavar="OWNER[/NAME]")
 @click.option("--reason")
 def opt_out(target: str, reason: str | None) -> None:
-    """Send no pull request to an owner, or to one repository."""
+    """Send no pull request to an owner, or to one repository. Its page's address will do."""
     from chatplate.schemas import OptOut
 
     row = connect().ask(OptOut, "POST", ["opt-outs"], {"target": target, "reason": reason})
@@ -118,7 +133,7 @@ def opt_out(target: str, reason: str | None) -> None:
 @prs.command("opt-in")
 @click.argument("target", metavar="OWNER[/NAME]")
 def opt_in(target: str) -> None:
-    """Take an opt-out back. A proposal that it stopped needs a new verification."""
+    """Take an opt-out back. The proposals that it stopped go on."""
     connect().send("DELETE", ["opt-outs"], target=target)
     click.echo(printable(f"Opted in: {target}"))
 

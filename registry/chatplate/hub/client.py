@@ -5,14 +5,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from json import JSONDecodeError
 
 import httpx2
-from huggingface_hub import HfApi, errors, get_session, set_client_factory
+from huggingface_hub import HfApi, constants, errors, get_session, set_client_factory
 from huggingface_hub.utils._headers import build_hf_headers
 from huggingface_hub.utils._http import default_client_factory, hf_raise_for_status, parse_ratelimit_headers
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from chatplate.errors import (
+    ChatplateError,
     ForbiddenError,
     InvalidInputError,
     NotFoundError,
@@ -20,12 +22,16 @@ from chatplate.errors import (
     UnsupportedModelError,
     summarize,
 )
+from chatplate.hub.tokens import token_advice
 from chatplate.settings import load_settings
 
 RESERVE = 0.25  # of each rate limit, which a scan leaves to the workers
 MAX_WAIT_SECONDS = 3600
+TRY_LATER = " Try again later."
 
 _spent_until: dict[str, float] = {}  # by the Hub's name for the limit
+# When each is reset, and how many requests it has above the reserve until then, and after.
+_spare: dict[str, tuple[float, float, float]] = {}
 
 
 def _wait_named_by(response: httpx2.Response) -> int:
@@ -34,14 +40,25 @@ def _wait_named_by(response: httpx2.Response) -> int:
 
 
 def _note_allowance(response: httpx2.Response) -> None:
-    limit = parse_ratelimit_headers(response.headers)
-    if response.status_code == 429 or (limit and limit.remaining <= RESERVE * (limit.limit or 40)):
-        _spent_until[limit.resource_type if limit else ""] = time.monotonic() + _wait_named_by(response) + 1
+    limit, reset = parse_ratelimit_headers(response.headers), time.monotonic() + _wait_named_by(response) + 1
+    spare = 1.0
+    if limit:
+        quota = limit.limit or 40
+        spare = limit.remaining - RESERVE * quota
+        _spare[limit.resource_type] = reset, spare, (1 - RESERVE) * quota
+    if response.status_code == 429 or spare <= 0:
+        _spent_until[limit.resource_type if limit else ""] = reset
 
 
 def seconds_until_allowed() -> float:
     """How long work that can wait should keep off the Hub."""
-    return max(max(_spent_until.values(), default=0) - time.monotonic(), 0)
+    return max(max(list(_spent_until.values()), default=0) - time.monotonic(), 0)
+
+
+def spare_requests(most: int) -> int:
+    """How many requests such work may start at once."""
+    spares = (until if reset > time.monotonic() else after for reset, until, after in list(_spare.values()))
+    return max(int(min([most, *spares])), 1)
 
 
 def _client() -> httpx2.Client:
@@ -77,41 +94,55 @@ def streamed(url: str) -> Iterator[httpx2.Response]:
 
 
 def no_such_model(repo_id: str) -> NotFoundError:
-    message = f"The Hub has no model {repo_id}. Check the spelling; if it is private, set HF_TOKEN."
+    message = f"The Hub has no model {repo_id}. Check the spelling; if it is private, {token_advice()}."
     return NotFoundError(message, code="repository_not_found")
 
 
 @contextmanager
 def hub_api(repo_id: str) -> Iterator[HfApi]:
-    """The client, for calls about one repository."""
+    """The client, for calls about one repository. Whatever may pass by itself raises UnavailableError."""
     try:
         yield _api()
-    except errors.GatedRepoError as error:  # before its base class, RepositoryNotFoundError
-        raise UnsupportedModelError(
-            f"{repo_id} is gated. Ask for access on its Hub page, then set HF_TOKEN.", code="gated"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise no_such_model(repo_id) from error
-    except errors.RevisionNotFoundError as error:
-        raise NotFoundError(
-            f"{repo_id} has no such revision. Give a branch, a tag or a full commit hash.",
-            code="revision_not_found",
-        ) from error
     except errors.HFValidationError as error:
         raise InvalidInputError(f"{repo_id} is not a Hub id. Write it as owner/name.") from error
     except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        answer = f"{status} {error.server_message or error.response.reason_phrase}".rstrip(".")
-        if status in (408, 429) or status >= 500:
-            outage = UnavailableError(f"The Hub answered {answer} for {repo_id}. Try again later.")
-            outage.retry_after = _wait_named_by(error.response) if status == 429 else 0
-            raise outage from error
-        raise ForbiddenError(
-            f"The Hub refused a request for {repo_id} ({answer}). "
-            "Check that the repository exists and that HF_TOKEN gives access to it.",
-            code="hub_refused",
-        ) from error
-    except (httpx2.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        raise _explain(error, repo_id) from error
+    except (httpx2.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, JSONDecodeError) as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError):  # a download hides the Hub's answer
+            raise _explain(error.__cause__, repo_id) from error
         raise UnavailableError(
             f"Cannot reach the Hub for {repo_id}: {summarize(error)}. Check the network and HF_ENDPOINT."
         ) from error
+    except (RecursionError, NotImplementedError):
+        raise
+    except (RuntimeError, OSError) as error:  # hf_xet raises the first for any failure, and a short file the second
+        raise UnavailableError(
+            f"A transfer for {repo_id} failed: {summarize(error)}. Check the network and the disk."
+        ) from error
+
+
+def _explain(error: errors.HfHubHTTPError, repo_id: str) -> ChatplateError:
+    if isinstance(error, errors.GatedRepoError):  # before its base class, RepositoryNotFoundError
+        message = f"{repo_id} is gated. Ask for access on its Hub page, then {token_advice()}."
+        return UnsupportedModelError(message, code="gated")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return no_such_model(repo_id)
+    if isinstance(error, errors.DisabledRepoError):
+        return NotFoundError(f"The Hub has disabled {repo_id}. See its page there.", code="repository_not_found")
+    if isinstance(error, errors.RevisionNotFoundError):
+        message = f"{repo_id} has no such revision. Give a branch, a tag or a full commit hash."
+        return NotFoundError(message, code="revision_not_found")
+    status = error.response.status_code
+    answer = f"{status} {error.server_message or error.response.reason_phrase}"[:300].rstrip(".")
+    if status == 402 or isinstance(error, errors.EgressLimitError):
+        message = f"The Hub account's 30-day download allowance is used up ({answer}). Wait, or have it raised."
+        return UnavailableError(message, code="download_limit")
+    is_download = not error.response.url.path.startswith(httpx2.URL(f"{constants.ENDPOINT}/api/").path)
+    if status in (408, 429) or status >= 500 or (status == 403 and is_download):  # a signed link can expire
+        outage = UnavailableError(f"The Hub answered {answer} for {repo_id}.{TRY_LATER}")
+        outage.retry_after = _wait_named_by(error.response) if status == 429 else 0
+        return outage
+    return ForbiddenError(
+        f"The Hub refused a request for {repo_id} ({answer}). Check that the repository exists, and {token_advice()}.",
+        code="not_on_hub" if status == 404 else "hub_refused",
+    )

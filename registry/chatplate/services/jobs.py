@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, true
+from sqlalchemy import ColumnElement, func, select, true, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from chatplate.db.models import UNFINISHED, Job, JobState, now
 from chatplate.errors import ConflictError, InvalidInputError, NotFoundError, RateLimitError
 from chatplate.hub.ids import is_hub_id
-from chatplate.services import audit, queue
+from chatplate.schemas import Wait
+from chatplate.services import audit, queue, workers
 from chatplate.services.paging import Cursor, Page
 from chatplate.services.registry import Registry
 from chatplate.services.versions import TEMPLATES, TOOL_SETS, Shelf
@@ -20,6 +21,7 @@ from chatplate.services.versions import TEMPLATES, TOOL_SETS, Shelf
 MAX_QUEUED = 20_000
 ACTIVE = (JobState.QUEUED, JobState.RUNNING)
 ASKED_FOR = 0  # the place in the queue of what a person asked for. A scan's jobs come after
+LOCAL = "local"  # in place of a worker's name, for the record of a command's own run, which proposes nothing
 
 
 def submit(
@@ -48,8 +50,28 @@ def submit(
             restricted=False if known_public else None,
         )
         job = add(session, request, actor)
-    queue.send(registry.celery, queue.VERIFY_TASK, job.id)
+    send(registry, job)
     return job
+
+
+def send(registry: Registry, job: Job) -> None:
+    """Sends its task, if it waits. Call this after the row is committed."""
+    if job.state == JobState.QUEUED:
+        with registry.store.read() as session:
+            chosen = route(job.place, job.memory_bytes, workers.most_memory(session))
+        queue.send(registry.celery, queue.VERIFY_TASK, job.id, **chosen._asdict())
+
+
+def route(place: int, memory_bytes: int, most_memory: int) -> queue.Route:
+    return queue.job_route(memory_bytes, most_memory, is_urgent=place == ASKED_FOR)
+
+
+def waiting_for(job: Job) -> Wait | None:
+    """What a queued job waits for, beyond its turn."""
+    if job.state != JobState.QUEUED or not job.error_code or job.due_at <= now():
+        return None
+    awaited = {"download_limit": "the Hub to allow downloads again", "unavailable": "the outage to pass"}
+    return Wait(text=f"It waits for {awaited.get(job.error_code, 'another try')}.", next_at=job.due_at)
 
 
 def _usable(session: Session, shelf: Shelf[Any], reference: str | None) -> int | None:
@@ -72,7 +94,14 @@ def add(session: Session, job: Job, actor: str, *, place: int = ASKED_FOR, room:
             audit.record(session, actor, "verification.request", job.model, job.revision)
             return job
     twin.place = min(twin.place, place)
+    if place == ASKED_FOR:
+        _end_wait(session, twin)
     return twin
+
+
+def _end_wait(session: Session, job: Job) -> None:
+    # Only while it is queued: for a running job, this time is the end of its lease.
+    session.execute(update(Job).filter_by(id=job.id, state=JobState.QUEUED).values(due_at=now()))
 
 
 def request_key(job: Job) -> str:
@@ -148,17 +177,19 @@ def cancel(registry: Registry, job_id: str, actor: str) -> Job:
 
 
 def retry(registry: Registry, job_id: str, actor: str) -> Job:
-    """Queues a failed job again, or returns the unfinished one for the same request."""
+    """Queues a failed job again, and ends a queued one's wait. An unfinished job for the same request stands in."""
     with registry.store.write() as session:
         job = _locked(session, job_id)
-        if job.state != JobState.FAILED:
-            raise ConflictError(f"This job is {job.state}. Only a failed one can be tried again.")
-        if twin := _unfinished(session, job.request_key):
-            return twin
-        job.state, job.failures, job.memory_bytes, job.progress, job.due_at = JobState.QUEUED, 0, 0, 0.0, now()
-        job.error_code = job.error = None
-        audit.record(session, actor, "verification.retry", job.model, job.id)
-    queue.send(registry.celery, queue.VERIFY_TASK, job.id)
+        if job.state == JobState.DONE:
+            raise ConflictError("This job is done. To verify the checkpoint again, submit it.")
+        job = _unfinished(session, job.request_key) or job
+        if job.state == JobState.FAILED:
+            job.state, job.failures, job.memory_bytes, job.progress = JobState.QUEUED, 0, 0, 0.0
+            job.error_code = job.error = None
+            audit.record(session, actor, "verification.retry", job.model, job.id)
+        job.place = ASKED_FOR
+        _end_wait(session, job)
+    send(registry, job)
     return job
 
 

@@ -4,19 +4,25 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import func, select, update
+from sqlalchemy import ColumnElement, func, select, update
 from sqlalchemy.orm import Session
 
 from chatplate.db.models import Job, JobState, Worker, now
-from chatplate.errors import ChatplateError, UnavailableError
-from chatplate.services import workers
+from chatplate.errors import ChatplateError
+from chatplate.services import queue, workers
+from chatplate.services.jobs import ASKED_FOR
 
 LEASE = timedelta(seconds=15)
 # A job is tried until its failures have cost this much. Any other kind would only happen again, and costs it all.
-PATIENCE = 12
-COSTS = {"unavailable": 1, "worker_lost": 2, "crashed": 4, "out_of_memory": 4}
-BAD_LUCK = ("unavailable", "worker_lost")  # failures that say nothing of the checkpoint
+RETRY_BUDGET = 12
+COSTS = {"download_limit": 0, "unavailable": 1, "worker_lost": 2}
+COSTS |= dict.fromkeys(("machine_fault", "hub_refused", "crashed", "out_of_memory"), 4)
+# These say nothing of the checkpoint. A scan queues it again after the first kind, and a day after the second.
+TRANSIENT_ERRORS = ("download_limit", "unavailable", "worker_lost", "machine_fault", "hub_refused")
+WORKER_ERRORS = ("crashed", "out_of_memory", "time_limit", "missing_extra", "internal_error")
+WORKER_ERROR_REST = timedelta(days=1)
 LONGEST_BACK_OFF_SECONDS = 600
+LONGEST_DOWNLOAD_WAIT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -25,21 +31,14 @@ class Lease:
     attempt: int
 
 
-def claim_next(session: Session, worker: str, memory_bytes: int) -> Lease | None:
-    """The first job that fits. The largest worker also takes those that fit nowhere, to give them their verdict."""
-    waiting = select(Job.id).where(Job.state == JobState.QUEUED, Job.due_at <= now())
-    if memory_bytes < workers.most_memory(session):
-        waiting = waiting.where(Job.memory_bytes <= memory_bytes)
-    first = session.scalar(waiting.order_by(Job.place, Job.created_at).limit(1).with_for_update(skip_locked=True))
-    return claim(session, first, worker) if first else None
-
-
-def claim(session: Session, job_id: str, worker: str) -> Lease | None:
+def claim(session: Session, job_id: str, worker: str, memory_bytes: int | None = None) -> Lease | None:
+    """None when the message that names the job is a double, is early, or has reached too small a worker."""
+    is_due = (Job.id == job_id) & (Job.state == JobState.QUEUED) & (Job.due_at <= now())
+    if memory_bytes is not None and workers.has_larger(session, memory_bytes):
+        is_due &= Job.memory_bytes <= queue.memory_class(memory_bytes)
+    running = {"state": JobState.RUNNING, "worker": worker, "due_at": now() + LEASE, "progress": 0.0}
     attempt = session.scalar(
-        update(Job)
-        .filter_by(id=job_id, state=JobState.QUEUED)
-        .values(state=JobState.RUNNING, worker=worker, attempts=Job.attempts + 1, due_at=now() + LEASE, progress=0.0)
-        .returning(Job.attempts)
+        update(Job).where(is_due).values(attempts=Job.attempts + 1, **running).returning(Job.attempts)
     )
     return Lease(job_id, attempt) if attempt else None
 
@@ -57,24 +56,42 @@ def hand_back(session: Session, lease: Lease, **values: Any) -> None:
 
 def fail(session: Session, lease: Lease, error: ChatplateError) -> None:
     failures = session.scalars(select(Job.failures).filter_by(id=lease.job_id)).one()
-    failures += COSTS.get(error.code, PATIENCE)
-    back_off = min(2**failures, LONGEST_BACK_OFF_SECONDS)
-    wait = max(back_off, error.retry_after) if isinstance(error, UnavailableError) else 0
+    failures += COSTS.get(error.code, RETRY_BUDGET)
+    waiting = {
+        "due_at": now() + _back_off(error, failures, lease.attempt),
+        "error_code": error.code,
+        "error": str(error),
+    }
     too_little = select(Worker.memory_bytes).where(Worker.name == Job.worker).scalar_subquery()
-    update_held(
+    is_held = update_held(
         session,
         lease,
-        state=JobState.QUEUED if failures < PATIENCE else JobState.FAILED,
+        state=JobState.QUEUED if failures < RETRY_BUDGET else JobState.FAILED,
         failures=failures,
-        due_at=now() + timedelta(seconds=wait),
         step="",
-        error_code=error.code,
-        error=str(error),
         memory_bytes=func.coalesce(too_little + 1, 0) if error.code == "out_of_memory" else Job.memory_bytes,
+        **waiting,
     )
+    if is_held and error.code == "download_limit":  # it is the account's, so a scan's other jobs need not find out
+        others = select(Job.id).where(Job.state == JobState.QUEUED, Job.place > ASKED_FOR, Job.due_at <= now())
+        session.execute(update(Job).where(Job.id.in_(others.with_for_update(skip_locked=True))).values(waiting))
 
 
-def sweep(session: Session, restarted: str | None = None) -> int:
+def _back_off(error: ChatplateError, failures: int, attempt: int) -> timedelta:
+    if error.code == "download_limit":
+        return timedelta(seconds=min(2 ** min(attempt + 3, 20), LONGEST_DOWNLOAD_WAIT_SECONDS))
+    if error.code not in TRANSIENT_ERRORS or error.code == "worker_lost":
+        return timedelta()
+    return timedelta(seconds=max(min(2**failures, LONGEST_BACK_OFF_SECONDS), getattr(error, "retry_after", 0)))
+
+
+def deserves_another_job() -> ColumnElement[bool]:
+    """Whether a job has failed for a reason that was not the checkpoint's."""
+    has_rested = Job.error_code.in_(WORKER_ERRORS) & (Job.due_at < now() - WORKER_ERROR_REST)
+    return (Job.state == JobState.FAILED) & (Job.error_code.in_(TRANSIENT_ERRORS) | has_rested)
+
+
+def reclaim(session: Session, restarted: str | None = None) -> int:
     """Takes back the jobs whose lease has ended. A worker that has just restarted need not wait for that."""
     is_lost = Job.worker == restarted if restarted else Job.due_at <= now()
     lost = select(Job.id, Job.attempts).where(Job.state == JobState.RUNNING, is_lost)

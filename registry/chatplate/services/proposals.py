@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import Select, func, select, update
+from sqlalchemy import ColumnElement, Select, func, select, update
 from sqlalchemy.orm import Session
 
 from chatplate.chat.checks.findings import Finding
@@ -14,12 +14,14 @@ from chatplate.db.models import ProposalState as State
 from chatplate.errors import ConflictError, NotFoundError
 from chatplate.hub.edit import EditRecord
 from chatplate.report import Verdict
+from chatplate.schemas import Wait
 from chatplate.services import audit, bot_controls, lookups, queue
 from chatplate.services.paging import Cursor, Page, paged
 from chatplate.services.registry import Registry
 from chatplate.settings import BotMode
 
 LEASE = timedelta(seconds=20)
+LOOK_FOR = timedelta(minutes=15)  # for a pull request whose commit call failed, before a person is asked
 APPROVABLE = (State.PENDING, State.FAILED, State.UNCONFIRMED)
 REJECTABLE = (*APPROVABLE, State.APPROVED, State.SKIPPED)
 HAS_TEMPLATE = "The repository has a template now."
@@ -29,8 +31,9 @@ OUTDATED = (
     "The next scan queues that, and so does `chatplate jobs submit {model}`."
 )
 _RENEWABLE = (State.PENDING, State.APPROVED, State.SKIPPED, State.FAILED, State.OPEN)
-WAITING_NOTES = {"dry-run": "Dry run: nothing is sent.", "approve": "It waits for approval.", "auto": ""}
-_IS_FOLLOWED = (Proposal.number > 0) & Proposal.state.in_((*_RENEWABLE, State.REJECTED))
+_UNSURE = (State.SENDING, State.UNCONFIRMED, State.REJECTED, State.SKIPPED)
+_IS_FOLLOWED = (Proposal.number > 0) & Proposal.state.in_((*_RENEWABLE, State.REJECTED, State.CLOSED))
+_IS_SOUGHT = Proposal.number.is_(None) & Proposal.sent_at.is_not(None) & Proposal.state.in_(_UNSURE)
 
 
 def follow_verification(
@@ -61,9 +64,12 @@ def follow_verification(
     is_sent_already = proposal.state == State.OPEN and proposal.hashes == edit.hashes
     proposal.verification, proposal.edit, proposal.diff = verification, json.dumps(edit.hashes), edit.diff
     proposal.approver, proposal.checked_commit, proposal.recheck_id = approver, None, None
-    proposal.attempts, proposal.due_at = 0, now()
-    proposal.state = State.OPEN if is_sent_already else State.APPROVED if approver or mode == "auto" else State.PENDING
-    proposal.note = "" if is_sent_already or approver else WAITING_NOTES[mode]
+    proposal.attempts, proposal.due_at, proposal.hub_error = 0, now(), None
+    hold = None if is_sent_already else bot_controls.reason_to_hold(proposal, mode)
+    proposal.state, proposal.note = (
+        State.OPEN if is_sent_already else State.PENDING if hold else State.APPROVED,
+        hold or "",
+    )
     session.add(proposal)
     if against := edit.fault or objection(session, proposal, faults):
         proposal.state, proposal.note = State.SKIPPED, against
@@ -91,6 +97,39 @@ def note_of(proposal: Proposal) -> str:
     return proposal.note
 
 
+def is_sought(proposal: Proposal) -> bool:
+    """Whether a commit call went out, and no pull request is known to have come of it."""
+    return proposal.number is None and proposal.sent_at is not None and proposal.state in _UNSURE
+
+
+def can_look(proposal: Proposal) -> bool:
+    """Whether the hub worker has a pull request to follow or to look for, or a failed call to try again."""
+    is_followed = proposal.number is not None and proposal.state != State.MERGED
+    return is_followed or is_sought(proposal) or (proposal.state == State.APPROVED and bool(proposal.hub_error))
+
+
+def waiting_for(proposal: Proposal) -> Wait | None:
+    """What the bot is doing about it, and when it next acts."""
+    if not can_look(proposal):
+        return None
+    until = None
+    if proposal.number:
+        text = "The bot follows the pull request on the Hub."
+    elif not proposal.sent_at or proposal.state == State.APPROVED:
+        text = "A call to the Hub failed. The bot will try again."
+    elif proposal.state == State.UNCONFIRMED:
+        text = "No pull request has shown up. The bot still looks now and then, and sends only if approved again."
+    elif proposal.state != State.SENDING:
+        found = "The bot has found no pull request so far" if proposal.attempts else "The bot is looking for it"
+        text = f"An earlier try may have reached the Hub. {found}, and closes one that shows up. It sends no other."
+    elif proposal.attempts or proposal.sent_at + LEASE < now():
+        text = "The Hub did not confirm the pull request, but may have opened it. The bot is only looking for it."
+        until = proposal.sent_at + LOOK_FOR
+    else:
+        return Wait(text="The bot is sending it.")
+    return Wait(text=text, next_at=proposal.due_at, until=until)
+
+
 def objection(session: Session, proposal: Proposal, faults: Sequence[Finding]) -> str | None:
     """What the store says against offering it. `faults` are the errors that the checks find in its template."""
     verification, key = proposal.verification, proposal.model.key
@@ -100,6 +139,9 @@ def objection(session: Session, proposal: Proposal, faults: Sequence[Finding]) -
         return f"The template has errors: {', '.join(fault.code for fault in faults)}."
     standing = lookups.histories(session, [key], signed_in=True)[key].standing(verification.revision.commit)
     if not standing or standing.verdict != Verdict.VERIFIED:
+        return NO_LONGER_VERIFIED
+    ours, confirmed = verification.report.template, session.get_one(Verification, standing.id).report.template
+    if not (ours and confirmed and ours.source == confirmed.source):
         return NO_LONGER_VERIFIED
     return bot_controls.OPTED_OUT if not proposal.number and bot_controls.opt_out_of(session, key) else None
 
@@ -143,7 +185,9 @@ def sent_to(session: Session, owner: str, limit: int) -> Sequence[Proposal]:
 def move(session: Session, proposal: Proposal, allowed: Collection[str], state: str, **values: Any) -> bool:
     """Changes state in one statement, so that of two racing callers only one succeeds."""
     unchanged = update(Proposal).filter_by(id=proposal.id, verification_id=proposal.verification_id)
-    change = unchanged.where(Proposal.state.in_(allowed)).values({"state": state, "due_at": now(), **values})
+    change = unchanged.where(Proposal.state.in_(allowed)).values(
+        {"state": state, "due_at": now(), "hub_error": None, **values}
+    )
     return session.scalar(change.returning(Proposal.id)) is not None
 
 
@@ -166,27 +210,52 @@ def approve(registry: Registry, proposal_id: int, actor: str, *, seen: int | Non
 
 
 def reject(registry: Registry, proposal_id: int, actor: str) -> Proposal:
-    """To reject an update closes the pull request, which no longer says what we believe."""
+    """The hub worker closes its pull request, if it has one or may have: that no longer says what we believe."""
     with registry.store.write() as session:
         proposal = get(session, proposal_id)
         if not move(session, proposal, REJECTABLE, State.REJECTED, note=""):
             raise ConflictError(f"Proposal {proposal_id} is {proposal.state}, so it cannot be rejected.")
         audit.record(session, actor, "proposal.reject", proposal.model.hub_id)
+    if can_look(proposal):
+        queue.send(registry.celery, queue.PROPOSE_TASK, proposal.id)
     return proposal
 
 
+def look_now(registry: Registry, proposal_id: int, actor: str) -> Proposal:
+    """Has the hub worker take its next step at once."""
+    with registry.store.write() as session:
+        proposal = get(session, proposal_id)
+        if not can_look(proposal):
+            raise ConflictError(f"Proposal {proposal_id} is {proposal.state}, so there is nothing to look for.")
+        proposal.due_at = now()
+        audit.record(session, actor, "proposal.look", proposal.model.hub_id)
+    queue.send(registry.celery, queue.PROPOSE_TASK, proposal.id)
+    return proposal
+
+
+def _is_due(session: Session) -> ColumnElement[bool]:
+    has_work = _IS_FOLLOWED | _IS_SOUGHT
+    if not bot_controls.is_paused(session):
+        has_work |= Proposal.state == State.APPROVED
+    return has_work & (Proposal.due_at <= now())
+
+
+def due(session: Session, limit: int) -> Sequence[int]:
+    """The proposals that have waited longest for the hub worker."""
+    return session.scalars(select(Proposal.id).where(_is_due(session)).order_by(Proposal.due_at).limit(limit)).all()
+
+
 def claim_next(session: Session) -> int | None:
-    """The proposal that has waited longest for the hub worker. Should that die, it is due again soon."""
-    states = [State.SENDING, State.UNCONFIRMED, *([] if bot_controls.is_paused(session) else [State.APPROVED])]
-    due = select(Proposal.id).where(Proposal.state.in_(states) | _IS_FOLLOWED, Proposal.due_at <= now())
-    if first := session.scalar(due.order_by(Proposal.due_at).limit(1).with_for_update(skip_locked=True)):
-        session.execute(update(Proposal).filter_by(id=first).values(due_at=now() + LEASE))
-    return first
+    return next(iter(due(session, 1)), None)
+
+
+def claim(session: Session, proposal_id: int) -> bool:
+    """False when the message that names it is a double, or early. Should this worker die, it is due again soon."""
+    claimed = update(Proposal).where(Proposal.id == proposal_id, _is_due(session)).values(due_at=now() + LEASE)
+    return session.scalar(claimed.returning(Proposal.id)) is not None
 
 
 def look_soon(session: Session, hub_id: str) -> None:
-    """At this repository's pull request, if we follow one."""
-    here = Proposal.checkpoint_id.in_(select(Model.id).filter_by(key=hub_id.lower()))
-    session.execute(
-        update(Proposal).where(here, _IS_FOLLOWED | (Proposal.state == State.UNCONFIRMED)).values(due_at=now())
-    )
+    """At this repository's pull request, if we follow or seek one."""
+    here = Proposal.checkpoint_id.in_(select(Model.id).where(Model.named(hub_id)))
+    session.execute(update(Proposal).where(here, _IS_FOLLOWED | _IS_SOUGHT).values(due_at=now()))

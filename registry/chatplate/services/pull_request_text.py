@@ -7,28 +7,30 @@ from chatplate.hub.checkpoint import GENERATION_CONFIG
 from chatplate.hub.edit import stops_left, stops_to_add
 from chatplate.report_text import percent
 from chatplate.settings import Settings
+from chatplate.snippets import Snippets
 
 # The bot knows its own pull requests by this title. Changing it would make the bot repeat them.
 TITLE = "Add a chat template, verified against the weights"
 OPT_OUT_WORDS = "chatplate opt-out"
 MAX_QUOTED_CHARS = 1500
-_TRY_IT = """\
-from transformers import pipeline
+# A pull request has no number until it is open. The bot then puts that in.
+_UNNUMBERED = 'revision="refs/pr/N")  # N is this pull request\'s number'
 
-chat = pipeline("text-generation", "{model}", revision="refs/pr/N")  # N is this pull request's number
-"""
-# The pull request's branch still holds the weights that it was opened on.
-_TRY_UPDATE = """\
-from huggingface_hub import hf_hub_download
-from transformers import pipeline
 
-chat = pipeline("text-generation", "{model}", revision="{commit}"{stops})
-template = hf_hub_download("{model}", "chat_template.jinja", revision="refs/pr/{number}")
-chat.tokenizer.chat_template = open(template, encoding="utf-8").read()
-"""
-_ASK = """\
-messages = [{"role": "user", "content": "What is the capital of France?"}]
-print(chat(messages, do_sample=False)[0]["generated_text"][-1])"""
+def is_update(proposal: Proposal) -> bool:
+    return bool(proposal.number) and proposal.state in (ProposalState.PENDING, ProposalState.APPROVED)
+
+
+def text_of(proposal: Proposal, settings: Settings) -> str:
+    """What waits to be sent, or else the description as it was sent."""
+    if proposal.sent_description and proposal.state not in (ProposalState.PENDING, ProposalState.APPROVED):
+        return proposal.sent_description
+    return describe(proposal, settings)
+
+
+def with_number(description: str, number: int) -> str:
+    before, found, after = description.rpartition(_UNNUMBERED)  # the model's own words come earlier
+    return f'{before}revision="refs/pr/{number}"){after}' if found and "### Not tested" not in after else description
 
 
 def describe(proposal: Proposal, settings: Settings) -> str:
@@ -37,15 +39,13 @@ def describe(proposal: Proposal, settings: Settings) -> str:
     assert report.template
     sample = min(report.samples, key=lambda sample: not sample.stopped, default=None)
     added = stops_to_add(report) if GENERATION_CONFIG in proposal.hashes else {}
-    unmended = stops_left(report, proposal.hashes)
+    unfixed = stops_left(report, proposal.hashes)
     evidence = f"{(settings.public_url or '').rstrip('/')}/models/{model}?revision={report.revision}"
-    is_update = proposal.number and proposal.state in (ProposalState.PENDING, ProposalState.APPROVED)
-    stops = f", eos_token_id={[token for token in report.stop_token_ids or [] if token is not None]}" if added else ""
-    trial = (_TRY_UPDATE if is_update else _TRY_IT).format(
-        model=model, commit=report.revision, number=proposal.number, stops=stops
-    )
+    updates, credit = is_update(proposal), report.template_credit
+    snippets = Snippets(model, report.revision, report.stop_tokens, report.stop_token_ids, report.packaging)
+    tool_facts = [*report.tools_reasons, *([report.tool_trial.summary()] if report.tool_trial else [])]
     sections = [
-        is_update and "The checkpoint was verified again, and this pull request is updated.",
+        updates and "The checkpoint was verified again, and this pull request is updated.",
         "This checkpoint has no chat template, so `apply_chat_template` fails on it and servers have to guess its "
         f"prompt format. This adds the `{report.template.name}` format as `chat_template.jinja`, and the same text in "
         "`tokenizer_config.json`. Tools differ in which copy they read, so keep the two equal.",
@@ -57,14 +57,20 @@ def describe(proposal: Proposal, settings: Settings) -> str:
         + (f" [See all the evidence]({evidence})." if settings.public_url else ""),
         _bullets(report.reasons),
         sample and f"A prompt in this format, and the model's reply:\n\n{_quoted(sample.prompt + sample.reply)}",
-        report.tool_trial
-        and f"### Tool trial\n\nThis does not bear on the verdict.\n\n{_quoted(report.tool_trial.summary())}",
+        credit
+        and "The template is copied byte for byte from:\n\n"
+        + _bullets([credit.provenance, f"Author: {credit.author}", f"Licence: {credit.licence or 'not stated'}"]),
+        "### Tool use",
+        f"The template's tool syntax was tested against the weights too: `{report.tools_verdict}`."
+        if report.tools_verdict
+        else "This template does not write tools or tool calls.",
+        tool_facts and _bullets(tool_facts),
         "### Not tested",
         _bullets([*report.undetermined, "The quality of the model's answers, and any runtime but transformers."]),
-        unmended and "Generation does not stop by itself at the following. Pass it as a stop string.",
-        unmended and _bullets(unmended),
+        unfixed and "Generation does not stop by itself at the following. Pass it as a stop string.",
+        unfixed and _bullets(unfixed),
         "### Try it",
-        _fenced(trial + _ASK, "python"),
+        _fenced(snippets.pull_request(proposal.number), "python"),
         "---\nOpened by Chatplate, a bot that tests chat templates against model weights. It is run by "
         f"{settings.bot_operator or 'the account that opened this'}. To decline, close this: the bot opens no second "
         f"one here. To keep it from all your repositories, comment `{OPT_OUT_WORDS}`.",

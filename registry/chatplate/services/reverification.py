@@ -42,7 +42,7 @@ def queue(
     # A given template that fails leaves the old verdict in place, so the checkpoint itself is tested next.
     if request.template_version_id and _was_tried_again(session, old):
         request.template_version_id = None
-    has_failed = (Job.state == JobState.FAILED) & Job.error_code.not_in(leases.BAD_LUCK)
+    has_failed = (Job.state == JobState.FAILED) & ~leases.deserves_another_job()
     same = select(Job.id).where(Job.request_key == jobs.request_key(request))
     # Two queries, so that each has an index.
     waiting, failed = (

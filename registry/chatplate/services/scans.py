@@ -1,12 +1,12 @@
 """What scans remember: how far each has come, and the commit at which each repository was last read."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import Job, JobState, Model, Revision, Scan, Sighting, now
+from chatplate.db.models import Job, JobState, Model, Revision, Scan, Sighting, Verification, now
 from chatplate.db.store import lock_or_create
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.services import jobs, leases, proposals
@@ -27,11 +27,12 @@ def save_progress(session: Session, name: str, next_url: str | None) -> None:
 
 
 def settled(session: Session, keys: Collection[str]) -> set[tuple[str, str | None]]:
-    """The commits of these repositories that need no other look. A job that an outage ended is worth one."""
-    was_unlucky = (Job.state == JobState.FAILED) & Job.error_code.in_(leases.BAD_LUCK)
+    """The commits of these repositories that need no other look. A job that failed by no fault of theirs earns one."""
     read = select(Sighting.key, Sighting.commit).outerjoin(Job).where(Sighting.key.in_(keys))
     verified = select(Model.key, Revision.commit).join(Revision).where(Model.key.in_(keys), Model.verdict.is_not(None))
-    rows = [*session.execute(read.where(Job.id.is_(None) | ~was_unlucky)), *session.execute(verified)]
+    by_worker = select(Verification.id).join(Job).where(Job.worker.is_distinct_from(jobs.LOCAL))
+    verified = verified.where(by_worker.where(Verification.revision_id == Revision.id).exists())
+    rows = [*session.execute(read.where(Job.id.is_(None) | ~leases.deserves_another_job())), *session.execute(verified)]
     return {(key, commit) for key, commit in rows}
 
 
@@ -60,12 +61,15 @@ def take_hint(session: Session, hub_id: str, *, has_new_commit: bool) -> None:
         lock_or_create(session, Sighting, {"key": hub_id.lower()}).hinted_at = now()
 
 
-def claim_hint(session: Session) -> tuple[str, datetime] | None:
-    due = select(Sighting).where(Sighting.hinted_at <= now()).order_by(Sighting.hinted_at).limit(1)
-    if (sighting := session.scalar(due.with_for_update(skip_locked=True))) is None:
-        return None
-    sighting.hinted_at = until = now() + HINT_LEASE
-    return sighting.key, until
+def due_hints(session: Session, limit: int) -> Sequence[str]:
+    due = select(Sighting.key).where(Sighting.hinted_at <= now())
+    return session.scalars(due.order_by(Sighting.hinted_at).limit(limit)).all()
+
+
+def claim_hint(session: Session, key: str) -> datetime | None:
+    """When the hint comes due again, should this worker die. None when another has it."""
+    due = update(Sighting).where(Sighting.key == key, Sighting.hinted_at <= now())
+    return session.scalar(due.values(hinted_at=now() + HINT_LEASE).returning(Sighting.hinted_at))
 
 
 def finish_hint(session: Session, key: str, until: datetime) -> None:

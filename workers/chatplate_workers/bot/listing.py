@@ -1,5 +1,6 @@
 """The Hub's listing of models, a page at a time, and what it alone rules out."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
@@ -13,7 +14,7 @@ from chatplate.hub.ids import is_hub_id
 
 PAGE_SIZE = 500
 _EXPAND = ("sha", "downloads", "private", "gated", "disabled", "pipeline_tag", "config", "gguf", "siblings")
-_TEXT_TASKS = (None, "text-generation", "text2text-generation", "conversational")
+_TEXT_TASKS = (None, "text-generation", "text2text-generation", "conversational", "image-text-to-text")
 _NOT_CAUSAL = ("Classification", "MaskedLM", "QuestionAnswering", "CTC", "MultipleChoice", "PreTraining")
 
 
@@ -64,6 +65,12 @@ class Listed(BaseModel):
     gguf: Any = None
     siblings: list[_Sibling] | None = None
 
+    def checkpoint(self) -> Checkpoint | None:
+        """None when the listing leaves out its commit or its files."""
+        if not (self.siblings and self.sha and re.fullmatch("[0-9a-f]{40}", self.sha)):
+            return None
+        return Checkpoint(self.id, frozenset(one.rfilename for one in self.siblings), self.sha)
+
     def ruled_out_as(self) -> str | None:
         templates = [
             _dig(self.config, "tokenizer_config", "chat_template"),
@@ -84,13 +91,13 @@ def cannot_run(config: object) -> bool:
     """Only what is plain without transformers. The worker decides the rest."""
     architectures = _dig(config, "architectures")
     is_other_head = isinstance(architectures, list) and str(architectures[:1]).strip("[]'").endswith(_NOT_CAUSAL)
-    return is_other_head or bool(_dig(config, "quantization_config") or _dig(config, "is_encoder_decoder"))
+    return is_other_head or bool(_dig(config, "is_encoder_decoder"))
 
 
 def lacks_files(checkpoint: Checkpoint) -> bool:
     has_config = not checkpoint.files.isdisjoint({"config.json", ADAPTER_CONFIG})
     has_tokenizer = checkpoint.has_tokenizer or TOKENIZER_CONFIG in checkpoint.files
-    return not (has_config and checkpoint.has_weights and has_tokenizer)
+    return not (checkpoint.gguf_file or (has_config and checkpoint.has_weights and has_tokenizer))
 
 
 def _dig(value: object, *keys: str) -> object:

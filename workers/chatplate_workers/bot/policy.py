@@ -3,12 +3,13 @@
 import re
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from huggingface_hub import Discussion, DiscussionComment, DiscussionTitleChange, DiscussionWithDetails, hf_hub_url
 
-from chatplate.errors import InvalidInputError, NotFoundError
+from chatplate.errors import ForbiddenError, InvalidInputError, NotFoundError
 from chatplate.hub import gguf
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.hub.client import hub_api, streamed
@@ -45,8 +46,19 @@ def ours_among(listed: list[Discussion]) -> Discussion | None:
 
 
 def _had_our_title(pull_request: Discussion) -> bool:
-    events = details(pull_request.repo_id, pull_request.num).events
-    return any(isinstance(event, DiscussionTitleChange) and event.old_title == TITLE for event in events)
+    return find_ours(pull_request.repo_id, pull_request.num) is not None
+
+
+def find_ours(repo_id: str, number: int) -> DiscussionWithDetails | None:
+    """None when it is deleted. In a repository that was made anew, its number can belong to another."""
+    try:
+        found = details(repo_id, number)
+    except ForbiddenError as error:
+        if error.code != "not_on_hub":
+            raise
+        return None
+    titles = (event.old_title for event in found.events if isinstance(event, DiscussionTitleChange))
+    return found if found.is_pull_request and TITLE in (found.title, *titles) else None
 
 
 def objection(head: Checkpoint, listed: list[Discussion]) -> str | None:
@@ -68,7 +80,7 @@ def _adds_template(head: Checkpoint, pull_request: Discussion) -> bool:
     if _ABOUT_A_TEMPLATE.search(pull_request.title):
         return True
     try:
-        return open_on_hub(head.name, f"refs/pr/{pull_request.num}", head.cache).shipped_template is not None
+        return _has_template_file(open_on_hub(head.name, f"refs/pr/{pull_request.num}", head.cache))
     except NotFoundError as error:
         if error.code != "revision_not_found":  # its ref can be deleted
             raise
@@ -79,8 +91,17 @@ def _adds_template(head: Checkpoint, pull_request: Discussion) -> bool:
 
 def has_template(checkpoint: Checkpoint) -> bool:
     """In any place where one can live."""
-    ggufs = sorted(file for file in checkpoint.files if file.lower().endswith(".gguf"))
-    return bool(checkpoint.shipped_template) or any(_gguf_has_one(checkpoint, file) for file in ggufs[:MAX_GGUFS])
+    ggufs = [checkpoint.gguf_file] if checkpoint.gguf_file else sorted(_ggufs(checkpoint))[:MAX_GGUFS]
+    return _has_template_file(checkpoint) or any(_gguf_has_one(checkpoint, file) for file in ggufs)
+
+
+def _ggufs(checkpoint: Checkpoint) -> set[str]:
+    return {file for file in checkpoint.files if file.lower().endswith(".gguf")}
+
+
+def _has_template_file(checkpoint: Checkpoint) -> bool:
+    """Outside GGUF files, which `shipped_template` would download whole."""
+    return bool(replace(checkpoint, files=checkpoint.files - _ggufs(checkpoint)).shipped_template)
 
 
 def _gguf_has_one(checkpoint: Checkpoint, file: str) -> bool:

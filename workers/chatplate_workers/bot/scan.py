@@ -3,27 +3,41 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import partial
+from typing import Literal, NamedTuple, TypeVar
 
 from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Session
 
-from chatplate.errors import ForbiddenError, InvalidInputError, RateLimitError, UnavailableError
+from chatplate.db.models import now
+from chatplate.errors import ChatplateError, ForbiddenError, InvalidInputError, RateLimitError, UnavailableError
 from chatplate.hub.cache import scratch_files
-from chatplate.hub.client import seconds_until_allowed
-from chatplate.services import bot_controls, reverification, scans, verifications
+from chatplate.hub.checkpoint import Checkpoint
+from chatplate.hub.client import seconds_until_allowed, spare_requests
+from chatplate.services import bot_controls, reverification, scans, sightings
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import listing, policy
 from chatplate_workers.bot.listing import Listed, Query
 from chatplate_workers.sighting import open_head
 
 MAX_TRIES = 6
+THREADS = 8
+BATCH = 64  # repositories that are read before their outcomes are stored
 
 T = TypeVar("T")
 Ending = Literal["finished", "limit", "queue_full"]
 
 logger = logging.getLogger(__name__)
+
+
+class Reading(NamedTuple):
+    outcome: str
+    checkpoint: Checkpoint | None = None  # None when there is nothing to remember
 
 
 @dataclass
@@ -37,142 +51,213 @@ class Scan:
     dry_run: bool = False  # nothing is queued or remembered
     on_queued: Callable[[Listed], None] = lambda _: None
     on_progress: Callable[[str], None] = lambda _: None
-    on_step: Callable[[], None] = lambda: None  # a sign of life
     outcomes: Counter[str] = field(default_factory=Counter)
     _counted: set[str] = field(default_factory=set, init=False)  # queued for a proposal, before any page was read
 
     def run(self, *, restart: bool = False) -> Ending:
-        if ending := self._renew_proposals():
-            return ending
+        try:
+            return "finished" if self._renew_proposals() and self._go_through_pages(restart=restart) else "limit"
+        except RateLimitError:
+            return "queue_full"
+
+    def _go_through_pages(self, *, restart: bool) -> bool:
         name = self.query.name + (f"&downloads={self.min_downloads}" if self.min_downloads else "")
         with self.registry.store.read() as session:
             saved = scans.progress(session, name)
         place = saved.next_url if saved and not restart else None
         try:
-            page, place = self._read(place or self.query.first_page())
+            page, place = self._read_page(place or self.query.first_page())
         except ForbiddenError:  # the saved cursor has expired
-            page, place = self._read(self.query.first_page())
+            page, place = self._read_page(self.query.first_page())
         while True:
             wanted = [one for one in page if (one.downloads or 0) >= self.min_downloads]
-            if ending := self._go_through(wanted):
-                return ending
+            if not self._go_through(wanted):
+                return False
             place = place if len(wanted) == len(page) else None  # the most downloaded come first
             if not self.dry_run:
                 with self.registry.store.write() as session:
                     scans.save_progress(session, name, place)
             self.on_progress(f"{self.outcomes.total():,} listed, {self.outcomes['queued']:,} queued")
             if place is None:
-                return "finished"
-            page, place = self._read(place)
+                return True
+            page, place = self._read_page(place)
 
-    def _renew_proposals(self) -> Ending | None:
+    def _renew_proposals(self) -> bool:
         """Those on an older verifier's verdict, whether or not this scan's listing shows their checkpoints."""
         with self.registry.store.read() as session:
             outdated = reverification.behind_proposals(session)
         for hub_id, verification_id in outdated:
-            self.on_step()
-            if self.outcomes["queued"] == self.limit:
-                return "limit"
-            try:
-                is_queued = self._queue_again(verification_id, reverification.PROPOSALS_PLACE)
-            except RateLimitError:
-                return "queue_full"
-            if is_queued:
+            if not self._room():
+                return False
+            if self._queue_again(verification_id, reverification.PROPOSALS_PLACE):
                 self._counted.add(hub_id.lower())
-                self.outcomes["queued"] += 1
-                self.on_queued(Listed(id=hub_id))
-        return None
+                self._count(Listed(id=hub_id), "queued")
+        return True
+
+    def _room(self) -> int:
+        return BATCH if self.limit is None else min(self.limit - self.outcomes["queued"], BATCH)
+
+    def _count(self, one: Listed, outcome: str) -> None:
+        self.outcomes[outcome] += 1
+        if outcome == "queued":
+            self.on_queued(one)
 
     def _queue_again(self, verification_id: int, place: int) -> bool:
         with self.registry.store.write() as session:
             return reverification.queue(session, verification_id, "scan", place, dry_run=self.dry_run)
 
-    def _read(self, place: str) -> tuple[list[Listed], str | None]:
-        return self._patiently(lambda: listing.read_page(place), MAX_TRIES)
+    def _read_page(self, place: str) -> tuple[list[Listed], str | None]:
+        return self._with_retries(lambda: listing.read_page(place), MAX_TRIES)
 
-    def _go_through(self, page: list[Listed]) -> Ending | None:
-        ruled_out = [one.ruled_out_as() for one in page]
-        keys = [one.id.lower() for one, cause in zip(page, ruled_out, strict=True) if not cause]
+    def _go_through(self, page: list[Listed]) -> bool:
+        """False when it stopped at the limit."""
+        keys = [one.id.lower() for one in page if not (one.private or one.gated)]
         with self.registry.store.write() as session:
-            verifications.hide(session, [one.id.lower() for one in page if one.private or one.gated])
-            settled = scans.settled(session, keys)
-            public = [one.id.lower() for one in page if not (one.private or one.gated)]
-            outdated = reverification.outdated_verdicts(session, public)
-        for one, cause in zip(page, ruled_out, strict=True):
+            sightings.hide(session, [one.id.lower() for one in page if one.private or one.gated])
+            settled, known = scans.settled(session, keys), sightings.known(session, keys)
+            outdated = reverification.outdated_verdicts(session, known)
+            opted_out = bot_controls.opted_out_among(session, keys)
+        batch: list[Listed] = []
+        for one in page:
             if (key := one.id.lower()) in self._counted:
                 continue
-            if self.outcomes["queued"] == self.limit:
-                return "limit"
+            if not self._room():
+                return False
+            old, place = outdated.get(key), scans.place_for(one.downloads or 0)
+            if old and one.sha in (None, old.commit) and self._queue_again(old.id, place):
+                self._count(one, "queued")
+            elif cause := one.ruled_out_as():
+                self._count(one, cause)
+            elif one.sha and (key, one.sha) in settled:
+                self._count(one, "unchanged")
+            elif key in opted_out:
+                self._count(one, "opted_out")
+            else:
+                batch.append(one)
+            if batch and len(batch) >= spare_requests(self._room()):
+                self._look_at(batch, known)
+                batch = []
+        self._look_at(batch, known)
+        return True
+
+    def _look_at(self, batch: list[Listed], known: Collection[str]) -> None:
+        """Reads them concurrently, and queues them in their order."""
+        readings = list(self._read_all(batch, known))
+        full = None
+        with self.registry.store.write() as session:
             try:
-                old, place = outdated.get(key), scans.place_for(one.downloads or 0)
-                if old and one.sha in (None, old.commit) and self._queue_again(old.id, place):
-                    outcome = "queued"
-                else:
-                    outcome = cause or ("unchanged" if one.sha and (key, one.sha) in settled else self._look(one))
-            except RateLimitError:
-                return "queue_full"
-            self.outcomes[outcome] += 1
-            if outcome == "queued":
-                self.on_queued(one)
-        return None
+                for one, reading in zip(batch, readings, strict=True):
+                    self._count(one, reading.outcome if self.dry_run else _remember(session, reading, one.downloads))
+            except RateLimitError as error:  # those before it are kept
+                full = error
+        if full:
+            raise full
 
-    def _look(self, one: Listed) -> str:
-        try:
-            return self._patiently(lambda: look_at(self.registry, one.id, one.downloads, dry_run=self.dry_run), 3)
-        except UnavailableError as error:
-            self._read(self.query.first_page())  # which raises in an outage. One bad repository must not stop a scan
-            logger.warning("A repository cannot be read", extra={"model": one.id, "cause": str(error)})
-            return "unreadable"
+    def _read_all(self, batch: list[Listed], known: Collection[str]) -> Iterator[Reading]:
+        # A listing can lag. That does no harm to a new repository, whose job asks the Hub again.
+        reads = [
+            partial(_read, self.registry, one.id, None if one.id.lower() in known else one.checkpoint())
+            for one in batch
+        ]
+        if batch:
+            self._wait(0)
+        with ThreadPoolExecutor(THREADS) as pool:
+            first_tries = [pool.submit(read) for read in reads]
+        for one, read, first in zip(batch, reads, first_tries, strict=True):
+            try:
+                yield self._with_retries(read, 2) if isinstance(first.exception(), UnavailableError) else first.result()
+            except UnavailableError as error:
+                if error.code == "download_limit":
+                    raise
+                self._read_page(self.query.first_page())  # which raises in an outage. One bad repository stops no scan
+                logger.warning("A repository cannot be read", extra={"model": one.id, "cause": str(error)})
+                yield Reading("unreadable")
 
-    def _patiently(self, step: Callable[[], T], most_tries: int) -> T:
-        tries, wait = 0, 0.0
+    def _wait(self, seconds: float) -> None:
+        if (seconds := max(seconds, seconds_until_allowed())) > 0:
+            self.on_progress(f"Waiting {seconds:.0f} s for the Hub")
+            time.sleep(seconds)
+
+    def _with_retries(self, step: Callable[[], T], most_tries: int) -> T:
+        tries = 0
         while True:
-            if (wait := max(wait, seconds_until_allowed())) > 0:
-                self.on_progress(f"Waiting {wait:.0f} s for the Hub")
-            deadline = time.monotonic() + wait
-            self.on_step()
-            while (left := deadline - time.monotonic()) > 0:
-                time.sleep(min(left, 10))
-                self.on_step()
+            self._wait(tries and 2 ** (tries - 1))
             try:
                 return step()
             except UnavailableError as error:
-                if (tries := tries + 1) == most_tries:
-                    raise UnavailableError(f"{error} The same command goes on from where this stopped.") from error
-                wait = 2 ** (tries - 1)
+                if (tries := tries + 1) == most_tries or error.code == "download_limit":
+                    message = f"{error} The same command goes on from where this stopped."
+                    raise UnavailableError(message, code=error.code) from error
 
 
-def look_at(registry: Registry, hub_id: str, downloads: int | None = None, *, dry_run: bool = False) -> str:
-    """Queues the repository if its files call for that, and names the outcome. An outage raises."""
-    with registry.store.read() as session:
-        if bot_controls.opt_out_of(session, hub_id):
-            return "opted_out"
+def _read(registry: Registry, hub_id: str, listed: Checkpoint | None = None) -> Reading:
+    """Whether a repository's files call for a verification. An outage raises."""
+    checkpoint = None
     with scratch_files() as cache:
-        checkpoint = None
         try:
-            checkpoint = open_head(registry.store, hub_id, cache, add_if_new=False)
-            with registry.store.read() as session:
-                key = checkpoint.name.lower()
-                if (key, checkpoint.revision) in scans.settled(session, [key]):
-                    return "unchanged"
-            if checkpoint.restricted:  # not remembered, since that can change with no commit
-                return "restricted"
-            if policy.has_template(checkpoint):
-                outcome = "has_template"
-            elif listing.lacks_files(checkpoint) or listing.cannot_run(checkpoint.settings("config.json")):
-                outcome = "unsupported"
+            if listed:
+                checkpoint = replace(listed, cache=cache)
             else:
-                outcome = "queued"
+                checkpoint = open_head(registry.store, hub_id, cache, add_if_new=False)
+                with registry.store.read() as session:
+                    key = checkpoint.name.lower()
+                    if (key, checkpoint.revision) in scans.settled(session, [key]):
+                        return Reading("unchanged")
+            if checkpoint.restricted:  # not remembered, since that can change with no commit
+                return Reading("restricted")
+            if policy.has_template(checkpoint):
+                return Reading("has_template", checkpoint)
+            is_unfit = listing.lacks_files(checkpoint) or listing.cannot_run(checkpoint.settings("config.json"))
+            return Reading("unsupported" if is_unfit else "queued", checkpoint)
         except (UnavailableError, SQLAlchemyError, OSError):
             raise
         except Exception as error:  # a card's metadata can make huggingface_hub raise anything
             logger.info("A repository cannot be read", extra={"model": hub_id, "cause": str(error)})
-            outcome = "unreadable"
-            checkpoint = checkpoint if isinstance(error, InvalidInputError) else None  # only a bad file lasts
-    if checkpoint and not dry_run:
-        with registry.store.write() as session:
-            if outcome != "queued":
-                scans.note_read(session, checkpoint.name, checkpoint.revision)
-            elif not scans.queue_job(session, checkpoint, downloads or checkpoint.downloads):
-                return "running"
+            return Reading(
+                "unreadable", checkpoint if isinstance(error, InvalidInputError) else None
+            )  # a bad file lasts
+
+
+def _remember(session: Session, reading: Reading, downloads: int | None = None) -> str:
+    """Queues its job if it needs one, and returns the outcome."""
+    outcome, checkpoint = reading
+    if checkpoint and outcome != "queued":
+        scans.note_read(session, checkpoint.name, checkpoint.revision)
+    elif checkpoint and not scans.queue_job(session, checkpoint, downloads or checkpoint.downloads):
+        return "running"
     return outcome
+
+
+def follow_hint(registry: Registry, key: str) -> str | None:
+    """Looks at one repository as a scan would, and returns the outcome. If it fails, the next scan makes up for it."""
+    with registry.store.write() as session:
+        until, has_opted_out = scans.claim_hint(session, key), bot_controls.opt_out_of(session, key)
+    if until is None:
+        return None
+    outcome = "opted_out" if has_opted_out else "unreadable"
+    with suppress(UnavailableError, RateLimitError):
+        if not has_opted_out:
+            reading = _read(registry, key)
+            with registry.store.write() as session:
+                outcome = _remember(session, reading)
+    if outcome != "running":  # that job may be on an older commit, so the hint comes due again
+        with registry.store.write() as session:
+            scans.finish_hint(session, key, until)
+    return outcome
+
+
+def run_if_due(registry: Registry, query: Query) -> Ending | None:
+    """Some hours after it last came to its end. That time is in the store, so a restart does not scan anew."""
+    with registry.store.read() as session:
+        saved = scans.progress(session, query.name)
+    due = now() - timedelta(hours=registry.settings.scan_hours)
+    if saved and not saved.next_url and saved.finished_at and saved.finished_at > due:
+        return None
+    scan = Scan(registry, query)
+    try:
+        ending = scan.run()
+    except ChatplateError as error:
+        logger.warning("Scan stopped", extra={"scan": query.name, "cause": str(error)})
+        raise
+    logger.info("Scan ended", extra={"scan": query.name, "ending": ending, **scan.outcomes})
+    return ending

@@ -12,74 +12,85 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from chatplate.db.models import Proposal, now
 from chatplate.db.models import ProposalState as State
-from chatplate.errors import ForbiddenError, NotFoundError, UnauthorizedError, UnavailableError
+from chatplate.errors import ChatplateError, ForbiddenError, NotFoundError, UnauthorizedError
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.hub.client import hub_api
 from chatplate.services import bot_controls, proposals
 from chatplate.services.pull_request_text import TITLE, describe
-from chatplate_workers.bot import policy
-from chatplate_workers.bot.errand import Errand
+from chatplate_workers.bot import follower, policy
 from chatplate_workers.bot.follower import FIRST_LOOK_SECONDS
+from chatplate_workers.bot.task import ProposalTask
 
 CAPPED_SECONDS = 600
 EARLIER_PULL_REQUESTS = 20  # of one owner, read for an opt-out before the next is sent
 
 
-def find_lost(errand: Errand) -> None:
-    if not _adopt(errand, policy.pull_requests(errand.repo_id)):
-        raise UnavailableError("The Hub's reply was lost, and no pull request has shown up.")
+def find_lost(task: ProposalTask) -> None:
+    if not _adopt(task, policy.pull_requests(task.repo_id)):
+        look_later(task)
 
 
-def send(errand: Errand) -> None:
-    if errand.awaits_approval() or errand.awaits_verifier() or _is_held_back(errand):
+def look_later(task: ProposalTask, error: str | None = None) -> None:
+    """For a pull request that may exist. The first error, which is the commit call's, is the one that is kept."""
+    proposal = task.proposal
+    assert proposal.sent_at
+    left = (proposal.sent_at + proposals.LOOK_FOR - now()).total_seconds()
+    state = State.UNCONFIRMED if task.state == State.SENDING and left <= 0 else task.state
+    wait = min(2 ** min(proposal.attempts + 1, 6), left) if left > 0 else follower.seconds_to_next_look(task)
+    task.move(state, hub_error=proposal.hub_error or error, attempts=proposal.attempts + 1, after=wait)
+
+
+def send(task: ProposalTask) -> None:
+    if task.awaits_approval() or task.awaits_verifier() or _is_held_back(task):
         return
-    head = errand.open_head()
+    head = task.open_head()
     listed = policy.pull_requests(head.name)
-    if _adopt(errand, listed):
+    if _adopt(task, listed):
         return
-    _read_earlier_answers(errand)
-    if head.name.lower() != errand.repo_id.lower():
-        errand.move(State.SKIPPED, note=f"The repository is now {head.name}. Verify it under that name.")
-    elif objection := errand.objection() or policy.objection(head, listed):
-        errand.move(State.SKIPPED, note=objection)
-    elif (files := errand.verified_files(head)) is None:
+    _read_earlier_answers(task)
+    if head.name.lower() != task.repo_id.lower():
+        task.move(State.SKIPPED, note=f"The repository is now {head.name}. Verify it under that name.")
+    elif objection := task.objection() or policy.objection(head, listed):
+        task.move(State.SKIPPED, note=objection)
+    elif (files := task.verified_files(head)) is None:
         note = "The repository has changed since it was verified. It is being verified again."
-        errand.move(State.SKIPPED if errand.verify_again() else State.APPROVED, note=note, after=FIRST_LOOK_SECONDS)
+        task.move(State.SKIPPED if task.verify_again() else State.APPROVED, note=note, after=FIRST_LOOK_SECONDS)
     else:
-        _open(errand, head, listed, files)
+        _open(task, head, listed, files)
 
 
-def _is_held_back(errand: Errand) -> bool:
+def _is_held_back(task: ProposalTask) -> bool:
     """What can be known without asking the Hub."""
-    with errand.store.read() as session:
-        wait = bot_controls.reason_to_wait(session, errand.registry.settings, errand.repo_id)
+    with task.store.read() as session:
+        wait = bot_controls.reason_to_wait(session, task.registry.settings, task.repo_id)
     if wait:
-        errand.move(State.APPROVED, note=wait, after=0 if wait == bot_controls.PAUSED else CAPPED_SECONDS)
+        task.move(State.APPROVED, note=wait, after=0 if wait == bot_controls.PAUSED else CAPPED_SECONDS)
     return bool(wait)
 
 
-def _read_earlier_answers(errand: Errand) -> None:
+def _read_earlier_answers(task: ProposalTask) -> None:
     """An owner may opt out under a pull request that is closed, and that we no longer follow."""
-    with errand.store.read() as session:
-        earlier = proposals.sent_to(session, bot_controls.owner_of(errand.repo_id), EARLIER_PULL_REQUESTS)
+    with task.store.read() as session:
+        earlier = proposals.sent_to(session, bot_controls.owner_of(task.repo_id), EARLIER_PULL_REQUESTS)
     for proposal in earlier:
         assert proposal.number
         with suppress(NotFoundError, ForbiddenError):
-            errand.heed_opt_out(policy.details(proposal.model.hub_id, proposal.number))
+            task.heed_opt_out(policy.details(proposal.model.hub_id, proposal.number))
 
 
-def _open(errand: Errand, head: Checkpoint, listed: list[Discussion], files: dict[str, bytes]) -> None:
+def _open(task: ProposalTask, head: Checkpoint, listed: list[Discussion], files: dict[str, bytes]) -> None:
     if not get_token():
         raise UnauthorizedError("The hub worker has no Hub token. Set HF_TOKEN, then approve this again.")
     additions = [CommitOperationAdd(path, content) for path, content in files.items()]
     with hub_api(head.name) as api:
         api.preupload_lfs_files(head.name, additions, create_pr=True, free_memory=False)  # it can still fail safely
         # The reads above may have waited out an outage. If anything has moved since, all of them are done again.
-        if errand.open_head().revision != head.revision or policy.pull_requests(head.name) != listed:
-            errand.move(State.APPROVED, after=1)
+        if task.open_head().revision != head.revision or policy.pull_requests(head.name) != listed:
+            task.move(State.APPROVED, after=1)
             return
-        description = describe(errand.proposal, errand.registry.settings)
-        if not _begin_sending(errand):
+        description = describe(task.proposal, task.registry.settings)
+        before = {column: getattr(task.proposal, column) for column in ("sent_at", "attempts", "sent_description")}
+        if not _begin_sending(task, description):
             return
         try:
             commit = api.create_commit(
@@ -94,29 +105,35 @@ def _open(errand: Errand, head: Checkpoint, listed: list[Discussion], files: dic
             # Only a plain refusal, or a call that never left, proves that no pull request was made.
             status = error.response.status_code if isinstance(error, HfHubHTTPError) else 400
             if 400 <= status < 500 and status != 408:
-                errand.move(State.APPROVED, sent_at=errand.proposal.sent_at, after=proposals.LEASE.seconds)
+                task.move(State.APPROVED, after=proposals.LEASE.seconds, **before)
             raise
-    if commit.pr_url:
-        errand.move(State.OPEN, url=commit.pr_url, number=commit.pr_num, note="", attempts=0, after=FIRST_LOOK_SECONDS)
+    if commit.pr_url and commit.pr_num:
+        opened = {"url": commit.pr_url, "number": commit.pr_num, "note": "", "attempts": 0}
+        if task.move(State.OPEN, after=FIRST_LOOK_SECONDS, **opened):
+            with suppress(ChatplateError):  # the first look makes up for it
+                follower.number_description(task, policy.details(head.name, commit.pr_num))
     else:
-        errand.move(State.SKIPPED, note=proposals.HAS_TEMPLATE, sent_at=None)
+        task.move(State.SKIPPED, note=proposals.HAS_TEMPLATE, sent_at=None, sent_description=None)
 
 
-def _begin_sending(errand: Errand) -> bool:
-    with errand.store.write() as session:
+def _begin_sending(task: ProposalTask, description: str) -> bool:
+    with task.store.write() as session:
         bot_controls.lock(session)
-        proposal = session.get_one(Proposal, errand.proposal.id)
+        proposal = session.get_one(Proposal, task.proposal.id)
         if proposals.objection(session, proposal, []) or bot_controls.reason_to_wait(
-            session, errand.registry.settings, errand.repo_id
+            session, task.registry.settings, task.repo_id
         ):
-            errand.move_in(session, State.APPROVED)  # the next visit says why
+            task.move_in(session, State.APPROVED)  # the next task says why
             return False
-        return errand.move_in(session, State.SENDING, note="", attempts=0, sent_at=now(), after=proposals.LEASE.seconds)
+        sent = {"note": "", "attempts": 0, "sent_at": now(), "sent_description": description}
+        return task.move_in(session, State.SENDING, after=proposals.LEASE.seconds, **sent)
 
 
-def _adopt(errand: Errand, listed: list[Discussion]) -> bool:
+def _adopt(task: ProposalTask, listed: list[Discussion]) -> bool:
     """The follower takes it from here. With no `sent_at` it is another bot's, and is only watched."""
     if found := policy.ours_among(listed):
-        state = State.OPEN if found.status == "draft" else State(found.status)
-        errand.move(state, url=found.url, number=found.num, note="", attempts=0)
+        state, note = State.OPEN if found.status == "draft" else State(found.status), ""
+        if state == State.OPEN and task.state in (State.REJECTED, State.SKIPPED):  # so that it is closed
+            state, note = State(task.state), task.proposal.note or "The bot's operator has withdrawn it."
+        task.move(state, url=found.url, number=found.num, note=note, attempts=0)
     return found is not None

@@ -1,14 +1,12 @@
 """`chatplate scan` and `chatplate scheduler`."""
 
-import signal
-import sys
 from typing import TYPE_CHECKING
 
 import click
 
 from chatplate.cli.output import json_option, printable
 from chatplate.cli.registry import echo_json
-from chatplate_workers.cli.worker import probe_port_option, start_service
+from chatplate_workers.cli.worker import probe_port_option, run_service
 
 if TYPE_CHECKING:
     from chatplate_workers.bot.listing import Listed
@@ -81,9 +79,4 @@ def scan(
 @probe_port_option
 def scheduler(probe_port: int | None) -> None:
     """Run the scans in CHATPLATE_SCAN, every CHATPLATE_SCAN_HOURS."""
-    registry, pulse = start_service(probe_port, holds_write_token=False)
-    from chatplate_workers.bot.listing import Query
-    from chatplate_workers.bot.schedule import keep_scanning
-
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # as a container's first process, it would ignore this
-    keep_scanning(registry, Query.parse_all(registry.settings.scan or ""), pulse)
+    run_service("scan", probe_port)

@@ -1,1 +1,1 @@
-"""Running verification jobs: each in a process of its own, which its worker watches."""
+"""Running verification jobs: each in a process of its own, which its Celery task watches."""

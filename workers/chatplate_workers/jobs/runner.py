@@ -1,29 +1,25 @@
 """One verification job, in a process of its own: from the Hub to the recorded verdict."""
 
 import logging
-import multiprocessing
-import os
 import signal
-import threading
 from contextlib import suppress
 from pathlib import Path
 
+from celery.platforms import set_pdeathsig  # type: ignore[attr-defined]
 from sqlalchemy.exc import OperationalError
 
 from chatplate.db.models import Job
-from chatplate.errors import ChatplateError, UnavailableError, UnsupportedModelError
+from chatplate.errors import ChatplateError, InvalidInputError, UnavailableError, UnsupportedModelError, summarize
 from chatplate.hub.cache import BoundedCache
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
-from chatplate.hub.client import be_quiet
-from chatplate.logs import start_logging
+from chatplate.hub.lineage import find_parents, read_card
 from chatplate.report import Verdict
 from chatplate.services import leases, verifications, workers
 from chatplate.services.publishing import published_candidates, published_tools, yanked_templates
 from chatplate.services.registry import Registry
-from chatplate.settings import Settings
-from chatplate_workers.bot.rehearsal import rehearsed_record
-from chatplate_workers.seat import Seat
+from chatplate_workers.round_trip import checked_record
 from chatplate_workers.sighting import open_head
+from chatplate_workers.slot import Slot
 from chatplate_workers.verify import pipeline
 from chatplate_workers.verify.metadata import Options
 
@@ -32,26 +28,20 @@ USABLE_MEMORY = 0.8  # of a worker's: a model that needs more is safer on a larg
 logger = logging.getLogger(__name__)
 
 
-def main(settings: Settings, seat: Seat, lease: leases.Lease) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the worker's to act on
-    threading.Thread(target=_die_with_worker, daemon=True).start()
+def main(registry: Registry, slot: Slot, lease: leases.Lease) -> None:
+    """In a fork of Celery's pool process, whose signal handlers it must not keep."""
+    set_pdeathsig("SIGKILL")
+    for number in signal.valid_signals() - {signal.SIGINT}:
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
     with suppress(OSError):  # when memory runs out, Linux takes the job and not its worker
         Path("/proc/self/oom_score_adj").write_text("1000")
-    start_logging(settings)
-    be_quiet()
-    run_job(Registry(settings), seat, lease)
+    run_job(registry, slot, lease)
 
 
-def _die_with_worker() -> None:
-    worker = multiprocessing.parent_process()
-    assert worker
-    worker.join()
-    os._exit(1)
-
-
-def run_job(registry: Registry, seat: Seat, lease: leases.Lease) -> None:
+def run_job(registry: Registry, slot: Slot, lease: leases.Lease) -> None:
     try:
-        _verify(registry, seat, lease)
+        _verify(registry, slot, lease)
         return
     except ChatplateError as error:
         failure = error
@@ -59,6 +49,9 @@ def run_job(registry: Registry, seat: Seat, lease: leases.Lease) -> None:
         failure = UnavailableError("The store did not answer. Check the database.")
     except MemoryError:
         failure = ChatplateError("The job ran out of memory. Use a worker with more.", code="out_of_memory")
+    except OSError as error:
+        message = f"The worker's machine failed: {summarize(error)}. Check its disk."
+        failure = ChatplateError(message, code="machine_fault")
     except Exception:
         logger.exception("Job failed", extra={"job": lease.job_id})
         failure = ChatplateError("The worker failed. The cause is in its log.", code="internal_error")
@@ -66,7 +59,7 @@ def run_job(registry: Registry, seat: Seat, lease: leases.Lease) -> None:
         leases.fail(session, lease, failure)
 
 
-def _verify(registry: Registry, seat: Seat, lease: leases.Lease) -> None:
+def _verify(registry: Registry, slot: Slot, lease: leases.Lease) -> None:
     with registry.store.read() as session:
         job = session.get_one(Job, lease.job_id)
         template = job.template_version.template() if job.template_version else None
@@ -77,10 +70,10 @@ def _verify(registry: Registry, seat: Seat, lease: leases.Lease) -> None:
         with suppress(OperationalError), registry.store.write() as session:
             leases.update_held(session, lease, step=step, progress=fraction)
 
-    downloads = BoundedCache(seat.folder / "downloads", registry.settings.disk_budget)
+    downloads = BoundedCache(slot.folder / "downloads", registry.settings.disk_budget)
     checkpoint, head = _open(registry, lease, job, downloads)
     assert checkpoint.revision
-    if _left_to_larger_worker(registry, seat, lease, checkpoint):
+    if _left_to_larger_worker(registry, slot, lease, checkpoint):
         return
     shipped = pipeline.readable_template(checkpoint)
     options = Options(base=job.base, tools=tools, published=published, yanked=yanked, progress=progress)
@@ -89,11 +82,21 @@ def _verify(registry: Registry, seat: Seat, lease: leases.Lease) -> None:
     else:
         report = pipeline.infer(checkpoint, options, ignore_template=True)
     edit = None
-    if report.verdict == Verdict.VERIFIED and not shipped and checkpoint.revision == head:
+    if report.verdict == Verdict.VERIFIED and not shipped and checkpoint.revision == head and not checkpoint.gguf_file:
         progress("Loading the edited files with transformers", 0.95)
-        edit = rehearsed_record(checkpoint, report)
-    inspection = verifications.Inspection(checkpoint.name, checkpoint.revision, head, checkpoint.restricted, shipped)
+        edit = checked_record(checkpoint, report)
+    original = _quantized_from(checkpoint) if report.verdict == Verdict.UNSUPPORTED else None
+    inspection = verifications.Inspection(
+        checkpoint.name, checkpoint.revision, head, checkpoint.restricted, shipped, original
+    )
     verifications.record(registry, lease, inspection, report, edit)
+
+
+def _quantized_from(checkpoint: Checkpoint) -> str | None:
+    with suppress(UnsupportedModelError, InvalidInputError):  # its files are gated, or do not parse
+        parents = find_parents(checkpoint, read_card(checkpoint))
+        return next((parent.name for parent in parents if parent.relation == "quantized"), None)
+    return None
 
 
 def _open(registry: Registry, lease: leases.Lease, job: Job, downloads: BoundedCache) -> tuple[Checkpoint, str]:
@@ -105,16 +108,16 @@ def _open(registry: Registry, lease: leases.Lease, job: Job, downloads: BoundedC
     return open_on_hub(job.model, job.revision, downloads) if job.revision else head, head.revision
 
 
-def _left_to_larger_worker(registry: Registry, seat: Seat, lease: leases.Lease, checkpoint: Checkpoint) -> bool:
+def _left_to_larger_worker(registry: Registry, slot: Slot, lease: leases.Lease, checkpoint: Checkpoint) -> bool:
     """Known from the config, before any weights are downloaded."""
     from chatplate_workers.runtime.loading import memory_needed
 
     with registry.store.read() as session:
-        if workers.most_memory(session) <= seat.memory_bytes:
+        if not workers.has_larger(session, slot.memory_bytes):
             return False
     with suppress(UnsupportedModelError):  # which any worker can report
-        if (needed := memory_needed(checkpoint)) > USABLE_MEMORY * seat.memory_bytes:
+        if (needed := memory_needed(checkpoint)) > USABLE_MEMORY * slot.memory_bytes:
             with registry.store.write() as session:
-                leases.hand_back(session, lease, memory_bytes=max(needed, seat.memory_bytes + 1))
+                leases.hand_back(session, lease, memory_bytes=max(needed, slot.memory_bytes + 1))
             return True
     return False

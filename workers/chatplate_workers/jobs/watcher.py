@@ -1,107 +1,73 @@
-"""Takes a job, starts its process, and ends that when the job is cancelled or passes a limit."""
+"""Runs a job in a process of its own, and ends that when the job is cancelled or passes a limit.
 
-import logging
-import multiprocessing
-import os
+A crash, a leak or a broken CUDA context then ends with the job, and Celery's time limit cannot be caught by a loader.
+"""
+
+import importlib
 import signal
-import tempfile
-import threading
 import time
 from contextlib import suppress
-from multiprocessing.process import BaseProcess
+from ctypes import c_bool
 
 import psutil
-from prometheus_client import Counter, Histogram
+from billiard.context import ForkProcess
+from celery.exceptions import SoftTimeLimitExceeded
 from sqlalchemy.exc import OperationalError
 
-from chatplate.db.models import Job
 from chatplate.errors import ChatplateError
 from chatplate.services import leases
 from chatplate.services.registry import Registry
 from chatplate_workers.jobs import runner
-from chatplate_workers.seat import Seat
+from chatplate_workers.slot import Slot
 
 WATCH_SECONDS = 0.25
 RENEW_SECONDS = 2
-MAX_SOCKET_FOLDER_BYTES = 70  # forking needs a socket in the temporary folder, and a socket's path is short
-_ENDED = Counter("chatplate_worker_jobs", "Attempts that this worker has ended.", ["state", "code"])
-_SECONDS = Histogram("chatplate_worker_job_seconds", "How long they took.", buckets=[2**power for power in range(14)])
-
-logger = logging.getLogger(__name__)
 
 
-class JobWatcher:
-    def __init__(self, registry: Registry, seat: Seat) -> None:
-        self._registry, self._seat = registry, seat
-        # Importing torch takes longer than a small job, so on the CPU jobs are forked from a process that has done it.
-        # CUDA does not survive a fork, and an import can touch it.
-        can_fork = not seat.gpus and len(os.fsencode(tempfile.gettempdir())) <= MAX_SOCKET_FOLDER_BYTES
-        self._start = _FORKS.Process if can_fork else multiprocessing.get_context("spawn").Process
+def preload() -> None:
+    """Importing torch takes longer than a small job. With a GPU each job does it: CUDA does not survive a fork."""
+    importlib.import_module("chatplate_workers.jobs.preload")
 
-    def do_next(self, stopping: threading.Event) -> bool:
-        with self._registry.store.write() as session:
-            lease = leases.claim_next(session, self._seat.name, self._seat.memory_bytes)
-        if lease is None:
-            return False
-        started = time.monotonic()
-        logger.info("Job started", extra={"job": lease.job_id, "attempt": lease.attempt})
-        failure = self._run(lease, stopping)
-        with self._registry.store.write() as session:
+
+def run_attempt(registry: Registry, slot: Slot, lease: leases.Lease, stopping: c_bool) -> None:
+    """Afterwards the job has ended, or is queued again."""
+    registry.store.engine.dispose()  # a connection must not cross a fork
+    process = ForkProcess(target=runner.main, args=(registry, slot, lease), daemon=True)
+    failure = None
+    try:
+        process.start()
+        failure = _watch(registry, lease, process, stopping)
+    except SoftTimeLimitExceeded:
+        seconds = registry.settings.job_time_limit
+        message = f"The job ran for over {seconds:g} s. Raise CHATPLATE_JOB_TIME_LIMIT, or use a GPU."
+        failure = ChatplateError(message, code="time_limit")
+    finally:
+        _kill(process)
+        with registry.store.write() as session:
             # Each does nothing to a job that has ended.
             if failure is None:
                 leases.hand_back(session, lease)
             else:
                 leases.fail(session, lease, failure)
-            job = session.get_one(Job, lease.job_id)
-        _ENDED.labels(job.state, job.error_code or "").inc()
-        _SECONDS.observe(seconds := time.monotonic() - started)
-        facts = {"job": job.id, "model": job.model, "state": job.state, "code": job.error_code}
-        logger.info("Job ended", extra=facts | {"seconds": round(seconds, 1)})
-        return True
 
-    def _run(self, lease: leases.Lease, stopping: threading.Event) -> ChatplateError | None:
-        process = self._start(target=runner.main, args=(self._registry.settings, self._seat, lease), daemon=True)
-        is_lost, is_over = threading.Event(), threading.Event()
-        threading.Thread(target=self._renew, args=(lease, is_lost, is_over), daemon=True).start()
-        try:
-            process.start()
-            deadline = time.monotonic() + self._registry.settings.job_time_limit
-            while not (stopping.is_set() or is_lost.is_set()):
-                process.join(WATCH_SECONDS)
-                if process.exitcode is not None:
-                    return None if stopping.is_set() else _explain_exit(process.exitcode)
-                if failure := self._passed_limit(process, deadline):
-                    return failure
+
+def _watch(registry: Registry, lease: leases.Lease, process: ForkProcess, stopping: c_bool) -> ChatplateError | None:
+    limit, renewed = registry.settings.memory_limit, time.monotonic()
+    while True:
+        process.join(WATCH_SECONDS)  # type: ignore[arg-type]
+        if stopping.value:
             return None
-        finally:
-            is_over.set()
-            if process.pid:
-                _kill(process)
-
-    def _renew(self, lease: leases.Lease, is_lost: threading.Event, is_over: threading.Event) -> None:
-        while not is_over.wait(RENEW_SECONDS):
-            with suppress(OperationalError), self._registry.store.write() as session:
+        if process.exitcode is not None:
+            return _explain_exit(process.exitcode)
+        memory = psutil.Process(process.pid).memory_info()
+        if limit and memory.rss - memory.shared > limit:  # less mapped files
+            message = "The job passed CHATPLATE_MEMORY_LIMIT. Use a worker with more memory."
+            return ChatplateError(message, code="out_of_memory")
+        if time.monotonic() - renewed > RENEW_SECONDS:
+            renewed = time.monotonic()
+            with suppress(OperationalError), registry.store.write() as session:
                 if not leases.update_held(session, lease):
-                    is_lost.set()
-
-    def _passed_limit(self, process: BaseProcess, deadline: float) -> ChatplateError | None:
-        settings = self._registry.settings
-        if time.monotonic() > deadline:
-            return ChatplateError(
-                f"The job ran for over {settings.job_time_limit:g} s. Raise CHATPLATE_JOB_TIME_LIMIT, or use a GPU.",
-                code="time_limit",
-            )
-        with suppress(psutil.NoSuchProcess):
-            memory = psutil.Process(process.pid).memory_info()
-            if settings.memory_limit and memory.rss - memory.shared > settings.memory_limit:  # less mapped files
-                return ChatplateError(
-                    "The job passed CHATPLATE_MEMORY_LIMIT. Use a worker with more memory.", code="out_of_memory"
-                )
-        return None
-
-
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["chatplate_workers.jobs.preload"])
+                    return None
 
 
 def _explain_exit(code: int) -> ChatplateError | None:
@@ -114,10 +80,11 @@ def _explain_exit(code: int) -> ChatplateError | None:
     return ChatplateError(f"The job's process died {how}. See the worker's log.", code="crashed")
 
 
-def _kill(process: BaseProcess) -> None:
-    with suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []:
-            child.kill()
-    process.kill()
-    process.join()
-    process.close()
+def _kill(process: ForkProcess) -> None:
+    if process.is_alive():
+        top = psutil.Process(process.pid)
+        for one in [*top.children(recursive=True), top]:
+            with suppress(psutil.NoSuchProcess):
+                one.kill()
+    if process.pid:
+        process.join()

@@ -10,7 +10,7 @@ from chatplate.errors import ForbiddenError, NotFoundError
 from chatplate.hub.ids import is_hub_id
 from chatplate.services import bot_controls, scans
 from chatplate.web.api.spec import PageQuery, endpoint
-from chatplate.web.context import authorize, registry, session
+from chatplate.web.context import authorize, registry, session, signed_in
 
 routes = Blueprint("bot", __name__)
 TAG = "Pull requests"
@@ -53,7 +53,7 @@ class Received(BaseModel):
 @endpoint(TAG, None, HTTP_200=schemas.BotStatus)
 def status() -> schemas.BotStatus:
     """The bot's mode, whether it is paused, and its caps."""
-    return bot_controls.status(session(), registry().settings)
+    return bot_controls.status(session(), registry().settings, signed_in=signed_in())
 
 
 @routes.put("/bot")
@@ -84,9 +84,9 @@ def opt_out(json: schemas.NewOptOut) -> schemas.OptOut:
 @routes.delete("/opt-outs")
 @endpoint(TAG, "admin", HTTP_204=None)
 def opt_in(query: TargetQuery) -> tuple[str, int]:
-    """Take an opt-out back. Needs the admin scope."""
+    """Take an opt-out back. The proposals that it stopped go on. Needs the admin scope."""
     with registry().store.write() as writing:
-        bot_controls.opt_in(writing, query.target, authorize("admin").actor)
+        bot_controls.opt_in(writing, query.target, authorize("admin").actor, registry().settings.bot_mode)
     return "", 204
 
 

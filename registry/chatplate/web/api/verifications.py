@@ -22,6 +22,7 @@ class JobQuery(PageQuery):
 def _status(job: Job, **report: Any) -> JobStatus:
     error = {"code": job.error_code, "message": job.error} if job.error else None
     status = {key: getattr(job, key) for key in ("id", "model", "step", "progress", "created_at", "attempts")}
+    status["waiting"] = jobs.waiting_for(job)
     return JobStatus.model_validate({**status, "state": str(job.state), "error": error, **report})
 
 
@@ -54,7 +55,7 @@ def list_all(query: JobQuery) -> JobList:
 @routes.post("/verifications/<job_id>/<any(cancel, retry):action>")
 @endpoint(TAG, "write", HTTP_200=JobStatus)
 def act(job_id: str, action: str) -> JobStatus:
-    """Cancel an unfinished job, which then is `failed` with the code `cancelled`, or queue a failed one again."""
+    """Cancel an unfinished job, which ends `failed` with the code `cancelled`, or try a failed or waiting one now."""
     return _status((jobs.cancel if action == "cancel" else jobs.retry)(registry(), job_id, authorize("write").actor))
 
 

@@ -1,4 +1,4 @@
-"""One visit to the Hub for one proposal: what sending and following share."""
+"""One run of the `propose` task: the proposal as it was read, and what sending and following share."""
 
 import logging
 from datetime import timedelta
@@ -8,13 +8,13 @@ from huggingface_hub import DiscussionWithDetails
 from prometheus_client import Counter
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import Job, JobState, Proposal, now
+from chatplate.db.models import Job, JobState, Model, Proposal, now
 from chatplate.db.models import ProposalState as State
 from chatplate.errors import ConflictError
 from chatplate.hub.cache import Downloads
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.hub.edit import edited_files, hashes_of
-from chatplate.services import audit, bot_controls, jobs, proposals, queue, reverification
+from chatplate.services import audit, bot_controls, jobs, proposals, reverification
 from chatplate.services.facts import facts_of
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import policy
@@ -26,25 +26,34 @@ _MOVES = Counter("chatplate_worker_proposals", "Proposals that this worker has m
 logger = logging.getLogger(__name__)
 
 
-class Errand:
+class ProposalTask:
     def __init__(self, registry: Registry, proposal_id: int, cache: Downloads) -> None:
         self.registry, self.store, self._cache = registry, registry.store, cache
         with self.store.read() as session:
             self.proposal = proposals.get(session, proposal_id)
-        self.state = self.proposal.state
-        self.repo_id = self.proposal.model.hub_id
         self.report = self.proposal.verification.report
         self.commit = self.proposal.verification.revision.commit
 
+    @property
+    def state(self) -> str:
+        return self.proposal.state
+
+    @property
+    def repo_id(self) -> str:
+        return self.proposal.model.hub_id
+
     def open_head(self) -> Checkpoint:
-        return open_head(self.store, self.repo_id, self._cache)
+        """After a rename, `repo_id` is the new name, unless that has verdicts of its own."""
+        head = open_head(self.store, self.repo_id, self._cache)
+        with self.store.read() as session:
+            self.proposal.model.hub_id = session.get_one(Model, self.proposal.checkpoint_id).hub_id
+        return head
 
     def awaits_approval(self) -> bool:
         """The mode may have changed since it was approved. If it now needs a person's word, it is put back."""
-        mode = self.registry.settings.bot_mode
-        if awaits := mode == "dry-run" or (mode == "approve" and not self.proposal.approver):
-            self.move(State.PENDING, note=proposals.WAITING_NOTES[mode])
-        return awaits
+        if reason := bot_controls.reason_to_hold(self.proposal, self.registry.settings.bot_mode):
+            self.move(State.PENDING, note=reason)
+        return bool(reason)
 
     def awaits_verifier(self) -> bool:
         """Nothing is sent on an older verifier's verdict. The checkpoint is queued again, and an approval is kept."""
@@ -79,7 +88,7 @@ class Errand:
         with self.store.write() as session:
             first = session.get_one(Job, self.proposal.verification.job_id)
             job = jobs.add(session, jobs.repeat(first, self.repo_id), "bot")
-        queue.send(self.registry.celery, queue.VERIFY_TASK, job.id)
+        jobs.send(self.registry, job)
         return None if job.state == JobState.RUNNING else job
 
     def heed_opt_out(self, pull_request: DiscussionWithDetails) -> None:
@@ -103,5 +112,6 @@ class Errand:
             _MOVES.labels(state).inc()
             facts = {"proposal": self.proposal.id, "model": self.repo_id, "state": state, "note": values.get("note")}
             logger.info("Proposal moved", extra=facts)
-        self.state = State(state)
+        for column, value in {"state": state, "hub_error": None, **values}.items():
+            setattr(self.proposal, column, value)
         return True

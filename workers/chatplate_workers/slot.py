@@ -36,7 +36,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     name: str  # the same after a restart
     queue: str
     folder: Path
@@ -48,14 +48,14 @@ class Seat:
         return " + ".join(gpu.name for gpu in self.gpus) or "cpu"
 
 
-def take_seat(settings: Settings, queue: str, gpus: Sequence[Gpu] = ()) -> Seat:
+def take_slot(settings: Settings, queue: str, gpus: Sequence[Gpu] = ()) -> Slot:
     folders = (settings.in_home("workers") / f"{queue}-{number}" for number in itertools.count())
     folder = next(folder for folder in folders if _lock_for_life(folder / "lock"))
     if not (folder / "id").exists():
         (folder / "id").write_text(secrets.token_hex(3))
     name = f"{queue}-{(folder / 'id').read_text()}@{socket.gethostname()}"
     memory = sum(gpu.memory_bytes for gpu in gpus) or settings.memory_limit or psutil.virtual_memory().total
-    return Seat(name, queue, folder, gpus, int(memory) if queue == "gpu" else 0)
+    return Slot(name, queue, folder, gpus, int(memory) if queue == "gpu" else 0)
 
 
 def list_gpus() -> list[Gpu]:
