@@ -2,20 +2,24 @@
 
 import getpass
 import re
-import ssl
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Generic, Self, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 from urllib.parse import quote
 
-import httpx2
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from chatplate import errors, schemas
+from chatplate.db.plain import Reader, open_reader
 from chatplate.hub.ids import is_hub_id
-from chatplate.settings import load_settings
+from chatplate.services import version_reads
+from chatplate.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    import httpx2
 
 TIMEOUT_SECONDS = 60
 POLL_SECONDS = 0.5
@@ -32,7 +36,11 @@ _ERRORS: dict[int, type[errors.ChatplateError]] = {
 
 
 class Client:
-    """Of `url`, else CHATPLATE_URL, else this machine's own store. A failure raises a ChatplateError."""
+    """Of `url`, else CHATPLATE_URL, else this machine's own store. A failure raises a ChatplateError.
+
+    On a local SQLite store, the commonest reads call the functions that their routes call. The rest go through the
+    REST API, which then runs in this process.
+    """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         settings = load_settings()
@@ -43,17 +51,8 @@ class Client:
             raise errors.InvalidInputError("A registry's URL (CHATPLATE_URL) starts with http:// or https://.")
         if token and not re.fullmatch("[!-~]+", token := token.strip()):  # httpx would print it in its own error
             raise errors.InvalidInputError("The token (CHATPLATE_TOKEN) holds characters that none has. Copy it again.")
-        try:
-            self._http = httpx2.Client(
-                base_url=f"{(url or 'http://local').rstrip('/').removesuffix('/api/v1')}/api/v1",
-                headers={"Authorization": f"Bearer {token}"} if token and url else {},
-                timeout=TIMEOUT_SECONDS,
-                # Reading the trusted certificates takes 30 ms, and plain HTTP needs none.
-                verify=(url or "").lower().startswith("https") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-                transport=None if url else _local_transport(),
-            )
-        except httpx2.InvalidURL as error:
-            raise errors.InvalidInputError("The registry's URL (CHATPLATE_URL) is malformed. Mend it.") from error
+        self._settings, self._url, self._token = settings, url, token
+        self._reads_directly = not url and (settings.database_url or "sqlite").startswith("sqlite")
         self.templates = Shelf(self, "templates", schemas.TemplateVersion, schemas.TemplateDiff)
         self.tools = Shelf(self, "tools", schemas.ToolSetVersion, schemas.ToolSetDiff)
 
@@ -61,10 +60,36 @@ class Client:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._http.close()
+        if "_http" in vars(self):
+            self._http.close()
 
-    def send(self, method: str, path: Sequence[object], body: object = None, **query: Any) -> httpx2.Response:
+    @cached_property
+    def _store(self) -> Reader:
+        return open_reader(self._settings.store_url())
+
+    @cached_property
+    def _http(self) -> "httpx2.Client":
+        import ssl  # these are slow to import, and a local read needs neither
+
+        import httpx2
+
+        url, token = self._url, self._token
+        try:
+            return httpx2.Client(
+                base_url=f"{(url or 'http://local').rstrip('/').removesuffix('/api/v1')}/api/v1",
+                headers={"Authorization": f"Bearer {token}"} if token and url else {},
+                timeout=TIMEOUT_SECONDS,
+                # Reading the trusted certificates takes 30 ms, and plain HTTP needs none.
+                verify=(url or "").lower().startswith("https") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+                transport=None if url else _local_transport(self._settings),
+            )
+        except httpx2.InvalidURL as error:
+            raise errors.InvalidInputError("The registry's URL (CHATPLATE_URL) is malformed. Correct it.") from error
+
+    def send(self, method: str, path: Sequence[object], body: object = None, **query: Any) -> "httpx2.Response":
         """Any route. Each part of the path stays one part, whatever it holds."""
+        import httpx2
+
         try:
             response = self._http.request(
                 method,
@@ -101,14 +126,27 @@ class Client:
         """Raises NotFoundError when there is no verdict."""
         if not is_hub_id(model) or "/" not in model:
             raise errors.InvalidInputError(f"{model[:200]!r} is not a Hub id. Write it as owner/name.")
+        if self._reads_directly:
+            from chatplate.services import answers
+
+            return answers.look_up(self._store, model, revision, signed_in=True)
         return self.ask(schemas.Lookup, "GET", ["models", *model.split("/"), "template"], revision=revision)
 
     def lookup_many(self, models: Sequence[str]) -> list[schemas.Lookup]:
         """Of `owner/name[@revision]`, in order. One with no verdict has the status `unknown`."""
         batches = (models[start : start + schemas.MAX_LOOKUPS] for start in range(0, len(models), schemas.MAX_LOOKUPS))
-        return [
-            one for batch in batches for one in self.ask(schemas.Lookups, "POST", ["lookup"], {"models": batch}).items
-        ]
+        return [one for batch in batches for one in self._look_up_batch(batch)]
+
+    def _look_up_batch(self, models: Sequence[str]) -> list[schemas.Lookup]:
+        try:
+            request = schemas.LookupRequest.model_validate({"models": models})
+        except ValidationError as error:
+            raise errors.InvalidInputError(f"A model is not owner/name: {error.errors()[0]['msg']}.") from None
+        if self._reads_directly:
+            from chatplate.services import answers
+
+            return answers.look_up_many(self._store, request, signed_in=True)
+        return self.ask(schemas.Lookups, "POST", ["lookup"], request).items
 
     def lookup_hash(self, sha256: str, page: int = 1) -> schemas.HashLookup:
         return self.ask(schemas.HashLookup, "GET", ["hashes", sha256], page=page)
@@ -153,12 +191,18 @@ class Shelf(Generic[ModelT, DiffT]):
         return self._detail.model_validate_json(response.content), response.status_code == 201
 
     def get(self, reference: str) -> ModelT:
+        if store := self._local_store:
+            return cast(ModelT, version_reads.describe(store, self._kind, reference))
         return self._client.ask(self._detail, "GET", self._path(reference))
 
     def source(self, reference: str) -> str:
+        if store := self._local_store:
+            return str(version_reads.find(store, self._kind, reference).source)
         return self._client.send("GET", [*self._path(reference), "raw"]).content.decode()
 
     def latest(self, search: str = "") -> Iterator[schemas.Version]:
+        if not search and (store := self._local_store):
+            return iter(version_reads.summaries(store, self._kind, version_reads.latest(store, self._kind)))
         return self._client.every(schemas.Version, [self._kind], q=search)
 
     def versions(self, name: str) -> Iterator[schemas.Version]:
@@ -183,6 +227,14 @@ class Shelf(Generic[ModelT, DiffT]):
     def untag(self, name: str, tag: str) -> None:
         self._client.send("DELETE", [self._kind, name, "tags", tag])
 
+    @cached_property
+    def _local_store(self) -> Reader | None:
+        if not self._client._reads_directly:
+            return None
+        if self._kind == "templates":
+            version_reads.publish_catalogue(self._client._store)
+        return self._client._store
+
     def _path(self, reference: str) -> list[str]:
         name, _, version = reference.partition("@")
         if schemas.is_sha256(reference):
@@ -191,7 +243,7 @@ class Shelf(Generic[ModelT, DiffT]):
         return [self._kind, name, "versions", version or "latest"]
 
 
-def _failure(response: httpx2.Response) -> errors.ChatplateError:
+def _failure(response: "httpx2.Response") -> errors.ChatplateError:
     try:
         problem = schemas.Problem.model_validate_json(response.content)
     except ValidationError:
@@ -199,12 +251,15 @@ def _failure(response: httpx2.Response) -> errors.ChatplateError:
     return _ERRORS.get(problem.status, errors.ChatplateError)(problem.detail, code=problem.code)
 
 
-def _local_transport() -> httpx2.BaseTransport:
+def _local_transport(settings: Settings) -> "httpx2.BaseTransport":
     """The API in this process. Whoever can open the store is its admin already."""
+    import httpx2
+
+    from chatplate.services.registry import Registry
     from chatplate.services.tokens import Caller
     from chatplate.web.api.app import local_api
 
     name = "user"
     with suppress(KeyError, OSError):  # a container's user may have no name
         name = getpass.getuser()
-    return httpx2.WSGITransport(local_api(Caller(name, "admin")))
+    return httpx2.WSGITransport(local_api(Registry(settings), Caller(name, "admin")))

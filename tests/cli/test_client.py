@@ -140,9 +140,9 @@ def test_tokens_are_listed_and_revoked(served):
 
 def test_a_command_on_the_local_store_loads_only_its_own_routes():
     Registry()
-    command = [sys.executable, "-X", "importtime", "-m", "chatplate", "templates", "show", "chatml"]
+    command = [sys.executable, "-X", "importtime", "-m", "chatplate", "templates", "list", "chatml"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout == CHATML.source
+    assert CHATML.sha256[:12] in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "flask" in imported
     assert imported.isdisjoint({"alembic", "celery", "chatplate.services.jobs", "chatplate.web.dashboard"})

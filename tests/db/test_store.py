@@ -7,7 +7,8 @@ from sqlalchemy import text
 from sqlalchemy.exc import IntegrityError
 
 from chatplate.db.models import Base
-from chatplate.db.store import SCHEMA, Store
+from chatplate.db.plain import SCHEMA
+from chatplate.db.store import Store
 from chatplate.errors import ChatplateError
 from chatplate.services.publishing import publish_template, publish_tools
 from chatplate.services.registry import Registry

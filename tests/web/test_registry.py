@@ -216,6 +216,15 @@ def test_costly_routes_are_rate_limited_for_each_caller(registry, bearer):
     assert post(environ_base={"REMOTE_ADDR": "10.0.0.9"}).status_code == post(headers=bearer("read")).status_code == 200
 
 
+@pytest.mark.parametrize("query", ["", "?revision=", f"?revision={COMMIT[:7]}&other=1", "?revision=main&revision=x"])
+def test_a_lookup_that_skips_flask_answers_as_the_route_does(query, monkeypatch):
+    record(registry := Registry())
+    direct = create_app(registry).test_client().get(LOOKUP + query)
+    monkeypatch.setattr(lookup_cache.LookupCache, "_look_up", lambda *_: None)
+    routed = create_app(registry).test_client().get(LOOKUP + query)
+    assert (direct.status, direct.data, dict(direct.headers)) == (routed.status, routed.data, dict(routed.headers))
+
+
 def test_web_processes_share_their_counts_in_redis_and_go_on_without_it(caplog):
     def post(client, path="lookup"):
         return client.post(f"/api/v1/{path}", json={"models": []} if path == "lookup" else {"source": "x"}).status_code

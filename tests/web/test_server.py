@@ -1,5 +1,6 @@
 """`chatplate serve` on a real port, under clients that stall, flood or send too much."""
 
+import asyncio
 import json
 import os
 import pty
@@ -9,12 +10,16 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import httpx2
 import psutil
 import pytest
 
+from chatplate.services.registry import Registry
+from chatplate.web import server
 from chatplate.web.api.app import MAX_REQUEST_BYTES
+from chatplate.web.app import create_app
 from tests.support.records import record
 from tests.support.servers import Service, free_port, wait_for
 
@@ -56,6 +61,7 @@ def test_a_chunked_body_has_the_same_limit(service, extra, status):
     body = json.dumps({"template": "chatml", "messages": HELLO}).encode().ljust(MAX_REQUEST_BYTES + extra)
     response = service.api.post("/render", content=iter([body]), headers={"Content-Type": "application/json"})
     assert (response.status_code, response.json().get("code", "too_large")) == (status, "too_large")
+    assert service.api.get("/templates").status_code == 200  # the connection is not left half read
 
 
 def test_odd_paths_and_headers_reach_the_app_as_they_were_sent(service):
@@ -86,6 +92,31 @@ def test_a_flood_holds_up_no_one_else_and_nothing_outlives_a_killed_server(tmp_p
         service.process.kill()
         wait_for(lambda: not [one for one in processes if one.is_running() and not is_zombie(one)], 60)
     socket.create_server(("127.0.0.1", httpx2.URL(service.url).port)).close()
+
+
+@pytest.mark.parametrize(
+    ("limit", "stalls", "expected"),
+    [
+        ("UPLOAD_SECONDS", True, (408, "request_timeout")),
+        ("MAX_UNFINISHED", True, (429, "rate_limited")),
+        ("WAIT_SECONDS", False, (503, "busy")),
+    ],
+)
+def test_a_request_past_a_limit_is_told_which(limit, stalls, expected, monkeypatch):
+    monkeypatch.setattr(server, limit, 0)
+    monkeypatch.setattr(server, "LINGER_SECONDS", 0)
+    application, replies = server.Server(create_app(Registry())), []
+    application._slow_slots = asyncio.Semaphore(0)  # all are taken
+
+    async def read():
+        return await asyncio.Event().wait() if stalls else (b"{}", True)
+
+    scope = SimpleNamespace(method="POST", path="/api/v1/render", query_string="", headers={}, scheme="http")
+    vars(scope).update(client="[::1]:1", server="[::1]:2", http_version="1.1")
+    protocol = SimpleNamespace(reader=lambda: SimpleNamespace(read=read), write_bytes=lambda *one: replies.append(one))
+    asyncio.run(application.__rsgi__(scope, protocol))
+    assert [(status, json.loads(body)["code"]) for status, _, body in replies] == [expected]
+    assert not application._unfinished
 
 
 def is_zombie(process):

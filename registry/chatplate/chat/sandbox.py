@@ -6,15 +6,15 @@ Jinja's own sandbox bounds neither time nor memory, and even compiling can hang 
 import atexit
 import json
 import os
+import select
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from selectors import EVENT_READ, DefaultSelector
 from typing import Any, Literal
 
 from pydantic_core import PydanticSerializationError, to_json
@@ -75,16 +75,21 @@ class _Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
+        assert self.process.stdout
+        self._replies = select.poll()
+        self._replies.register(self.process.stdout, select.POLLIN)
+        self.source: str | None = None
 
-    def exchange(self, line: bytes) -> bytes:
-        """The reply, or nothing when the child died or ran out of time."""
+    def exchange(self, source: str, request: bytes) -> bytes:
+        """The reply, or nothing when the child died or ran out of time. `request` is a JSON object with no source."""
         assert self.process.stdin
         assert self.process.stdout
-        with suppress(BrokenPipeError), DefaultSelector() as selector:
-            self.process.stdin.write(line)
+        if source != self.source:  # sending a long one takes longer than rendering a chat with it
+            request, self.source = b'{"source":%b,%b' % (_to_json(source), request[1:]), source
+        with suppress(BrokenPipeError):
+            self.process.stdin.write(request + b"\n")
             self.process.stdin.flush()
-            selector.register(self.process.stdout, EVENT_READ)
-            if selector.select(WALL_SECONDS):
+            if self._replies.poll(WALL_SECONDS * 1000):
                 return self.process.stdout.readline()
         return b""
 
@@ -94,42 +99,43 @@ class _Child:
 
 
 class _Pool:
-    """Children start when they are needed. A thread gets the one that it had last, which knows its template."""
+    """Children start when they are needed. One that had the same template last is taken first."""
 
     def __init__(self) -> None:
-        self.idle: dict[_Child, int] = {}
+        self.idle: list[_Child] = []
         self._lock = threading.Lock()
         self._slots = threading.Semaphore(MAX_RUNNING)
         atexit.register(self.stop)
 
-    def ask(self, line: bytes) -> list[dict[str, Any]]:
-        with self._borrow() as child:
-            reply = child.exchange(line)
-            answers: list[dict[str, Any]] = json.loads(reply) if reply.endswith(b"\n") else [{"limit": "time"}]
+    def ask(self, source: str, request: bytes) -> list[dict[str, Any]]:
+        with self._slots:
+            child = self._take(source)
+            try:
+                reply = child.exchange(source, request)
+                answers: list[dict[str, Any]] = json.loads(reply) if reply.endswith(b"\n") else [{"limit": "time"}]
+            except BaseException:
+                child.stop()  # its answer would go to whoever asks next
+                raise
             if _is_spent(answers):
                 child.stop()
+            else:
+                with self._lock:
+                    self.idle.append(child)
             return answers
+
+    def _take(self, source: str) -> _Child:
+        with self._lock:
+            while self.idle:
+                self.idle.remove(child := next((one for one in self.idle if one.source == source), self.idle[-1]))
+                if child.process.poll() is None:
+                    return child
+                child.stop()
+        return _Child()
 
     def stop(self) -> None:
         with self._lock:
             while self.idle:
-                self.idle.popitem()[0].stop()
-
-    @contextmanager
-    def _borrow(self) -> Iterator[_Child]:
-        thread = threading.get_ident()
-        with self._slots:
-            with self._lock:
-                self.idle = {child: user for child, user in self.idle.items() if child.process.poll() is None}
-                child = max(self.idle, key=lambda child: self.idle[child] == thread, default=None) or _Child()
-                self.idle.pop(child, None)
-            try:
-                yield child
-            except BaseException:
-                child.stop()  # its answer would go to whoever asks next
-                raise
-            with self._lock:
-                self.idle[child] = thread
+                self.idle.pop().stop()
 
 
 _pool = _Pool()
@@ -181,14 +187,17 @@ def _compile(source: str, mode: Mode) -> dict[str, Any]:
 def _ask(source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode) -> list[dict[str, Any]]:
     if len(source) > MAX_SOURCE_CHARS:
         raise TemplateLimitError(f"The template is over {MAX_SOURCE_CHARS:,} characters long. Is it the right file?")
+    return _pool.ask(source, _to_json({"mode": mode, "jobs": jobs}))
+
+
+def _to_json(value: object) -> bytes:
     try:
         # Whatever is not plain data, such as an image, reaches the template as the name of its type.
-        line = to_json({"source": source, "mode": mode, "jobs": jobs}, fallback=lambda one: f"<{type(one).__name__}>")
+        return to_json(value, fallback=lambda one: f"<{type(one).__name__}>")
     except PydanticSerializationError as error:
         raise InvalidInputError(
-            f"The template or the conversation nests too deeply, or is not valid text ({summarize(error)}). Mend it."
+            f"The template or the conversation nests too deeply, or is not valid text ({summarize(error)}). Correct it."
         ) from error
-    return _pool.ask(line + b"\n")
 
 
 def _output(answer: dict[str, Any], step: str) -> Output:

@@ -83,7 +83,7 @@ def own_registry(*, must_exist: bool = False) -> "Registry":
 @click.command()
 def migrate() -> None:
     """Create the store, or bring it up to date. Any other command would too."""
-    from chatplate.db.store import SCHEMA
+    from chatplate.db.plain import SCHEMA
     from chatplate.services.publishing import publish_catalogue
 
     publish_catalogue(own_registry().store)

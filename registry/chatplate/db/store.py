@@ -2,32 +2,28 @@
 
 import sqlite3
 import weakref
-from contextlib import AbstractContextManager, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import AbstractContextManager, closing, suppress
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from sqlalchemy import Connection, Engine, create_engine, event, func, inspect, make_url, select, text, update
 from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
 from sqlalchemy.orm import Session, sessionmaker
 
 from chatplate.db.models import Changes, Row
+from chatplate.db.plain import MIGRATIONS, SCHEMA, SQLITE_TIMEOUT_SECONDS, Reader, Result, run_on, run_on_sqlite
 from chatplate.errors import InvalidInputError, UnavailableError, summarize
 
 if TYPE_CHECKING:
     from alembic.config import Config
 
-# A wheel carries the migrations inside the package; a checkout has them at its top.
-_MIGRATIONS = next(filter(Path.is_dir, (Path(__file__).parents[depth] / "migrations" for depth in (1, 3))))
-# The last migration. A store that has it is opened without Alembic, which is slow to import.
-SCHEMA = max(path.name[:4] for path in _MIGRATIONS.glob("versions/[0-9]*.py"))
 _POOL = {"pool_size": 5, "max_overflow": 30}  # each of a web process's threads may hold two connections
-_SQLITE_OPTIONS = {"timeout": 30, "isolation_level": None}
+_SQLITE_OPTIONS = {"timeout": SQLITE_TIMEOUT_SECONDS, "isolation_level": None}
 _MIGRATION_LOCK = 0x63686174
 
 RowT = TypeVar("RowT", bound=Row)
 
 
-class Store:
+class Store(Reader):
     def __init__(self, url: str) -> None:
         self.engine = _create_engine(url)
         weakref.finalize(self, self.engine.dispose)  # also at exit, so that SQLite folds its log into the file
@@ -51,6 +47,13 @@ class Store:
     def write(self) -> AbstractContextManager[Session]:
         """A transaction that commits when its block ends."""
         return self._sessions.begin()
+
+    def run(self, sql: str, values: tuple[object, ...]) -> Result:
+        if self.engine.name == "sqlite":  # a transaction would take longer than the query
+            with closing(self.engine.raw_connection()) as pooled:
+                return run_on_sqlite(cast(sqlite3.Connection, pooled.driver_connection), sql, values)
+        with self.engine.connect() as connection:
+            return run_on(connection, sql, values)
 
     def snapshot(self) -> Connection:
         """All its reads see the store as it was at the first."""
@@ -83,13 +86,6 @@ class Store:
                 raise UnavailableError(f"The store is from a newer Chatplate ({error}). Upgrade this one.") from None
 
 
-def store_failure(error: DBAPIError) -> UnavailableError:
-    """For whoever runs the store: the cause may name its host."""
-    return UnavailableError(
-        f"The store failed: {summarize(error.orig or error)}. Check that it is up, and that its disk has free space."
-    )
-
-
 def mark_changed(session: Session) -> None:
     session.info["changed"] = True
 
@@ -105,7 +101,7 @@ def migration_config(connection: Connection) -> "Config":
     from alembic.config import Config
 
     config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+    config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     return config
 
 

@@ -6,65 +6,87 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from pydantic import BaseModel
-from sqlalchemy import bindparam, select
-from sqlalchemy.orm import Session
 
 from chatplate.chat.checks.findings import refusal_for
 from chatplate.chat.template import Template
-from chatplate.db.models import Verification
-from chatplate.db.store import Store
+from chatplate.db.plain import Reader, Source, query
 from chatplate.errors import InvalidInputError
 from chatplate.report import BosRule, ToolsVerdict, Verdict
-from chatplate.schemas import Facts, Lookup, Original, Usage
+from chatplate.schemas import Facts, Lookup, LookupRequest, Original, Usage
+from chatplate.services import history
 from chatplate.services.facts import facts_of
-from chatplate.services.lookups import Standing, histories
+from chatplate.services.history import Standing, histories
 from chatplate.tools.call_format import CallFormat
 from chatplate.tools.response_template import response_template
 
 MAX_TEMPLATE_CHARS = 20_000_000  # in one answer: 1,000 of the vendors' longest
-_EVIDENCE = select(Verification.id, Verification.evidence).where(Verification.id.in_(bindparam("ids", expanding=True)))
 
 
-class _Served(BaseModel):
-    """The part of a report that is served."""
+class _Tested(BaseModel):
+    """The part of any report that is served."""
+
+    tools_verdict: ToolsVerdict | None = None
+
+
+class _Served(_Tested):
+    """The part of a `verified` report that is served."""
 
     template: Template
     confidence: float | None = None
-    tools_verdict: ToolsVerdict | None = None
     stop_tokens: list[str]
     stop_token_ids: list[int | None] | None = None
     bos: BosRule | None = None
 
 
-def answers(store: Store, session: Session, standings: Sequence[Standing]) -> list[Lookup]:
-    served = _read_served(session, standings)
-    if sum(len(served[row.id].template.source) for row in standings if row.id in served) > MAX_TEMPLATE_CHARS:
+def look_up(store: Reader, hub_id: str, revision: str | None, *, signed_in: bool) -> Lookup:
+    return answers(store, store, [history.look_up(store, hub_id, revision, signed_in=signed_in)])[0]
+
+
+def look_up_many(store: Reader, request: LookupRequest, *, signed_in: bool) -> list[Lookup]:
+    """In order. A model with no verdict has the status `unknown`."""
+    asked = [one.partition("@")[::2] if isinstance(one, str) else (one.model, one.revision) for one in request.models]
+    by_model = histories(store, {model for model, _ in asked}, signed_in=signed_in)
+    rows = [by_model[model].at(revision) for model, revision in asked]
+    known = iter(answers(store, store, list(filter(None, rows))))
+    pairs = zip(asked, rows, strict=True)
+    return [next(known) if row else Lookup(model=model, status="unknown") for (model, _), row in pairs]
+
+
+def answers(store: Reader, source: Source, rows: Sequence[Standing]) -> list[Lookup]:
+    reports = _read_reports(source, rows)
+    served = [report for row in rows if isinstance(report := reports[row.id], _Served)]
+    if sum(len(one.template.source) for one in served) > MAX_TEMPLATE_CHARS:
         raise InvalidInputError("These models' templates are too long for one answer. Ask for fewer.", code="too_large")
-    originals = _originals(session, standings)
-    return [_answer(store, row, served.get(row.id), originals.get(row.id)) for row in standings]
+    originals = _originals(source, rows)
+    return [_answer(store, row, reports[row.id], originals.get(row.id)) for row in rows]
 
 
-def _originals(session: Session, rows: Sequence[Standing]) -> dict[int, Original]:
+def _originals(source: Source, rows: Sequence[Standing]) -> dict[int, Original]:
     """By verification id, where a quantized checkpoint that could not be run came from."""
     names = {row.id: row.quantized_from for row in rows if row.quantized_from and row.verdict == Verdict.UNSUPPORTED}
-    known = histories(session, set(names.values()), signed_in=False) if names else {}
-    verdicts = {name: found.verdict for name, history in known.items() if (found := history.at(None))}
+    known = histories(source, set(names.values()), signed_in=False) if names else {}
+    verdicts = {name: found.verdict for name, one in known.items() if (found := one.at(None))}
     return {
         key: Original(model=name, verdict=verdicts.get(name), lookup=f"/api/v1/models/{name}/template")
         for key, name in names.items()
     }
 
 
-def refusals(store: Store, session: Session, verdicts: Iterable[Standing | Verification]) -> dict[int, str]:
-    """By id, the `verified` ones that the lookup refuses to serve, and why."""
-    facts = {key: facts_of(store, one.template.source) for key, one in _read_served(session, verdicts).items()}
+def refusals(store: Reader, source: Source, verdicts: Iterable[Standing]) -> dict[int, str]:
+    """By id, the `verified` ones that the lookup refuses to serve, and why. Each needs only `id` and `verdict`."""
+    reports = _read_reports(source, [one for one in verdicts if one.verdict == Verdict.VERIFIED])
+    facts = {key: facts_of(store, one.template.source) for key, one in reports.items() if isinstance(one, _Served)}
     return {key: refusal for key, one in facts.items() if (refusal := _refusal(one))}
 
 
-def _read_served(session: Session, verdicts: Iterable[Standing | Verification]) -> dict[int, _Served]:
-    ids = [one.id for one in verdicts if one.verdict == Verdict.VERIFIED]
-    rows = session.connection().execute(_EVIDENCE, {"ids": ids})
-    return {key: _Served.model_validate_json(text) for key, text in rows}
+def _read_reports(source: Source, verdicts: Sequence[Standing]) -> dict[int, _Tested]:
+    rows = query(
+        source, "SELECT id, verdict, evidence FROM verifications WHERE id IN (?)", [one.id for one in verdicts]
+    )
+    return {
+        key: (_Served if verdict == Verdict.VERIFIED else _Tested).model_validate_json(evidence)
+        for key, verdict, evidence in rows
+    }
 
 
 def _refusal(facts: Facts) -> str | None:
@@ -73,7 +95,7 @@ def _refusal(facts: Facts) -> str | None:
     return refusal and f"{refusal} Verify the checkpoint again to look for a clean one."
 
 
-def _answer(store: Store, row: Standing, served: _Served | None, original: Original | None) -> Lookup:
+def _answer(store: Reader, row: Standing, served: _Tested, original: Original | None) -> Lookup:
     lookup = Lookup(
         model=row.hub_id,
         status="shipped" if row.shipped_sha256 else "base_model" if row.verdict == Verdict.NOT_CHAT else "unknown",
@@ -87,8 +109,8 @@ def _answer(store: Store, row: Standing, served: _Served | None, original: Origi
         shipped_sha256=row.shipped_sha256,
         evidence=f"/api/v1/verifications/{row.job_id}",
     )
-    if served is None:
-        return lookup
+    if not isinstance(served, _Served):
+        return lookup.model_copy(update=dict(served))
     facts = facts_of(store, served.template.source)
     if refusal := _refusal(facts):
         return lookup.model_copy(update={"verdict": Verdict.INCONCLUSIVE, "refusal": refusal})

@@ -1,124 +1,34 @@
-"""What the registry knows of a checkpoint. It answers from verifications alone, and never guesses."""
+"""The known checkpoints: lists, counts, and who uses a template."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
-from sqlalchemy import ColumnElement, Row, Text, bindparam, case, func, select, update
+from sqlalchemy import ColumnElement, case, func, select, text, update
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import Job, Model, Revision, TemplateVersion, Verification, starts_with
-from chatplate.errors import NotFoundError
+from chatplate.db.models import Model, Revision, TemplateVersion, Verification, starts_with
 from chatplate.hub.ids import is_hub_id
 from chatplate.report import Verdict
+from chatplate.services.history import PRECEDENCE, SPEAKS, unknown_model
+from chatplate.services.history import History as History
+from chatplate.services.history import Standing as Standing
+from chatplate.services.history import histories as histories
 from chatplate.services.paging import PAGE_SIZE, Cursor, Page, paged
 
-# Someone's failed try with another template says nothing of the checkpoint.
-_SPEAKS = (Verification.subject != "given") | Verification.verdict.in_((Verdict.VERIFIED, Verdict.NOT_CHAT))
-_IS_YANKED = TemplateVersion.yanked_at.is_not(None)
-# A commit's first verdict in this order stands, unless it is yanked: a yank must not bring back one that it overruled.
-_PRECEDENCE = (
-    Verification.verdict == Verdict.UNSUPPORTED,
-    Verification.verifier_version.desc(),
-    Verification.verdict != Verdict.VERIFIED,
-    _IS_YANKED,
-    case({"shipped": 0, "inferred": 1}, value=Verification.subject, else_=2),
-    Verification.id.desc(),
-)
-_KEYS = bindparam("keys", expanding=True, type_=Text)
-# Plain rows and no evidence: a lookup of 1,000 models is one query, and reads only the evidence that it serves.
-_VERDICTS = (
-    select(
-        *(Model.key, Model.hub_id, Model.restricted, Model.head, Revision.commit, Revision.shipped_sha256),
-        *(Model.former_key, Revision.quantized_from),
-        *(Verification.id, Verification.job_id, Verification.subject, Verification.verdict, _SPEAKS.label("speaks")),
-        *(Verification.verifier_version, Verification.created_at, Job.revision.label("asked")),
-        *(TemplateVersion.name, TemplateVersion.version, TemplateVersion.yanked_at),
-    )
-    .join_from(Model, Revision)
-    .join(Verification)
-    .join(Job, Job.id == Verification.job_id)
-    .outerjoin(TemplateVersion, TemplateVersion.id == Verification.template_version_id)
-    .where(Model.key.in_(_KEYS) | Model.former_key.in_(_KEYS))
-    .order_by(*_PRECEDENCE)
-)
 _VERDICT_AT_HEAD = (
-    select(case((~_IS_YANKED, Verification.verdict)))
+    select(case((TemplateVersion.yanked_at.is_(None), Verification.verdict)))
     .join_from(Revision, Verification)
     .outerjoin(TemplateVersion, TemplateVersion.id == Verification.template_version_id)
-    .where(Revision.checkpoint_id == Model.id, Revision.commit == Model.head, _SPEAKS)
-    .order_by(*_PRECEDENCE)
+    .where(Revision.checkpoint_id == Model.id, Revision.commit == Model.head, text(SPEAKS))
+    .order_by(text(PRECEDENCE))
     .limit(1)
     .scalar_subquery()
 )
-
-Standing = Row[*tuple[Any, ...]]  # one of those rows
-
-
-@dataclass(frozen=True)
-class History:
-    """All the verdicts on one checkpoint, in order of precedence."""
-
-    rows: Sequence[Standing]
-
-    def at(self, revision: str | None) -> Standing | None:
-        """At a commit, at the commit that a branch or tag had when it was verified, or at the default branch.
-
-        If that branch has moved to a commit with no verdict, the answer is about where it last had one.
-        """
-        if not self.rows:
-            return None
-        on_default = revision in (None, "", "main")
-        if on_default and any(row.speaks and row.commit == row.head for row in self.rows):
-            return self.standing(self.rows[0].head)
-        asked = [row for row in self.rows if row.asked in ((None, "main") if on_default else (revision,))]
-        return self.standing(max(asked, key=lambda row: row.id).commit if asked else self._commit(revision or ""))
-
-    def _commit(self, start: str) -> str | None:
-        """The one commit that starts so. Pages show commits cut to 7 or 12 characters."""
-        found = {row.commit for row in self.rows if row.commit.startswith(start.lower())}
-        return found.pop() if len(found) == 1 and len(start) >= 7 else None
-
-    def standing(self, commit: str | None) -> Standing | None:
-        best = next((row for row in self.rows if row.speaks and row.commit == commit), None)
-        return None if best is None or best.yanked_at else best
-
-
-def histories(session: Session, hub_ids: Collection[str], *, signed_in: bool) -> dict[str, History]:
-    """By each id as it was given. A hidden model's is empty, like an unknown one's."""
-    rows: dict[str, list[Standing]] = defaultdict(list)
-    keys = list({hub_id.lower() for hub_id in hub_ids if is_hub_id(hub_id)})
-    for row in session.connection().execute(_VERDICTS, {"keys": keys}):
-        if signed_in or not row.restricted:
-            rows[row.key].append(row)
-            rows[row.former_key].append(row)
-    return {hub_id: History(rows[hub_id.lower()]) for hub_id in hub_ids}
-
-
-def look_up(session: Session, hub_id: str, revision: str | None, *, signed_in: bool) -> Standing:
-    history = histories(session, [hub_id], signed_in=signed_in)[hub_id]
-    if standing := history.at(revision):
-        return standing
-    if not history.rows:
-        raise _unknown_model()
-    cause = " Its template was yanked." if any(row.yanked_at for row in history.rows) else ""
-    raise NotFoundError(
-        f"{history.rows[0].hub_id} has no verdict at this revision.{cause} Queue it with POST /api/v1/verifications.",
-        code="unknown_revision",
-    )
-
-
-def _unknown_model() -> NotFoundError:
-    message = "Nothing is known of this model. Queue it with POST /api/v1/verifications."
-    return NotFoundError(message, code="unknown_model")
 
 
 def find_model(session: Session, hub_id: str, *, signed_in: bool) -> Model:
     model = session.scalar(select(Model).where(Model.named(hub_id))) if is_hub_id(hub_id) else None
     if model is None or (model.restricted and not signed_in):
-        raise _unknown_model()
+        raise unknown_model()
     return model
 
 

@@ -1,20 +1,21 @@
 """How templates and tool sets get into the registry: from a writer, from the Hub, or from the catalogue."""
 
 import re
-from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from chatplate.chat import catalogue, sandbox
+from chatplate.chat import sandbox
 from chatplate.chat.template import Template, has_unstorable_characters
 from chatplate.db.models import TemplateVersion, ToolSetVersion
 from chatplate.db.store import Store
 from chatplate.errors import ForbiddenError, InvalidInputError, NotFoundError, TemplateError
 from chatplate.hub.ids import is_hub_id
 from chatplate.services.facts import facts_of
-from chatplate.services.versions import CATALOGUE_PREFIX, TEMPLATES, TOOL_SETS, USER_ORIGINS
+from chatplate.services.version_reads import CATALOGUE_PREFIX, USER_ORIGINS
+from chatplate.services.version_reads import publish_catalogue as publish_catalogue
+from chatplate.services.versions import TEMPLATES, TOOL_SETS
 from chatplate.tools.schemas import Tool, dump_tools, load_tools, parse_tools
 
 MAX_CANDIDATES = 1000
@@ -91,24 +92,6 @@ def _default_name(store: Store, hub_id: str) -> str:
         return hub_id.replace("/", "-").lstrip("_") if TEMPLATES.is_catalogue_name(session, name) else name
 
 
-def publish_catalogue(store: Store) -> None:
-    names = [prefix + name for name in catalogue.formats() for prefix in ("", CATALOGUE_PREFIX)]
-    stored = select(TemplateVersion.name, TemplateVersion.sha256).filter_by(origin="catalogue")
-    with store.read() as session:
-        present = _by_format_name(session.execute(stored.where(TemplateVersion.name.in_(names))))
-    missing = [one for one in catalogue.formats().values() if (one.name, one.template().sha256) not in present]
-    if missing:
-        with store.write() as session:
-            for one in missing:
-                credit = {
-                    "origin": "catalogue",
-                    "author": "Chatplate",
-                    "message": one.used_by,
-                    "provenance": one.source,
-                }
-                TEMPLATES.add(session, one.name, one.template().source, "", one.version, **credit)
-
-
 def published_candidates(session: Session) -> list[Template]:
     """The latest version of what users have published or imported, for `infer` to try beside the catalogue."""
     usable = TemplateVersion.origin.in_(USER_ORIGINS) & TemplateVersion.yanked_at.is_(None)
@@ -120,8 +103,4 @@ def published_candidates(session: Session) -> list[Template]:
 def yanked_templates(session: Session) -> set[tuple[str, str]]:
     """Each one's name and hash."""
     yanked = select(TemplateVersion.name, TemplateVersion.sha256).where(TemplateVersion.yanked_at.is_not(None))
-    return _by_format_name(session.execute(yanked))
-
-
-def _by_format_name(rows: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
-    return {(name.removeprefix(CATALOGUE_PREFIX), sha256) for name, sha256 in rows}
+    return {(name.removeprefix(CATALOGUE_PREFIX), sha256) for name, sha256 in session.execute(yanked)}

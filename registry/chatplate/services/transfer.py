@@ -20,7 +20,8 @@ from sqlalchemy import Connection, DateTime, MetaData, func, select, text
 from sqlalchemy.exc import DBAPIError, OperationalError, StatementError
 
 from chatplate.db.models import Base
-from chatplate.db.store import Store, migration_config, store_failure
+from chatplate.db.plain import store_failure
+from chatplate.db.store import Store, migration_config
 from chatplate.errors import ConflictError, InvalidInputError, UnavailableError, summarize
 from chatplate.files import replace_files
 from chatplate.services import audit

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import ColumnElement, Select, delete, exists, func, or_, select, true
+from sqlalchemy import ColumnElement, delete, exists, func, or_, select, true
 from sqlalchemy.orm import Session, defer
 
 from chatplate.chat import catalogue
@@ -12,18 +12,9 @@ from chatplate.chat.template import sha256_of
 from chatplate.db.models import Named, Tag, TemplateName, TemplateVersion, ToolSetName, ToolSetVersion, Version, now
 from chatplate.db.store import lock_or_create
 from chatplate.errors import ConflictError, InvalidInputError, NotFoundError
-from chatplate.schemas import is_sha256
-from chatplate.services import audit, lookups
+from chatplate.services import audit, lookups, version_reads
 from chatplate.services.paging import Cursor, Page, paged
-
-CATALOGUE_PREFIX = "catalogue:"
-USER_ORIGINS = ("published", "imported")
-_NAME = r"[a-z0-9][a-z0-9._-]{0,99}"
-_TAG = r"[a-z][a-z0-9._-]{0,39}"
-_REFERENCE = re.compile(
-    rf"(?P<name>(?:{CATALOGUE_PREFIX})?{_NAME})"
-    rf"(?:@(?:(?P<version>[0-9]{{1,9}})|(?:sha256:)?(?P<sha256>[0-9a-f]{{64}})|(?P<tag>{_TAG})))?"
-)
+from chatplate.services.version_reads import CATALOGUE_PREFIX, NAME, TAG, is_users_name
 
 VersionT = TypeVar("VersionT", bound=Version)
 
@@ -45,14 +36,14 @@ class Shelf(Generic[VersionT]):
         self, session: Session, name: str, source: str, actor: str, at_least: int = 1, /, **credit: str | None
     ) -> tuple[VersionT, bool]:
         """The version that holds these bytes, and whether it is new. A new one is numbered `at_least` so high."""
-        if not re.fullmatch(_NAME, name := name.lower()):
+        if not re.fullmatch(NAME, name := name.lower()):
             raise InvalidInputError(
                 f"A {self.noun}'s name has up to 100 letters, digits, dots, dashes and underscores, "
                 "and starts with a letter or digit.",
                 code="invalid_name",
             )
         lock_or_create(session, self.names, {"name": name})
-        if (is_catalogue := credit["origin"] == "catalogue") and self._is_users(session, name):
+        if (is_catalogue := credit["origin"] == "catalogue") and is_users_name(session, self.kind, name):
             lock_or_create(session, self.names, {"name": (name := CATALOGUE_PREFIX + name)})
         sha256 = sha256_of(source)
         if existing := session.scalar(select(self.versions).filter_by(name=name, sha256=sha256)):
@@ -73,53 +64,13 @@ class Shelf(Generic[VersionT]):
         return row, True
 
     def is_catalogue_name(self, session: Session, name: str) -> bool:
-        if self.versions is not TemplateVersion or self._is_users(session, name):
+        if self.versions is not TemplateVersion or is_users_name(session, self.kind, name):
             return False
         return bool(session.scalar(select(exists().where(self.versions.name == name))) or catalogue.find_template(name))
 
-    def _is_users(self, session: Session, name: str) -> bool:
-        return bool(
-            session.scalar(select(exists().where(self.versions.name == name, self.versions.origin != "catalogue")))
-        )
-
     def get(self, session: Session, reference: str) -> VersionT:
-        """A number or a hash pins a version, yanked or not. A bare name or a tag never leads to a yanked one."""
-        name, at, version = reference.lower().partition("@")
-        if name.startswith(CATALOGUE_PREFIX) and self.is_catalogue_name(session, bare := name.partition(":")[2]):
-            reference = bare + at + version
-        query = self._matching(reference.lower())
-        if row := None if query is None else session.scalar(query.limit(1)):
-            return row
-        is_known = _REFERENCE.fullmatch(reference.lower()) and "@" not in reference.removesuffix("@latest")
-        if is_known and session.scalar(select(self.names).filter_by(name=reference.lower().partition("@")[0])):
-            raise NotFoundError(f"Every version of {reference} is yanked. Pin one, as NAME@VERSION.", code="yanked")
-        raise NotFoundError(
-            f"The registry has no {self.noun} {reference[:180]!r}, or it is yanked. "
-            "Give NAME, or NAME@ and a version, a tag or a sha256."
-        )
-
-    def _matching(self, reference: str) -> Select[VersionT] | None:
-        versions = self.versions
-        if is_sha256(reference):
-            return (
-                select(versions)
-                .filter_by(sha256=reference[-64:])
-                .order_by(versions.yanked_at.is_not(None), versions.id)
-            )
-        if not (parts := _REFERENCE.fullmatch(reference)):
-            return None
-        query = select(versions).filter_by(name=parts["name"])
-        if parts["version"]:
-            return query.filter_by(version=int(parts["version"]))
-        if parts["sha256"]:
-            return query.filter_by(sha256=parts["sha256"])
-        if parts["tag"] not in (None, "latest"):
-            query = query.where(versions.tag_rows.any(tag=parts["tag"]))
-        return query.filter_by(yanked_at=None).order_by(*self._latest_first())
-
-    def _latest_first(self) -> tuple[ColumnElement[Any], ...]:
-        """What a worker or an earlier release has added under a user's name never displaces that user's version."""
-        return self.versions.origin.not_in(USER_ORIGINS), self.versions.version.desc()
+        session.flush()
+        return session.get_one(self.versions, version_reads.find(session, self.kind, reference).id)
 
     def history(self, session: Session, name: str, cursor: Cursor) -> Page[VersionT]:
         query = select(self.versions).filter_by(name=name.lower())
@@ -138,8 +89,7 @@ class Shelf(Generic[VersionT]):
             names.name,
             among=select(names),
         )
-        newest = select(versions.id).where(usable).order_by(*self._latest_first()).limit(1).scalar_subquery()
-        ids = select(newest).where(names.id.in_([row.id for row in page.items]))
+        ids = [row.id for row in version_reads.latest(session, self.kind, [row.name for row in page.items])]
         rows = session.scalars(select(versions).where(versions.id.in_(ids)).options(defer(versions.source)))
         by_name = {row.name: row for row in rows}
         return Page([by_name[row.name] for row in page.items if row.name in by_name], page.next_page)
@@ -160,7 +110,7 @@ class Shelf(Generic[VersionT]):
         return row
 
     def set_tag(self, session: Session, reference: str, tag: str, actor: str) -> VersionT:
-        if not re.fullmatch(_TAG, tag := tag.lower()) or tag == "latest":
+        if not re.fullmatch(TAG, tag := tag.lower()) or tag == "latest":
             raise InvalidInputError(
                 "A tag has up to 40 letters, digits, dots, dashes and underscores, starts with a letter, "
                 "and is not `latest`.",

@@ -31,7 +31,8 @@ def create_app(registry: Registry | None = None) -> Flask:
     site.install(app)
     app.register_blueprint(health.routes)
     app.after_request(_finish)
-    cache = LookupCache(ProxyFix(app.wsgi_app, x_for=0, x_proto=registry.settings.proxies), registry.store)
+    behind_proxies = ProxyFix(app.wsgi_app, x_for=0, x_proto=registry.settings.proxies)
+    cache = LookupCache(behind_proxies, registry.store, _SECURITY_HEADERS)
     app.extensions.update(lookup_cache=cache, rate_limiter=RateLimiter(registry.settings))
     app.wsgi_app = cache  # type: ignore[method-assign]
     return app

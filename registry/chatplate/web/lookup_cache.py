@@ -1,22 +1,29 @@
-"""Answers a repeated anonymous lookup from memory, before Flask sees it."""
+"""Answers an anonymous lookup before Flask sees it: from memory when it is repeated, and else from the store."""
 
+import re
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from http import HTTPStatus
 from typing import NamedTuple
+from urllib.parse import parse_qs
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from sqlalchemy.exc import SQLAlchemyError
+from werkzeug.http import generate_etag
 from werkzeug.test import run_wsgi_app
 
+from chatplate.db.plain import Reader
 from chatplate.db.store import Store
-from chatplate.web.context import LOCAL_CALLER
+from chatplate.errors import ChatplateError
+from chatplate.services import answers
 
 MAX_BYTES = 32 * 2**20
 ENTRY_BYTES = 1500  # its headers and bookkeeping
 POLL_SECONDS = 0.25  # how long another process's write can go unseen
+_TEMPLATE_PATH = re.compile(r"/api/v1/models/([^/]+/[^/]+)/template")
 
 
 class Reply(NamedTuple):
@@ -25,14 +32,16 @@ class Reply(NamedTuple):
     body: bytes
 
 
-def call(app: WSGIApplication, environ: WSGIEnvironment) -> Reply:
+def _call(app: WSGIApplication, environ: WSGIEnvironment) -> Reply:
     chunks, status, headers = run_wsgi_app(app, environ, buffered=True)
     return Reply(int(status[:3]), list(headers), b"".join(chunks))
 
 
 class LookupCache:
-    def __init__(self, app: WSGIApplication, store: Store) -> None:
+    def __init__(self, app: WSGIApplication, store: Store, headers: Mapping[str, str]) -> None:
+        """`headers` are those that the app adds to every answer."""
         self._app, self._store = app, store
+        self._headers = [("Content-Type", "application/json"), ("Cache-Control", "no-cache"), *headers.items()]
         # Each reply with the state of the store from before it was worked out.
         self._entries: OrderedDict[str, tuple[object, Reply]] = OrderedDict()
         self._lock = threading.Lock()
@@ -40,19 +49,34 @@ class LookupCache:
         self._changes, self._polled_at = -1, -POLL_SECONDS
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if not (key := _key(environ)):
+        if not _key(environ):
             return self._app(environ, start_response)
-        state = self._poll()
-        reply = self.get(environ) or _unless_held(self._fill(key, state, environ), environ)
+        reply = self.reply(environ)
         start_response(f"{reply.status} {HTTPStatus(reply.status).phrase}", reply.headers.copy())
         return [reply.body]
 
-    def get(self, environ: WSGIEnvironment) -> Reply | None:
-        """The stored reply, if it is known to be current. This never waits for the store."""
-        entry = self._entries.get(_key(environ))
-        if entry and entry[0] == self._state() and time.monotonic() - self._polled_at <= POLL_SECONDS:
-            return _unless_held(entry[1], environ)
-        return None
+    def reply(self, environ: WSGIEnvironment) -> Reply:
+        """To any request. What is no anonymous lookup goes to the app."""
+        if not (key := _key(environ)):
+            return _call(self._app, environ)
+        state = self._poll()
+        if not (reply := self._kept(key, state)):
+            unconditional = {name: value for name, value in environ.items() if not name.startswith("HTTP_IF_")}
+            reply = self._keep(key, state, self._look_up(self._store, environ) or _call(self._app, unconditional))
+        return _unless_held(reply, environ)
+
+    def reply_at_once(self, environ: WSGIEnvironment, reader: Reader | None) -> Reply | None:
+        """For an event loop: None unless it can be had without waiting, from memory or through this reader."""
+        if not (key := _key(environ)) or time.monotonic() - self._polled_at > POLL_SECONDS:
+            return None
+        reply = self._kept(key, state := self._state())
+        if not reply and reader and (reply := self._look_up(reader, environ)):
+            self._keep(key, state, reply)
+        return _unless_held(reply, environ) if reply else None
+
+    def _kept(self, key: str, state: object) -> Reply | None:
+        entry = self._entries.get(key)
+        return entry[1] if entry and entry[0] == state else None
 
     def _state(self) -> object:
         return self._changes, self._store.own_changes
@@ -65,8 +89,7 @@ class LookupCache:
                 return object()  # equal to no other, so nothing is served that may be out of date
         return self._state()
 
-    def _fill(self, key: str, state: object, environ: WSGIEnvironment) -> Reply:
-        reply = call(self._app, {name: value for name, value in environ.items() if not name.startswith("HTTP_IF_")})
+    def _keep(self, key: str, state: object, reply: Reply) -> Reply:
         if reply.status in (200, 404):
             with self._lock:
                 self._forget(key)
@@ -76,6 +99,17 @@ class LookupCache:
                     self._forget(next(iter(self._entries)))
         return reply
 
+    def _look_up(self, reader: Reader, environ: WSGIEnvironment) -> Reply | None:
+        """The route's answer, in a third of the route's time. Anything unusual, and every error, is left to it."""
+        path, query = _TEMPLATE_PATH.fullmatch(environ["PATH_INFO"]), environ.get("QUERY_STRING", "")
+        revision, *others = parse_qs(query, keep_blank_values=True).get("revision", [""])
+        if path and query.isascii() and not others:
+            with suppress(ChatplateError, SQLAlchemyError):
+                body = answers.look_up(reader, path[1], revision, signed_in=False).model_dump_json().encode()
+                own = [("Content-Length", str(len(body))), ("ETag", f'"{generate_etag(body)}"')]
+                return Reply(200, self._headers + own, body)
+        return None
+
     def _forget(self, key: str) -> None:
         if entry := self._entries.pop(key, None):
             self._size -= _size(key, entry[1])
@@ -84,7 +118,7 @@ class LookupCache:
 def _key(environ: WSGIEnvironment) -> str:
     """Empty for any request but an anonymous lookup."""
     path = environ["PATH_INFO"]
-    is_anonymous = "HTTP_AUTHORIZATION" not in environ and LOCAL_CALLER not in environ
+    is_anonymous = "HTTP_AUTHORIZATION" not in environ
     is_lookup = path.startswith("/api/v1/models/") and environ["REQUEST_METHOD"] == "GET"
     return f"{path}\n{environ.get('QUERY_STRING', '')}" if is_lookup and is_anonymous else ""
 

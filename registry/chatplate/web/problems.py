@@ -7,7 +7,7 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
-from chatplate.db.store import store_failure
+from chatplate.db.plain import store_failure
 from chatplate.errors import ChatplateError, RateLimitError, summarize
 from chatplate.web.context import LOCAL_CALLER
 

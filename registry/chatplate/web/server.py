@@ -22,16 +22,19 @@ from granian.rsgi import RSGIProtocolClosed, RSGIReadError, Scope
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge, RequestTimeout
 
 from chatplate.chat import sandbox
+from chatplate.db.plain import open_sqlite
 from chatplate.errors import RateLimitError, UnavailableError
 from chatplate.logs import start_logging
 from chatplate.services.registry import Registry
+from chatplate.settings import Settings
 from chatplate.web import context
 from chatplate.web.api.app import MAX_REQUEST_BYTES
 from chatplate.web.app import create_app
 from chatplate.web.limits import caller_address
-from chatplate.web.lookup_cache import LookupCache, Reply, call
+from chatplate.web.lookup_cache import LookupCache, Reply
 
 UPLOAD_SECONDS = 30
+LINGER_SECONDS = 2
 WAIT_SECONDS = 30  # for a slow route's turn
 MAX_UNFINISHED = 500  # uploads and slow requests from one address
 THREADS = 4
@@ -53,7 +56,10 @@ class Server:
     def __init__(self, app: Flask) -> None:
         self._app, self._routes = app, app.url_map.bind("")
         self._cache: LookupCache = app.extensions["lookup_cache"]
-        self._proxies: int = app.extensions["chatplate"].settings.proxies
+        settings: Settings = app.extensions["chatplate"].settings
+        self._proxies = settings.proxies
+        # A read of SQLite never waits for a writer, and takes less time than handing it to a thread.
+        self._reader = open_sqlite(settings.store_url(), may_wait=False)
         self._own_threads = {start: ThreadPoolExecutor(THREADS) for start in _PATHS_WITH_OWN_THREADS}
         self._other_threads = ThreadPoolExecutor(THREADS)
         self._slow_threads, self._slow_slots = ThreadPoolExecutor(SLOW_THREADS), asyncio.Semaphore(SLOW_THREADS)
@@ -62,28 +68,36 @@ class Server:
 
     async def __rsgi__(self, scope: Scope, protocol: Any) -> None:
         environ = _environ(scope)
+        upload = None if scope.method in ("GET", "HEAD") else protocol.reader()
         with suppress(RSGIProtocolClosed, RSGIReadError):  # the client has gone
-            status, headers, body = self._cache.get(environ) or await self._reply(environ, protocol)
-            protocol.write_bytes(status, headers, body)
+            reply = self._cache.reply_at_once(environ, self._reader) or await self._reply(environ, upload)
+            if not (environ.pop(context.REFUSAL, None) and upload):
+                protocol.write_bytes(*reply)
+                return
+            protocol.write_bytes(reply.status, [*reply.headers, ("Connection", "close")], reply.body)
+            # Closing while the client still sends would reset the connection, and it would lose the answer.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LINGER_SECONDS):
+                    while not (await upload.read())[1]:
+                        pass
 
-    async def _reply(self, environ: WSGIEnvironment, protocol: Any) -> Reply:
+    async def _reply(self, environ: WSGIEnvironment, upload: Any) -> Reply:
         own = next((pool for start, pool in self._own_threads.items() if environ["PATH_INFO"].startswith(start)), None)
-        is_slow, has_body = not own and self._is_slow(environ), environ["REQUEST_METHOD"] not in ("GET", "HEAD")
-        threads = own or self._other_threads
+        threads, is_slow = own or self._other_threads, not own and self._is_slow(environ)
         async with AsyncExitStack() as held:
             try:
-                if has_body or is_slow:
+                if upload or is_slow:
                     address = caller_address(environ, self._proxies)
                     await held.enter_async_context(self._counted(address))
-                if has_body:
+                if upload:
                     environ["wsgi.input"] = body = held.enter_context(SpooledTemporaryFile(_BODY_BYTES_IN_MEMORY))  # noqa: SIM115
-                    environ["CONTENT_LENGTH"] = str(await _receive(protocol, environ.get("CONTENT_LENGTH"), body))
+                    environ["CONTENT_LENGTH"] = str(await _receive(upload, environ.get("CONTENT_LENGTH"), body))
                 if is_slow:
                     await self._wait_for_turn(address, held)
                     threads = self._slow_threads
             except (HTTPException, RateLimitError, UnavailableError) as error:
                 environ[context.REFUSAL] = error  # the app words it, as JSON or as a page
-            return await asyncio.get_running_loop().run_in_executor(threads, call, self._app, environ)
+            return await asyncio.get_running_loop().run_in_executor(threads, self._cache.reply, environ)
 
     def _is_slow(self, environ: WSGIEnvironment) -> bool:
         try:
@@ -116,17 +130,19 @@ class Server:
             ) from None
 
 
-async def _receive(protocol: Any, declared_length: str | None, body: IO[bytes]) -> int:
+async def _receive(upload: Any, declared_length: str | None, body: IO[bytes]) -> int:
     """Fills `body`, and returns its length."""
     if int(declared_length or 0) > MAX_REQUEST_BYTES:
         raise RequestEntityTooLarge
-    length = 0
+    length, is_whole = 0, False
     try:
         async with asyncio.timeout(UPLOAD_SECONDS):
-            async for chunk in protocol.reader():
+            while not is_whole:
+                chunk, is_last = await upload.read()
                 if (length := length + len(chunk)) > MAX_REQUEST_BYTES:
                     raise RequestEntityTooLarge
                 body.write(chunk)
+                is_whole = is_last or str(length) == declared_length
         body.seek(0)
     except TimeoutError:
         raise RequestTimeout(f"The request's body did not arrive within {UPLOAD_SECONDS} s. Send it again.") from None

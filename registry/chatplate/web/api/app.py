@@ -8,9 +8,9 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from flask import Flask
 from flask.json.provider import DefaultJSONProvider
 
-from chatplate.services.publishing import publish_catalogue
 from chatplate.services.registry import Registry
 from chatplate.services.tokens import Caller
+from chatplate.services.version_reads import publish_catalogue
 from chatplate.web import context, problems
 from chatplate.web.api import spec
 
@@ -18,7 +18,7 @@ PREFIX = "/api/v1"
 MAX_REQUEST_BYTES = 4 * 2**20
 MODULES = ("models", "versions", "rendering", "verifications", "proposals", "bot", "admin", "reference")
 # A module takes tens of milliseconds to describe its routes, so the commonest commands load only their own.
-_MODULE_OF = {"lookup": "models", "models": "models", "templates": "versions", "tools": "versions"}
+_MODULE_OF = {"hashes": "models", "templates": "versions", "tools": "versions"}
 
 
 class OrderedJson(DefaultJSONProvider):
@@ -39,9 +39,8 @@ def create_api(registry: Registry, modules: Iterable[str] = MODULES) -> Flask:
     return app
 
 
-def local_api(caller: Caller) -> WSGIApplication:
+def local_api(registry: Registry, caller: Caller) -> WSGIApplication:
     """For this process alone: every request is the caller's, with no token."""
-    registry = Registry()
     app_for = cache(lambda module: create_api(registry, [module] if module else MODULES))
 
     def answer(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

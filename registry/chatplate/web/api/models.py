@@ -8,8 +8,7 @@ from chatplate import schemas
 from chatplate.db.models import TemplateVersion
 from chatplate.errors import NotFoundError
 from chatplate.report import Verdict
-from chatplate.services import lookups
-from chatplate.services.answers import answers
+from chatplate.services import answers, lookups
 from chatplate.services.facts import facts_of
 from chatplate.services.paging import PAGE_SIZE
 from chatplate.web.api.spec import PageQuery, SearchQuery, endpoint, text_file
@@ -29,8 +28,7 @@ class RevisionQuery(BaseModel):
 
 
 def _look_up(hub_id: str, revision: str | None) -> schemas.Lookup:
-    standing = lookups.look_up(session(), hub_id, revision, signed_in=signed_in())
-    return answers(registry().store, session(), [standing])[0]
+    return answers.look_up(registry().store, hub_id, revision, signed_in=signed_in())
 
 
 @routes.get("/models/<owner>/<name>/template")
@@ -66,16 +64,7 @@ def raw_template(owner: str, name: str, query: RevisionQuery) -> Response:
 @rate_limited("lookups")
 def look_up_many(json: schemas.LookupRequest) -> schemas.Lookups:
     """Up to 1,000 lookups, answered in order. An unknown model has the status `unknown`."""
-    asked = [one.partition("@")[::2] if isinstance(one, str) else (one.model, one.revision) for one in json.models]
-    histories = lookups.histories(session(), {model for model, _ in asked}, signed_in=signed_in())
-    standings = [histories[model].at(revision) for model, revision in asked]
-    known = iter(answers(registry().store, session(), list(filter(None, standings))))
-    pairs = zip(asked, standings, strict=True)
-    return schemas.Lookups(
-        items=[
-            next(known) if standing else schemas.Lookup(model=model, status="unknown") for (model, _), standing in pairs
-        ]
-    )
+    return schemas.Lookups(items=answers.look_up_many(registry().store, json, signed_in=signed_in()))
 
 
 @routes.get("/models")

@@ -7,9 +7,9 @@ from chatplate.chat.checks.fixes import repair
 from chatplate.chat.checks.suite import check_template
 from chatplate.chat.rendering import Chat, render_chat
 from chatplate.errors import InvalidInputError
-from chatplate.services.versions import TEMPLATES
+from chatplate.services import version_reads
 from chatplate.web.api.spec import endpoint
-from chatplate.web.context import session
+from chatplate.web.context import registry
 from chatplate.web.limits import rate_limited
 
 routes = Blueprint("rendering", __name__)
@@ -20,7 +20,7 @@ def _source(choice: schemas.TemplateChoice) -> str:
     if choice.source is not None and choice.template is None:
         return choice.source
     if choice.template is not None and choice.source is None:
-        return TEMPLATES.get(session(), choice.template).source
+        return str(version_reads.find(registry().store, "templates", choice.template).source)
     raise InvalidInputError("Give either `source`, which is Jinja, or `template`, a published template's name.")
 
 

@@ -1,17 +1,15 @@
 """Publishing and reading templates and tool sets. In a path, a version is a number, a tag or a sha256."""
 
-import json as json_text
 from typing import Any
 
 from flask import Blueprint, Response
 from pydantic import BaseModel, Field
 
 from chatplate import schemas
-from chatplate.chat.checks.comparison import changed_prompts
+from chatplate.chat.checks.comparison import compare_prompts
 from chatplate.chat.source_diff import source_diff
-from chatplate.db.models import TemplateVersion, ToolSetVersion, Version
-from chatplate.services import publishing
-from chatplate.services.facts import facts_of
+from chatplate.db.models import Version
+from chatplate.services import publishing, version_reads
 from chatplate.services.versions import SHELVES, TEMPLATES, TOOL_SETS, Shelf
 from chatplate.tools.compatibility import compare_tools
 from chatplate.web.api.spec import PageQuery, SearchQuery, endpoint, text_file
@@ -28,13 +26,8 @@ class DiffQuery(BaseModel):
     new: schemas.Line = "latest"
 
 
-def _template(row: TemplateVersion) -> schemas.TemplateVersion:
-    checks = facts_of(registry().store, row.source)
-    return schemas.TemplateVersion(**dict(schemas.Version.model_validate(row)), source=row.source, checks=checks)
-
-
-def _tool_set(row: ToolSetVersion) -> schemas.ToolSetVersion:
-    return schemas.ToolSetVersion(**dict(schemas.Version.model_validate(row)), tools=json_text.loads(row.source))
+def _described(kind: str, reference: str) -> BaseModel:
+    return version_reads.describe(registry().store, kind, reference)
 
 
 def _credit(given: schemas.Credit) -> dict[str, Any]:
@@ -50,19 +43,19 @@ def _credit(given: schemas.Credit) -> dict[str, Any]:
 @routes.post("/templates/<name>/versions")
 @endpoint(TAG, "write", HTTP_200=schemas.TemplateVersion, HTTP_201=schemas.TemplateVersion)
 @rate_limited()
-def add_template(name: str, json: schemas.NewTemplate) -> tuple[schemas.TemplateVersion, int]:
+def add_template(name: str, json: schemas.NewTemplate) -> tuple[BaseModel, int]:
     """Publish and check a template. Answers 200 when these bytes are there already."""
     row, is_new = publishing.publish_template(registry().store, name, json.source, **_credit(json))
-    return _template(TEMPLATES.get(session(), row.reference)), 201 if is_new else 200
+    return _described("templates", row.reference), 201 if is_new else 200
 
 
 @routes.post("/tools/<name>/versions")
 @endpoint(TAG, "write", HTTP_200=schemas.ToolSetVersion, HTTP_201=schemas.ToolSetVersion)
 @rate_limited()
-def add_tool_set(name: str, json: schemas.NewToolSet) -> tuple[schemas.ToolSetVersion, int]:
+def add_tool_set(name: str, json: schemas.NewToolSet) -> tuple[BaseModel, int]:
     """Publish a tool set. Answers 200 when these tools are there already."""
     row, is_new = publishing.publish_tools(registry().store, name, json.tools, **_credit(json))
-    return _tool_set(TOOL_SETS.get(session(), row.reference)), 201 if is_new else 200
+    return _described("tools", row.reference), 201 if is_new else 200
 
 
 @routes.post("/imports")
@@ -92,23 +85,23 @@ def list_versions(kind: str, name: str, query: PageQuery) -> schemas.VersionList
 
 @routes.get("/templates/<name>/versions/<version>")
 @endpoint(TAG, None, HTTP_200=schemas.TemplateVersion)
-def read_template(name: str, version: str) -> schemas.TemplateVersion:
+def read_template(name: str, version: str) -> BaseModel:
     """One version, by number, tag, `latest` or sha256, with its findings and capabilities."""
-    return _template(TEMPLATES.get(session(), f"{name}@{version}"))
+    return _described("templates", f"{name}@{version}")
 
 
 @routes.get("/tools/<name>/versions/<version>")
 @endpoint(TAG, None, HTTP_200=schemas.ToolSetVersion)
-def read_tool_set(name: str, version: str) -> schemas.ToolSetVersion:
+def read_tool_set(name: str, version: str) -> BaseModel:
     """One version, by number, tag, `latest` or sha256."""
-    return _tool_set(TOOL_SETS.get(session(), f"{name}@{version}"))
+    return _described("tools", f"{name}@{version}")
 
 
 @routes.get(f"{KIND}/<name>/versions/<version>/raw")
 @endpoint(TAG, None, HTTP_200=None)
 def read_raw(kind: str, name: str, version: str) -> Response:
     """A version's exact bytes. By number or sha256, they may be cached for ever."""
-    row = SHELVES[kind].get(session(), f"{name}@{version}")
+    row = version_reads.find(registry().store, kind, f"{name}@{version}")
     return text_file(row.source, pinned=version.lower().removeprefix("sha256:") in (str(row.version), row.sha256))
 
 
@@ -169,8 +162,13 @@ def _compared(shelf: Shelf[Any], name: str, query: DiffQuery) -> tuple[Version, 
 def diff_templates(name: str, query: DiffQuery) -> schemas.TemplateDiff:
     """How the source differs, and which rendered prompts change."""
     old, new, fields = _compared(TEMPLATES, name, query)
-    changed, unchanged = changed_prompts(old.source, new.source)
-    return schemas.TemplateDiff(**fields, changed_prompts=changed, unchanged_prompts=unchanged)
+    compared = compare_prompts(old.source, new.source)
+    return schemas.TemplateDiff(
+        **fields,
+        changed_prompts=compared.changed,
+        unchanged_prompts=compared.unchanged,
+        failing_prompts=compared.failing,
+    )
 
 
 @routes.get("/tools/<name>/diff")
