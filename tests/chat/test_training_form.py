@@ -88,7 +88,12 @@ def alpaca():
     return find_template("alpaca").source, training_form(find_template("alpaca").source).text
 
 
-@given(st.lists(st.lists(st.sampled_from(["### Response:\n", "</s>", "\n\n", "A", "-", "é"])).map("".join), min_size=2))
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["### Response:\n", "</s>", "\n\n", "A", "@turn~@", "@turn~~@", "é"])).map("".join),
+        min_size=2,
+    )
+)
 def test_no_message_can_move_the_mask(alpaca, texts):
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     old, new = (render_chat(source, Chat(messages, variables=TOKENS)) for source in alpaca)

@@ -9,7 +9,6 @@ from pathlib import Path
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.portability import with_plain_line_ends
 from chatplate.chat.checks.suite import check_template
-from chatplate.chat.formats import MARKER
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import InvalidInputError, NotFoundError
 from chatplate.files import BOM
@@ -83,7 +82,7 @@ def _checked(templates: Mapping[str, str], table: TokenTable | None) -> Plan:
     results = [check_template(source, table) for source in dict.fromkeys(templates.values())]
     # The edit adds the stops, and a note names those that it cannot.
     findings = [one for result in results for one in result.findings if one.code != "eos_mismatch"]
-    stops = {text: _stop_id(text, table) for result in results for text in result.stop_tokens}
+    stops = {text: table.stop_id_of(text) if table else None for result in results for text in result.stop_tokens}
     configured = table.stop_tokens if table else ()
     notes = [
         f"{text!r} ends a reply, but is no special token. Give it to the server as a stop string."
@@ -91,11 +90,6 @@ def _checked(templates: Mapping[str, str], table: TokenTable | None) -> Plan:
         if token is None and text not in configured
     ]
     return Plan([one for one in findings if one.severity != Severity.INFO], stops, notes=notes)
-
-
-def _stop_id(text: str, table: TokenTable | None) -> int | None:
-    """An ordinary token, such as ###, would end replies that merely hold it."""
-    return table.id_of(text) if table and (text in table.control_tokens or MARKER.fullmatch(text)) else None
 
 
 def _ids(planned: Plan) -> list[int]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from chatplate.chat.checks.findings import refusal_for
 from chatplate.chat.checks.suite import security_findings
+from chatplate.chat.shape import as_parts
 from chatplate.errors import InvalidInputError, UnavailableError
 from chatplate.hub.checkpoint import GENERATION_CONFIG, NAMED_TEMPLATES_FOLDER, Checkpoint
 from chatplate.hub.edit import EditRecord, edited_files, record_of, stops_to_add, tokenizer_holder
@@ -41,7 +42,10 @@ def checked_files(checkpoint: Checkpoint, report: Report) -> dict[str, bytes]:
         fault = _load(
             original=str(original),
             edited=folder,
-            prompts=[(chat, sample.prompt) for chat, sample in zip(FREE_CHATS, report.samples, strict=False)],
+            prompts=[
+                ([chat, as_parts(chat)], sample.prompt)
+                for chat, sample in zip(FREE_CHATS, report.samples, strict=False)
+            ],
             stops=list(stops_to_add(report).values()) if GENERATION_CONFIG in files else [],
         )
     if fault:

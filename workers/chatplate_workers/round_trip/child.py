@@ -3,6 +3,8 @@
 import json
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +19,19 @@ def find_fault(original: str, edited: str, prompts: list[tuple[Any, str]], stops
     entry = json.loads(Path(edited, "tokenizer_config.json").read_bytes())["chat_template"]
     if after.chat_template != (entry if isinstance(entry, str) else {one["name"]: one["template"] for one in entry}):
         return "transformers reads its two copies differently"
-    for chat, prompt in prompts:
-        written = after.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        if written != before.encode(prompt, add_special_tokens=False):
+    for forms, prompt in prompts:
+        if before.encode(prompt, add_special_tokens=False) not in _prompts(after, forms):
             return "with the edited files, transformers gives other tokens than those that were verified"
     if stops and not set(stops) <= set(GenerationConfig.from_pretrained(edited).eos_token_id):
         return "transformers does not read the added stop from generation_config.json"
     return "" if prompts else "the verification holds no prompt to compare with"
+
+
+def _prompts(tokenizer: Any, forms: list[Any]) -> Iterator[Any]:
+    """A processor's template may read only the second form of a chat, whose content is in parts."""
+    for chat in forms:
+        with nullcontext() if chat is forms[-1] else suppress(Exception):
+            yield tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
 
 if __name__ == "__main__":

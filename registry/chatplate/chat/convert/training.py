@@ -16,33 +16,33 @@ from chatplate.chat.convert import Converted
 from chatplate.chat.convert.mask_proof import closes_last_reply, mask_fault
 from chatplate.chat.convert.reply_bounds import CHATS, BoundsLearner, ReplyBounds
 from chatplate.chat.convert.turn_marks import (
-    MARK_EXPRESSION,
+    MARK_VARIABLE,
     OTHER,
     REPLY,
-    Turn,
     message_loops,
-    turns_of,
+    render_turns,
     with_marks,
     without_generation_tags,
 )
-from chatplate.chat.rendering import Chat, render_all
+from chatplate.chat.rendering import Chat
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import InvalidInputError
 
-_OPENING = """\
-{#- For training. The original template is in this block, with a mark added where each turn starts. -#}
-{% set mask_text %}
+_OPENING = f"""\
+{{#- For training. The original template is in the next block, with a mark added where each turn starts.
+    The mark has more tildes than all of the input, so no message can hold it. -#}}
+{{%- set {MARK_VARIABLE} = '@turn' ~ '~' * (((messages | string) ~ tools ~ documents).split('~') | length) ~ '@' -%}}
+{{% set mask_text %}}
 """
 _TAGGING = """
 {#- Writes the same text without the marks. A reply, its calls and its stop are in the loss mask. -#}
-{%- set mask_turns = ('$other' ~ mask_text).split($mark) | reject('eq', '$other') | reject('eq', '$reply') | list -%}
 {%- set mask = namespace(start=0, after='', stop='', is_closed=false) -%}
-{%- for turn in mask_turns -%}
+{%- for turn in ('$other' ~ mask_text).split($mark) if (turn | length) > 1 -%}
     {#- A stop that opens a turn was written with the reply before it. -#}
     {%- set written = 1 + (mask.stop | length) -%}
     {%- set mask.stop = '' -%}
     {%- if turn[0] == '$reply' -%}
-        {%- set following = '' if loop.last else mask_turns[loop.index][1:] -%}
+        {%- set following = '' if loop.last else loop.nextitem[1:] -%}
         {%- set mask.start = written -%}
         {%- set mask.after = '' -%}
         {%- set mask.is_closed = false -%}
@@ -86,7 +86,7 @@ def training_form(source: str, tokenizer: TokenTable | None = None) -> Converted
         raise _refusal(passed.finding.message) from passed
     if error := original.output(probes.EXCHANGE).error:
         raise _refusal(f"It does not render a plain chat: {error.cause.rstrip('.')}.")
-    is_converted = MARK_EXPRESSION in source
+    is_converted = f"set {MARK_VARIABLE} =" in source
     converted = source if is_converted else _tagged(without_generation_tags(source), original)
     if fault := mask_fault(original, converted):
         raise _refusal(fault)
@@ -108,12 +108,8 @@ def _tagged(source: str, original: Prober) -> str:
         raise _refusal("No loop over the messages writes the assistant's turns.")
     marked = with_marks(source, loops)
 
-    def render(chat: Chat) -> list[Turn]:
-        [output] = render_all(marked, [adapted(chat)])
-        return turns_of(output.text)
-
     stops = [variables["eos_token"], *(original.tokenizer.stop_tokens if original.tokenizer else [])]
-    learner = BoundsLearner(render, stops, variables["bos_token"])
+    learner = BoundsLearner(lambda chat: render_turns(marked, [adapted(chat)])[0], stops, variables["bos_token"])
     for chat in CHATS:
         learner.learn(chat)
     body = re.sub(r"(\r\n|[\r\n])\Z", "", marked)  # Jinja drops it from the end of a template
@@ -142,7 +138,7 @@ def _tagging(bounds: ReplyBounds, variables: Mapping[str, str]) -> str:
         )
     endings = sorted(bounds.endings, key=lambda ending: by_length("".join(ending)))
     return Template(_TAGGING).substitute(
-        mark=MARK_EXPRESSION,
+        mark=MARK_VARIABLE,
         reply=REPLY,
         other=OTHER,
         headers=listed(map(expression, sorted(bounds.headers, key=by_length))),

@@ -9,9 +9,7 @@ from chatplate.chat.checks.probes import ANSWER, LAST_ANSWER, PORT
 from chatplate.chat.rendering import Chat, render_all
 
 MAX_LOOPS = 24  # that are tried; vendors' templates have up to ten that read a role
-MARK = "@turn-5f3a9c@"
-# In two pieces, so that a message which quotes the converted template does not hold it.
-MARK_EXPRESSION = f"'{MARK[:5]}' ~ '{MARK[5:]}'"
+MARK_VARIABLE = "mask_mark"
 REPLY, OTHER = "A", "-"  # the letter after a mark
 
 _STRING = r"'(?:[^'\\]|\\.)*+'?" + r'|"(?:[^"\\]|\\.)*+"?'
@@ -48,8 +46,8 @@ def message_loops(source: str, chats: Sequence[Chat]) -> list[Loop]:
     found: list[Loop] = []
     for loop in sorted(_loops(source), key=lambda loop: loop.opened)[:MAX_LOOPS]:
         if not any(outer.opened <= loop.opened < outer.closed for outer in found):
-            outputs = render_all(with_marks(source, [loop]), chats)
-            replies = [turn.text for output in outputs for turn in turns_of(output.text) if turn.is_reply]
+            rendered = render_turns(with_marks(source, [loop]), chats)
+            replies = [turn.text for turns in rendered for turn in turns if turn.is_reply]
             found += [loop] * any(said in text for text in replies for said in (ANSWER, LAST_ANSWER, PORT))
     return found
 
@@ -81,11 +79,17 @@ def with_marks(source: str, loops: Sequence[Loop]) -> str:
     for loop in sorted(loops, key=lambda loop: -loop.opened):
         kind = f"('{REPLY}' if {loop.message}['role'] == 'assistant' else '{OTHER}')"
         for place, letter in ((loop.closed, f"'{OTHER}'"), (loop.opened, kind)):
-            mark = f"{MARK_EXPRESSION} ~ {letter}"
+            mark = f"{MARK_VARIABLE} ~ {letter}"
             tags = f"set {loop.sink} = {loop.sink} ~ {mark}" if loop.sink else f"if true %}}{{{{ {mark} }}}}{{% endif"
             source = f"{source[:place]}%}}{{% {tags} {source[place:]}"
     return source
 
 
-def turns_of(marked_text: str) -> list[Turn]:
-    return [Turn(piece[0] == REPLY, piece[1:]) for piece in (OTHER + marked_text).split(MARK) if piece]
+def render_turns(marked: str, chats: Sequence[Chat]) -> list[list[Turn]]:
+    """For each chat. One that fails has no turns but an empty one."""
+    mark = "@turn~@"
+    given = (replace(chat, variables={**chat.variables, MARK_VARIABLE: mark}) for chat in chats)
+    return [
+        [Turn(piece[0] == REPLY, piece[1:]) for piece in (OTHER + output.text).split(mark) if piece]
+        for output in render_all(marked, given)
+    ]
