@@ -9,7 +9,27 @@ from chatplate.chat.sandbox import Output
 from chatplate.chat.tokens import TokenTable
 
 FIRST = "<|im_start|>user\nHi there<|im_end|>\n"
-PIECES = ["<|im_start|>", "<|im_end|>", "<", "Hi", "there", "a", "'s", "12", "é", "你", "😀", ".", " ", " ", "\n", "\t"]
+PIECES = [
+    "<|im_start|>",
+    "<|im_end|>",
+    "<",
+    "Hi",
+    "there",
+    "a",
+    "'s",
+    "12",
+    "é",
+    "你",
+    "😀",
+    ".",
+    ",",
+    "(",
+    "_",
+    " ",
+    " ",
+    "\n",
+    "\t",
+]
 
 
 def trained(*, split, added=(), legacy=False):
@@ -42,7 +62,7 @@ def tokenizer(request):
 
 
 def test_ids_and_masks_are_the_tokenizers_own(tokenizer, monkeypatch):
-    monkeypatch.setattr(cached_encoder, "MAX_CACHED_WORDS", 100)
+    monkeypatch.setattr(cached_encoder, "MAX_CACHED_CHARS", 300)
     encoder, table = CachedEncoder(tokenizer), TokenTable("", load_encoder=lambda: tokenizer)
     encoder.encode([FIRST])
 
@@ -65,9 +85,9 @@ def test_a_word_is_tokenized_once():
         def __getattr__(self, name):
             return getattr(tokenizer, name)
 
-        def encode_batch(self, texts, **options):
+        def encode_batch_fast(self, texts, **options):
             asked.extend(texts)
-            return tokenizer.encode_batch(texts, **options)
+            return tokenizer.encode_batch_fast(texts, **options)
 
     encoder = CachedEncoder(Counting())
     encoder.encode([FIRST])

@@ -4,53 +4,88 @@ Tokenizing is most of the cost of a training set, and most of that is spent on w
 """
 
 import re
+import string
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, islice
 from operator import itemgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+    from tokenizers import Encoding, Tokenizer
 
-MAX_CACHED_WORDS = 50_000
-MAX_CACHED_CHARS = 1_000_000
-# Put before a word, so that it is not taken for the start of a text, which some tokenizers give a space.
-_ANCHOR = "a"
-_WORD_END = r"[\w.,;:!?]"
-_SAMPLE = " It's  1234, or\n\n  so. Grüß dich!\t a 你好 b \n"
+MAX_CACHED_CHARS = 1_000_000  # about 100,000 words, or 25 MB
+LONG_WORD_CHARS = 60
+_TAG = "<[^ <>]{1,60}>"
+_MARKS = {*string.punctuation, "\n"}
+_WHOLE_TEXT = re.compile(".+", re.DOTALL)
+_SAMPLE = " It's  1234, or\n\n  so. Grüß (a-b) x=1;y.z\t a 你好 b \n"
 
 Span = tuple[int, int]
 
 
-class _Word(NamedTuple):
-    ids: tuple[int, ...]
-    starts: tuple[int, ...]
-    ends: tuple[int, ...]
+class _Words:
+    """Each is tokenized after `anchor`, since some tokenizers add a space to the start of a text."""
+
+    def __init__(self, tokenizer: "Tokenizer", anchor: str) -> None:
+        self._tokenizer, self._anchor = tokenizer, anchor
+        self._skipped = len(tokenizer.encode(anchor, add_special_tokens=False))
+        self.ids: dict[str, tuple[int, ...]] = {}
+        self._offsets: dict[str, list[Span]] = {}
+        self._chars = 0
+
+    def learn(self, words: Iterable[str]) -> None:
+        if self._chars > MAX_CACHED_CHARS:
+            # The words that came first are mostly the common ones.
+            self.ids, self._offsets = dict(islice(self.ids.items(), len(self.ids) // 2)), {}
+            self._chars = sum(map(len, self.ids))
+        new = list(set(words).difference(self.ids))
+        for is_long, encode in enumerate((self._tokenizer.encode_batch_fast, self._tokenizer.encode_batch)):
+            group = [word for word in new if (len(word) > LONG_WORD_CHARS) == is_long]
+            encodings = encode([self._anchor + word for word in group], add_special_tokens=False)
+            for word, encoding in zip(group, encodings, strict=True):
+                self.ids[word] = tuple(encoding.ids[self._skipped :])
+                if is_long:  # too costly to tokenize again for them
+                    self._keep_offsets(word, encoding)
+        self._chars += sum(map(len, new))
+
+    def count(self, word: str, place: int, *, wholly: bool) -> int:
+        """How many of its tokens lie before a character: wholly, or at least in part."""
+        if word not in self._offsets:
+            self._keep_offsets(word, self._tokenizer.encode(self._anchor + word, add_special_tokens=False))
+        search = bisect_right if wholly else bisect_left
+        return search(self._offsets[word], place + len(self._anchor), key=itemgetter(wholly))
+
+    def _keep_offsets(self, word: str, encoding: "Encoding") -> None:
+        self._offsets[word] = encoding.offsets[self._skipped :]
+        self._chars += 2 * len(word)
 
 
 class Encoded:
-    def __init__(self, texts: list[str], words: list[_Word]) -> None:
-        self._texts, self._words = texts, words
-        self._counts = list(accumulate(map(len, map(itemgetter(0), words)), initial=0))
+    def __init__(self, words: list[str], first: _Words, later: _Words) -> None:
+        self._words, self._caches = words, (first, later)
+        self._ids = [first.ids[words[0]], *map(later.ids.__getitem__, words[1:])]
+        self._counts = [0, *accumulate(map(len, self._ids))]
 
     def __len__(self) -> int:
         return self._counts[-1]
 
     @property
     def ids(self) -> list[int]:
-        return list(chain.from_iterable(map(itemgetter(0), self._words)))
+        return list(chain.from_iterable(self._ids))
 
     def token_ranges(self, spans: Sequence[Span]) -> list[range]:
         """Of the tokens that overlap each span of characters. No token is in two."""
-        places = list(accumulate(map(len, self._texts), initial=0)) if spans else []
-        ranges, done, last_word = [], 0, len(self._words) - 1
-        for start, end in spans if self._words else ():
-            first = min(bisect_right(places, start) - 1, last_word)
-            last = min(max(bisect_left(places, end) - 1, 0), last_word)
-            low = max(self._counts[first] + bisect_right(self._words[first].ends, start - places[first]), done)
-            high = self._counts[last] + bisect_left(self._words[last].starts, end - places[last])
-            if low < high:
+        places = [0, *accumulate(map(len, self._words[:-1]))] if spans else []
+
+        def count(index: int, place: int, wholly: bool) -> int:
+            inside = self._caches[index > 0].count(self._words[index], place - places[index], wholly=wholly)
+            return self._counts[index] + inside
+
+        ranges, done = [], 0
+        for start, end in spans:
+            low = max(count(bisect_right(places, start) - 1, start, True), done)
+            if low < (high := count(max(bisect_left(places, end) - 1, 0), end, False)):
                 ranges.append(range(low, done := high))
         return ranges
 
@@ -58,59 +93,38 @@ class Encoded:
 class CachedEncoder:
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
-        self._anchor_tokens = len(tokenizer.encode(_ANCHOR, add_special_tokens=False))
-        self._cutter: re.Pattern[str] | None = None
-        self._first_words: dict[str, _Word] = {}
-        self._later_words: dict[str, _Word] = {}
-        self._cached_chars = 0
+        self._first, self._later = _Words(tokenizer, ""), _Words(tokenizer, "a")
+        self._word: re.Pattern[str] | None = None
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
         """A template writes its own special tokens, so the tokenizer adds none."""
-        if not texts:
-            return []
-        self._cutter = self._cutter or self._choose_cutter(texts[0])
-        return self._encode(texts, self._cutter)
+        if texts and not self._word:
+            word, sample = _word_pattern(self._tokenizer), [texts[0], _SAMPLE + texts[0] + _SAMPLE]
+            by_word, at_once = ([one.ids for one in self._encode(sample, pattern)] for pattern in (word, _WHOLE_TEXT))
+            self._word = word if by_word == at_once else _WHOLE_TEXT  # a normalizer may look across words
+        return self._encode(texts, self._word or _WHOLE_TEXT)
 
-    def _encode(self, texts: Sequence[str], cutter: re.Pattern[str]) -> list[Encoded]:
-        first, later = self._first_words, self._later_words
-        if len(first) + len(later) > MAX_CACHED_WORDS or self._cached_chars > MAX_CACHED_CHARS:
-            first.clear()
-            later.clear()
-            self._cached_chars = 0
-        cut = [cutter.findall(text) or [""] for text in texts]
-        self._learn(first, {words[0] for words in cut}, "")
-        self._learn(later, set().union(*(words[1:] for words in cut)), _ANCHOR)
-        return [Encoded(words, [first[words[0]], *map(later.__getitem__, words[1:])]) for words in cut]
+    def _encode(self, texts: Sequence[str], word: re.Pattern[str]) -> list[Encoded]:
+        cut = [word.findall(text) or [""] for text in texts]
+        self._first.learn(words[0] for words in cut)
+        self._later.learn(chain.from_iterable(words[1:] for words in cut))
+        return [Encoded(words, self._first, self._later) for words in cut]
 
-    def _learn(self, known: dict[str, _Word], words: set[str], anchor: str) -> None:
-        new = list(words.difference(known))
-        skipped = self._anchor_tokens if anchor else 0
-        encodings = self._tokenizer.encode_batch([anchor + word for word in new], add_special_tokens=False)
-        for word, encoding in zip(new, encodings, strict=True):
-            offsets = encoding.offsets[skipped:]
-            starts, ends = (tuple(pair[side] - len(anchor) for pair in offsets) for side in (0, 1))
-            known[word] = _Word(tuple(encoding.ids[skipped:]), starts, ends)
-        self._cached_chars += sum(map(len, new))
 
-    def _choose_cutter(self, text: str) -> re.Pattern[str]:
-        """It cuts only where no token can reach across: at a space after a word, and before a special token.
+def _word_pattern(tokenizer: "Tokenizer") -> re.Pattern[str]:
+    """A word ends at a space, or at a mark after a letter or digit, if no token reaches across such a place.
 
-        With a vocabulary that joins words, or a tokenizer that reads them otherwise alone, a whole text is one word.
-        """
-        whole = re.compile(".+", re.DOTALL)
-        added = list(self._tokenizer.get_added_tokens_decoder().values())
-        if re.search(r"[a-zA-Z0-9.,;:!?][ Ġ▁]", "\n".join(self._tokenizer.get_vocab())):
-            return whole
-        if any(re.search(rf"{_WORD_END}(?: |\Z)", token.content) for token in added):
-            return whole
-        special = [
-            re.escape(token.content)
-            for token in added
-            if token.content in text and not (token.lstrip or token.single_word or token.normalized)
-        ]
-        if not special or any("<" in token.content[1:] for token in added):
-            special = ["(?!)"]
-        cutter = re.compile(rf"(?s).[^ <]*+(?:(?:(?<!{_WORD_END}) |(?!{'|'.join(special)})<)[^ <]*+)*+")
-        sample = [text, _SAMPLE + text + _SAMPLE]
-        by_word, at_once = ([one.ids for one in self._encode(sample, pattern)] for pattern in (cutter, whole))
-        return cutter if by_word == at_once else whole
+    Nothing is cut inside a tag, such as <|im_end|>.
+    """
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokens = tokenizer.get_vocab().keys() - set(filter(re.compile(_TAG).fullmatch, added))
+    vocabulary = "\0".join(tokens).replace("Ġ", " ").replace("▁", " ").replace("Ċ", "\n")
+    # What follows an added token is read as the start of a text, or loses its blank space.
+    before_space = {*re.findall("([!-~]) ", vocabulary), *(token[-1:] for token in added)}
+    if any(map(str.isalnum, before_space)):
+        return _WHOLE_TEXT
+    after_letter = {*re.findall(r"[a-zA-Z0-9]([\W_])", vocabulary), "'"}
+    marks, ends = (re.escape("".join(_MARKS - joined)) for joined in (after_letter, before_space | {"\n"}))
+    plain, uncut = f"[^ <{marks}]*+", rf"(?<![^\W_])(?<![0{ends}]) |(?<![a-zA-Z0-9])[^ <]|{_TAG}|<"
+    # The first branch is only a shorter way to the commonest words.
+    return re.compile(rf"(?s) [a-zA-Z0-9]++(?![^ {marks}]|<)|(?:{_TAG}|.){plain}(?:(?:{uncut}){plain})*+")

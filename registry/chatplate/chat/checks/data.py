@@ -9,7 +9,7 @@ from contextlib import closing
 from functools import cache
 from itertools import accumulate, groupby, islice
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -67,11 +67,6 @@ class DataSummary(BaseModel):
 
 
 DataCheck = Callable[[Mapping[str, str], TokenTable | None], tuple[list[Finding], DataSummary]]
-
-
-def check_data(templates: dict[str, str], path: Any, variables: dict[str, Any]) -> tuple[list[Finding], int]:
-    findings, summary = check_dataset(Dataset(path.name, [str(path)]), None, templates, TokenTable("", variables))
-    return findings, summary.chats
 
 
 class _Judged(NamedTuple):
