@@ -92,5 +92,5 @@ def test_a_word_is_tokenized_once():
     encoder = CachedEncoder(Counting())
     encoder.encode([FIRST])
     asked.clear()
-    encoder.encode([FIRST.replace("there", "new there new")] * 3)
+    encoder.encode([FIRST.replace("Hi", "Hi new new")] * 3)
     assert asked == ["a new"]

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from chatplate.chat.catalogue import find_template
 from tests.support.commands import chatplate
@@ -90,12 +91,29 @@ def test_lengths_and_the_loss_are_counted_to_the_token(run, real_chat, source):
     assert found(cut) == {"data_reply_cut_off": [3]}
 
 
+def test_a_short_reply_is_not_taken_for_a_part_of_a_delimiter(run, real_chat):
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+    result = run([chat("e", "s", "r", "a")], "--tokenizer", real_chat, "--json", source=source)
+    assert json.loads(result.stdout)[0]["data_summary"]["tokens"]["in_loss"] == 4
+
+
 def test_with_no_tokenizer_the_rest_is_still_checked(run):
     rows = [chat("Hi", "Hello"), chat("Hi", "Bye<|im_end|>")]
     assert found(run(rows, "--json")) == {"data_control_token": [2]}
     assert "Tokens    not counted" in run(rows).stdout
     refused = run(rows, "--max-length", 9)
     assert (refused.exit_code, "needs a tokenizer" in refused.stderr) == (2, True)
+
+
+def test_rows_in_a_stream_have_the_ids_and_masks_of_transformers(real_chat, tmp_path):
+    chats = [chat("Hi", "Grüß dich, you."), chat("a", " b", "c\n", "x_1 = f(2)")]
+    (template := tmp_path / "t.jinja").write_text(MASKED)
+    (data := tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    printed = chatplate("render", template, data, "--tokenizer", real_chat, "--tokens").stdout.splitlines()
+    tokenizer = AutoTokenizer.from_pretrained(real_chat)
+    expected = tokenizer.apply_chat_template(chats, chat_template=MASKED, return_assistant_tokens_mask=True)
+    for key in ("input_ids", "assistant_masks"):
+        assert [json.loads(line)[key] for line in printed] == expected[key]
 
 
 def test_parts_are_text_only_if_the_template_reads_them(run):

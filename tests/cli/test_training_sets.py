@@ -69,7 +69,7 @@ FORMATS = {
     "indented.jsonl": lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows).encode(),
     "a.jsonl.gz": lambda rows: gzip.compress(lines(rows)),
     "a.CSV": table,
-    "pandas.csv": lambda rows: table(rows, repr, delimiter=";"),
+    "pandas.csv": lambda rows: table(rows, lambda one: repr(one).replace("}, {", "} {"), delimiter=";"),
     "a.tsv": lambda rows: table(rows, delimiter="\t"),
     "a.parquet": parquet,
     "a.arrow": arrow,

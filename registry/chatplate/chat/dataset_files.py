@@ -19,6 +19,8 @@ from chatplate.files import MAX_FILE_BYTES, json_fault, read_document
 SUFFIXES = (".parquet", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 CHUNK_CHARS = 2**20
 _DECODER = json.JSONDecoder()
+# numpy prints a list of objects with no commas between them.
+_STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|\}\s+\{""")
 _BLANK = re.compile(r"\s*")
 
 
@@ -46,7 +48,7 @@ def decode_cell(text: str) -> Any:
         return json.loads(text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if text.startswith(("[{'", "[['", "{'")) and len(text) < CHUNK_CHARS:
-            return ast.literal_eval(text.replace("}\n {", "}, {"))
+            return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", text))
     return text
 
 

@@ -167,6 +167,10 @@ def _as_messages(value: Any) -> list[Message] | None:
 
 def _messages(value: Any) -> list[Message]:
     value = decode_cell(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        raise InvalidInputError(
+            "Its chat is a string that holds no JSON. Save the messages as a JSON list, or as Parquet."
+        )
     if isinstance(value, dict) and all(isinstance(one, list) for one in value.values()):
         # As older versions of datasets store a list of objects.
         value = [dict(zip(value, turn, strict=False)) for turn in zip_longest(*value.values())]

@@ -13,6 +13,8 @@ from chatplate.chat.sandbox import Output
 from chatplate.chat.template import Message
 from chatplate.chat.tokens import TokenTable
 
+LEAD_CHARS = 6
+SHORT_CHARS = 20
 USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 # Training sets hold these in their text on purpose.
 _MEANT_IN_TEXT = re.compile("think|thought|reason|tool|function|image|img|video|vision|audio", re.IGNORECASE)
@@ -31,6 +33,8 @@ class ChatJudge:
         closed, opened, whole = (one.text for one in render_all(source, [*chats, Chat(turns, variables=variables)]))
         added = opened.removeprefix(closed) if opened.startswith(closed) else ""
         self._header = commonprefix([added, whole[len(closed) :]]).rstrip(" ")
+        # What stands right before each role's text. Without it, a short text would be found inside a delimiter.
+        self._leads = {one["role"]: whole.partition(one["content"])[0][-LEAD_CHARS:] for one in turns[1:3]}
         after = (whole.partition(text)[2].partition(_TEXTS[2])[0] for text in _TEXTS[1::2])
         endings = {found[0] for text in after if (found := MARKER.search(text))}
         self._ending = _any_of([*endings, *(table.stop_tokens if table else ())])
@@ -84,7 +88,7 @@ class ChatJudge:
             if self._header and message["role"] == "assistant" and (found := prompt.find(self._header, position)) >= 0:
                 start = position = found + len(self._header)
             is_plain = isinstance(content, str) and message.keys() <= _PLAIN_KEYS
-            if is_plain and (found := prompt.find(text := str(content).strip(), position)) >= 0:
+            if is_plain and (found := self._find(message, text := str(content).strip(), prompt, position)) >= 0:
                 start, position = found if start is None else start, found + len(text)
             else:
                 is_complete = False
@@ -94,13 +98,18 @@ class ChatJudge:
             places.append((position if start is None else start, position))
         return places, is_complete
 
+    def _find(self, message: Message, text: str, prompt: str, position: int) -> int:
+        lead = self._leads.get(str(message["role"]), "") if len(text) < SHORT_CHARS else ""
+        found = prompt.find(lead + text, max(position - len(lead), 0))
+        return found + len(lead) if found >= 0 else prompt.find(text, position)
+
     def _replies(self, messages: Sequence[Message], places: list[Span], prompt: str) -> Iterator[Span]:
         """Each from its header to the end of its turn, for a template that does not mark them."""
         limits = [start for start, _ in places[1:]] + [len(prompt)]
         for message, (start, end), limit in zip(messages, places, limits, strict=True):
             if message["role"] == "assistant" and message.get("weight") != 0:
                 ending = self._ending.search(prompt, end, limit)
-                yield start, ending.end() if ending else end
+                yield start, ending.end() if ending else len(prompt.rstrip()) if limit == len(prompt) else end
 
 
 def _content_fault(message: Message, prompt: str) -> Fault | None:
