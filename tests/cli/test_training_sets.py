@@ -70,7 +70,7 @@ FORMATS = {
     "a.jsonl.gz": lambda rows: gzip.compress(lines(rows)),
     "a.CSV": table,
     "pandas.csv": lambda rows: table(rows, lambda one: repr(one).replace("}, {", "} {"), delimiter=";"),
-    "a.tsv": lambda rows: table(rows, delimiter="\t"),
+    "a.tsv": lambda rows: b"sep=\t\n\t\n" + table(rows, delimiter="\t")[3:],
     "a.parquet": parquet,
     "a.arrow": arrow,
     "a.yaml": lambda rows: yaml.safe_dump(rows, default_style='"', sort_keys=False).encode(),
@@ -161,7 +161,7 @@ def test_columns_that_are_unclear_are_refused_until_they_are_named(write, row, c
     assert cause in refused.stderr
     assert "--columns" in refused.stderr
     assert rendered(data, "--columns", columns) == [chatml(*texts)] * 2
-    assert "but no `gone`" in chatplate("render", "chatml", data, "--columns", "messages=gone").stderr
+    assert "but no `gone`" in chatplate("render", "chatml", data, "--columns", f"{columns},system=gone").stderr
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ CHUNK_CHARS = 2**20
 _DECODER = json.JSONDecoder()
 # numpy prints a list of objects with no commas between them.
 _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|\}\s+\{""")
+_BEFORE_HEADER = re.compile(r"(?:sep=.|# .*)?[,;\s]*")  # Excel's hint, a comment, or an empty row
 _BLANK = re.compile(r"\s*")
 
 
@@ -191,7 +192,7 @@ class _JsonStream:
 def _csv_rows(file: TextIO, label: str) -> Iterator[Row]:
     csv.field_size_limit(MAX_FILE_BYTES)
     lines = _lines(file, label)
-    heading = next((line for line in lines if line.strip(",;\t \r\n")), "")
+    heading = next((line for line in lines if not _BEFORE_HEADER.fullmatch(line)), "")
     separator = max("\x1f,;\t|", key=heading.count)  # the first is for a single column, and is in no text
     reader = csv.reader(chain([heading], lines), delimiter=separator, strict=True)
     number = 0
@@ -207,7 +208,8 @@ def _csv_rows(file: TextIO, label: str) -> Iterator[Row]:
                 yield Row(number, dict(zip(names, chain(cells, [None] * len(names)), strict=False)), "row")
     except csv.Error as error:
         raise InvalidInputError(
-            f"{label} is not valid CSV, at row {number + 1}: {summarize(error)}. Double each quote inside a cell."
+            f"{label} is not valid CSV, at row {number + 1}: {summarize(error)}. "
+            "Put the header on the first line, and double each quote inside a cell."
         ) from error
 
 

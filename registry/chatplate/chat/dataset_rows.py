@@ -66,12 +66,7 @@ def _named(row: _Row, columns: Mapping[str, str]) -> _Row:
     plain = {key.strip().lower(): value for key, value in row.items()} | row
     if not columns:
         return plain
-    named = {}
-    for field, column in columns.items():
-        if column not in plain and column.lower() not in plain and field not in ("input", "system", "history", "tools"):
-            keys = ", ".join(f"`{key[:40]}`" for key in islice(row, 8))
-            raise ColumnsError(f"It has {keys or 'no keys'}, but no `{column}`. Correct --columns.")
-        named[field] = plain.get(column, plain.get(column.lower()))
+    named = {field: plain.get(column, plain.get(column.lower())) for field, column in columns.items()}
     if named.keys().isdisjoint(("messages", "prompt", "chosen")):  # the usual names then say the rest
         if "completion" in named and "instruction" in plain:
             named["output"] = named.pop("completion")

@@ -14,7 +14,7 @@ from chatplate.chat.rendering import Chat, choose_template, render_all
 from chatplate.chat.sandbox import Output
 from chatplate.errors import InvalidInputError, TemplateError
 
-SAMPLED_CHATS = 100  # if none of the first so many can be read for its columns, no later one is tried
+SAMPLED_ROWS = 100  # the first so many must show the columns
 MAX_CHATS_AHEAD = 10_000  # rendering reads a few batches ahead, and unreadable rows among those are held too
 
 Numbered = tuple[int, Chat | InvalidInputError]  # with the number of its row
@@ -36,14 +36,18 @@ class Dataset:
     def chats(self, given: Chat) -> Chats:
         """`given` has the options and variables for all of them."""
         rows = self._rows()
-        if (first := next(rows, None)) is None:
+        if not (first := list(islice(rows, SAMPLED_ROWS))):
             raise InvalidInputError(f"{self.name} is empty: it has no rows. Add some, or name another file.")
-        chats = ((row.number, chat) for row in chain([first], rows) for chat in self._parse(row, given))
-        sample = list(islice(chats, SAMPLED_CHATS))
+        keys = {key.strip().lower(): key for row in first if isinstance(row.value, dict) for key in row.value}
+        if unknown := next((column for column in self.columns.values() if column.lower() not in keys), None):
+            listed = ", ".join(f"`{key[:40]}`" for key in islice(keys.values(), 12)) or "no columns"
+            raise InvalidInputError(f"{self.name} has {listed}, but no `{unknown}`. Correct --columns.")
+        chats = ((row.number, chat) for row in chain(first, rows) for chat in self._parse(row, given))
+        sample = list(islice(chats, SAMPLED_ROWS))
         unclear = next((chat for _, chat in sample if isinstance(chat, ColumnsError)), None)
         if unclear and not any(isinstance(chat, Chat) for _, chat in sample):
             raise InvalidInputError(f"Cannot tell where the chats of {self.name} are. {unclear}")
-        return Chats(first.unit, chain(sample, chats))
+        return Chats(first[0].unit, chain(sample, chats))
 
     def _rows(self) -> Iterator[Row]:
         if len(self.files) == 1:
