@@ -119,6 +119,12 @@ def test_a_preference_is_two_chats(write, row):
     assert rendered(write([row], "one.json")) == [chatml("Hi", "Hello"), chatml("Hi", "Go")]
 
 
+def test_naming_the_prompt_of_a_preference_keeps_its_replies(write):
+    data = write(b'question, chosen, rejected\nHi, "Hello, you", Go', "a.csv")
+    assert "--columns prompt=" in chatplate("render", "chatml", data).stderr
+    assert rendered(data, "--columns", "prompt=question") == [chatml("Hi", "Hello, you"), chatml("Hi", "Go")]
+
+
 def test_calls_and_tools_are_the_same_in_sharegpt_and_after_parquet_has_joined_their_keys(write):
     template = write(b"{{ tools | tojson }}{{ messages | tojson }}", "t.jinja")
     openai, sharegpt = [], []
@@ -143,6 +149,7 @@ def test_calls_and_tools_are_the_same_in_sharegpt_and_after_parquet_has_joined_t
     [
         ({"Q": "Hi", "A": "Hello"}, "It has `Q`, `A`", "prompt=q,completion=A", ("Hi", "Hello")),
         ({"prompt": "Hi", "response": "Hello"}, "`response`", "completion=response", ("Hi", "Hello")),
+        ({"prompt": "A", "text": "B", "reply": "C"}, "`reply`", "input=text,completion=reply", ("A\n\nB", "C")),
         ({"dialog": HELLO}, "It has `dialog`", "messages=dialog", ("Hi", "Hello")),
         ({"messages": HELLO, "prompt": "A", "completion": "B"}, "two different", "prompt=prompt", ("A", "B")),
         ({"messages": HELLO, "conversations": turns("A")}, "two different", "messages=messages", ("Hi", "Hello")),

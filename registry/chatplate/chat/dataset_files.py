@@ -194,7 +194,8 @@ def _csv_rows(file: TextIO, label: str) -> Iterator[Row]:
     lines = _lines(file, label)
     heading = next((line for line in lines if not _BEFORE_HEADER.fullmatch(line)), "")
     separator = max("\x1f,;\t|", key=heading.count)  # the first is for a single column, and is in no text
-    reader = csv.reader(chain([heading], lines), delimiter=separator, strict=True)
+    is_spaced = heading.count(f"{separator} ") == heading.count(separator) > 0
+    reader = csv.reader(chain([heading], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     number = 0
     try:
         names = next(reader, [])

@@ -67,16 +67,15 @@ def _named(row: _Row, columns: Mapping[str, str]) -> _Row:
     if not columns:
         return plain
     named = {field: plain.get(column, plain.get(column.lower())) for field, column in columns.items()}
-    if named.keys().isdisjoint(("messages", "prompt", "chosen")):  # the usual names then say the rest
-        if "completion" in named and "instruction" in plain:
-            named["output"] = named.pop("completion")
+    if _SHAPE_KEYS.isdisjoint(named):
         return plain | named
-    if "prompt" in named and "chosen" not in named:
-        named.setdefault("completion", plain.get("completion", plain.get("output")))
-        if columns["prompt"].lower() == "instruction":
-            named.setdefault("input", plain.get("input"))
-        if not _is_absent(named.get("input")):
-            named |= {"instruction": named.pop("prompt"), "output": named.pop("completion")}
+    if "messages" not in named:  # the usual names fill in the rest of the shape
+        usual = {"prompt": plain.get("instruction"), "completion": plain.get("output")} | plain | named
+        has_input = "input" in named or usual["prompt"] == plain.get("instruction")
+        pair = {} if "completion" in named else {key: usual.get(key) for key in ("chosen", "rejected")}
+        named = {key: value for key, value in named.items() if key not in _SHAPE_KEYS} | pair
+        named |= {"instruction": usual["prompt"], "output": usual["completion"]}
+        named["input"] = usual.get("input") if has_input else None
     return {key: value for key, value in plain.items() if key not in _SHAPE_KEYS} | named
 
 
