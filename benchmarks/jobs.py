@@ -1,6 +1,7 @@
 """The rows for finding checkpoints on the Hub, and for the queue of jobs."""
 
 import json
+import time
 from functools import partial
 from uuid import uuid4
 
@@ -9,6 +10,7 @@ from benchmarks.lookups import STORES, first_page
 from benchmarks.timing import Row
 from chatplate.chat.catalogue import find_template
 
+LATENCY_SECONDS = 0.05  # assumed of a Hub across a network; the stand-in itself has none
 ONE_LACKING_IN = 10  # of the listed checkpoints; the others have a template
 
 
@@ -28,6 +30,14 @@ def scan(bench, count):
 
 def scan_by_script(bench, count):
     return bench.script(peers.find_lacking, owner_of(bench, count), count, bench.new_path())
+
+
+def with_latency(side, bench, count):
+    bench.hub.chaos = lambda _route: time.sleep(LATENCY_SECONDS)
+    try:
+        return side(bench, count)
+    finally:
+        bench.hub.chaos = lambda _route: None
 
 
 def submit_by_command(bench, checkpoints):
@@ -50,6 +60,8 @@ def list_by_command(bench, checkpoints):
 
 def rows():
     yield Row("scan", "command", "listed", (10, 100, 1000), scan, "a huggingface_hub script", scan_by_script)
+    ours, script = partial(with_latency, scan), partial(with_latency, scan_by_script)
+    yield Row("scan at 50 ms a request", "command", "listed", (10, 100, 1000), ours, "a huggingface_hub script", script)
     for action, interface, ours in (
         ("list", "command", list_by_command),
         ("list", "REST", partial(first_page, "/api/v1/verifications")),

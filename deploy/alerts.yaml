@@ -1,4 +1,5 @@
 # Prometheus rules. Scrape /metrics of the web app and of each probe port, under the job name `chatplate`.
+# Give the web app's scrape a read token, or its figures leave out private checkpoints.
 # Every web replica reports the same figures from the store, hence max.
 groups:
   - name: chatplate

@@ -12,6 +12,7 @@ x-settings: &settings
   CHATPLATE_PUBLIC_URL:
   CHATPLATE_SCAN:
   CHATPLATE_SCAN_HOURS:
+  CHATPLATE_VISIBILITY_HOURS:
   CHATPLATE_HUB_TIMEOUT:
   CHATPLATE_JOB_TIME_LIMIT:
   CHATPLATE_LOG_FORMAT:
@@ -60,7 +61,7 @@ services:
       # Over TCP: while it makes a new database, the image runs a server that listens only on its socket.
       test: [CMD, pg_isready, --host=127.0.0.1, --port=5432, --username=chatplate]
 
-  # It saves nothing: the jobs table is the truth, and workers look there by themselves.
+  # It saves nothing: the tables are the record, and a periodic task sends again what it loses.
   redis:
     <<: *confined
     image: redis:7-bookworm
