@@ -231,15 +231,14 @@ def _remember(session: Session, reading: Reading, downloads: int | None = None) 
 def follow_hint(registry: Registry, key: str) -> str | None:
     """Looks at one repository as a scan would, and returns the outcome. If it fails, the next scan makes up for it."""
     with registry.store.write() as session:
-        until, has_opted_out = scans.claim_hint(session, key), bot_controls.opt_out_of(session, key)
+        until = scans.claim_hint(session, key)
     if until is None:
         return None
-    outcome = "opted_out" if has_opted_out else "unreadable"
+    outcome = "unreadable"
     with suppress(UnavailableError, RateLimitError):
-        if not has_opted_out:
-            reading = _read(registry, key)
-            with registry.store.write() as session:
-                outcome = _remember(session, reading)
+        reading = _read(registry, key)  # also after an opt-out, since it may have turned private
+        with registry.store.write() as session:
+            outcome = "opted_out" if bot_controls.opt_out_of(session, key) else _remember(session, reading)
     if outcome != "running":  # that job may be on an older commit, so the hint comes due again
         with registry.store.write() as session:
             scans.finish_hint(session, key, until)
