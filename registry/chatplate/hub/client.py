@@ -144,5 +144,5 @@ def _explain(error: errors.HfHubHTTPError, repo_id: str) -> ChatplateError:
         return outage
     return ForbiddenError(
         f"The Hub refused a request for {repo_id} ({answer}). Check that the repository exists, and {token_advice()}.",
-        code="not_on_hub" if status == 404 else "hub_refused",
+        code="not_on_hub" if status in (404, 410) else "hub_refused",
     )

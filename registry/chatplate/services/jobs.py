@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, true, update
+from sqlalchemy import ColumnElement, select, true, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
@@ -153,10 +153,6 @@ def listed(
         query = query.where(by_exclusion if hub_id or state == JobState.DONE else Job.state == state)
     rows = session.scalars(query.offset(cursor.row_id).limit(cursor.limit + 1)).all()
     return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
-
-
-def counts(session: Session) -> dict[str, int]:
-    return dict.fromkeys(JobState, 0) | dict(session.execute(select(Job.state, func.count()).group_by(Job.state)).all())
 
 
 def any_exist(session: Session, states: Sequence[JobState] = tuple(JobState)) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import Discussion, DiscussionComment, DiscussionTitleChange, DiscussionWithDetails, hf_hub_url
 
-from chatplate.errors import ForbiddenError, InvalidInputError, NotFoundError
+from chatplate.errors import ChatplateError, InvalidInputError, NotFoundError
 from chatplate.hub import gguf
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.hub.client import hub_api, streamed
@@ -53,8 +53,8 @@ def find_ours(repo_id: str, number: int) -> DiscussionWithDetails | None:
     """None when it is deleted. In a repository that was made anew, its number can belong to another."""
     try:
         found = details(repo_id, number)
-    except ForbiddenError as error:
-        if error.code != "not_on_hub":
+    except ChatplateError as error:
+        if error.code not in ("not_on_hub", "repository_not_found"):
             raise
         return None
     titles = (event.old_title for event in found.events if isinstance(event, DiscussionTitleChange))

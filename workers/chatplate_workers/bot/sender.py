@@ -69,7 +69,7 @@ def _is_held_back(task: ProposalTask) -> bool:
 
 
 def _read_earlier_answers(task: ProposalTask) -> None:
-    """An owner may opt out under a pull request that is closed, and that we no longer follow."""
+    """An owner may opt out under a pull request that is merged, or since the last look at it."""
     with task.store.read() as session:
         earlier = proposals.sent_to(session, bot_controls.owner_of(task.repo_id), EARLIER_PULL_REQUESTS)
     for proposal in earlier:
