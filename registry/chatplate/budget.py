@@ -5,6 +5,8 @@ writes those out, or evaluates them, charges a budget.
 """
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 CHARACTERS = 8_000_000  # and ten for each of the document's own
 SECONDS = 1  # of this thread's CPU time, and one for each 20,000 characters
@@ -31,6 +33,13 @@ class Budget:
         if (left := self._deadline - time.thread_time()) <= 0:
             raise self.out_of_time()
         return left
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that is slow, but cannot grow faster than the document."""
+        started = time.thread_time()
+        yield
+        self._deadline += time.thread_time() - started
 
     def out_of_time(self) -> OverBudgetError:
         return OverBudgetError(f"it took over {self._seconds} s to evaluate")

@@ -22,11 +22,11 @@ from chatplate.tools.validation import REFERENCES, BoundedValidator, subschemas
 
 MAX_SECONDS = 5  # what is left then is `unknown`
 
-_REMARKS = {"$schema", "$id", "$defs", "definitions"}
+_REMARKS = {"$schema", "$id", "$defs", "definitions", "$anchor", "$dynamicAnchor", "$recursiveAnchor"}
 # What any draft lets limit a value, or lead to a schema. Any other keyword is an annotation.
 _MEANINGFUL = {
     *(keyword for draft in (Draft3Validator, Draft7Validator, Draft202012Validator) for keyword in draft.VALIDATORS),
-    *("then", "else", "minContains", "maxContains", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor"),
+    *("then", "else", "minContains", "maxContains"),
     *REFERENCES,
     *_REMARKS,
 }
@@ -117,7 +117,7 @@ class _Comparison:
             if old == new:
                 return []
             breaks = list(dict.fromkeys(self._compare(self._old_root, self._new_root, "$")))
-        except (InvalidInputError, RecursionError, ArithmeticError, ValueError):
+        except (InvalidInputError, RecursionError, ArithmeticError, ValueError, AttributeError, TypeError):
             return [("unknown", "$", "the schemas are too tangled to compare")]
         beyond = _BEYOND_COMPARISON.search(old + new)
         return breaks + ([("unknown", "$", f"{beyond[0]} cannot be compared")] if beyond else [])

@@ -37,11 +37,11 @@ def schema_faults(root: Schema, budget: Budget) -> Iterator[Fault]:
         yield Fault(("$schema",), '"$schema" must be a string')
     paths = {id(node): path for path, node in nodes(root)}
     try:
-        yield from _against_metaschema(root, root, ())
+        yield from _against_metaschema(root, root, (), budget)
         parts = []
         for part in subschemas(root):
             path = paths[id(part.schema)]
-            yield from () if part.is_standard else _against_metaschema(root, part.schema, path)
+            yield from () if part.is_standard else _against_metaschema(root, part.schema, path, budget)
             yield from _reference_faults(part, path)
             yield from _pattern_faults(part.schema, path, budget)
             parts.append(part)
@@ -56,10 +56,11 @@ def schema_faults(root: Schema, budget: Budget) -> Iterator[Fault]:
         yield Fault((), f"its $schema or an $id cannot be read ({summarize(error)})")
 
 
-def _against_metaschema(root: Schema, schema: Schema, path: Path) -> Iterator[Fault]:
+def _against_metaschema(root: Schema, schema: Schema, path: Path, budget: Budget) -> Iterator[Fault]:
     dialect = dialect_of(root)
-    # With no format checker, which would hold patterns to the dialect of `re`.
-    if error := best_match(dialect(dialect.META_SCHEMA).iter_errors(schema)):
+    with budget.paused():  # with no format checker, which would hold patterns to the dialect of `re`
+        error = best_match(dialect(dialect.META_SCHEMA).iter_errors(schema))
+    if error:
         yield Fault((*path, *error.absolute_path), _plainly(error))
 
 

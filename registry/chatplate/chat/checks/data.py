@@ -14,10 +14,10 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from chatplate.chat.cached_encoder import CachedEncoder, Encoded, Span
-from chatplate.chat.checks.data_chats import ChatJudge
+from chatplate.chat.checks.data_chats import ChatJudge, marks_loss
 from chatplate.chat.checks.data_losses import Fault
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.datasets import Dataset, render_chats
+from chatplate.chat.datasets import Dataset, Numbered, render_chats
 from chatplate.chat.rendering import Chat, choose_template
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import InvalidInputError, TemplateLimitError
@@ -83,49 +83,45 @@ def check_dataset(
     encoder = CachedEncoder(table.load_encoder()) if table and table.load_encoder else None
     if max_length and not encoder:
         raise InvalidInputError("--max-length needs a tokenizer.json. Name a model that has one with --tokenizer.")
-    variables = dict(table.special_tokens) if table else {}
-    chats = dataset.chats(Chat([], variables=variables))
-    judge_for = cache(lambda source: ChatJudge(source, table, variables))
+    chats = dataset.chats(Chat([], variables=table.special_tokens if table else {}))
+    rows = (list(group) for _, group in groupby(_judge(templates, table, chats.numbered), itemgetter(0)))
     numbers: dict[Fault, array[int]] = defaultdict(lambda: array("q"))
-    lengths, tried = _Lengths(max_length), 0
-
-    def judged() -> Iterator[_Judged]:
-        runaways = 0
-        for number, chat, output in render_chats(templates, None, chats.numbered):
-            faults, spans = set[Fault](), []
-            if chat and chat.messages:
-                source = choose_template(templates, None, has_tools=chat.tools is not None)
-                faults, spans = judge_for(source).judge(chat, output)
-            if output.error and all(code != "data_not_text" for code, _ in faults):  # which says it better
-                faults.add(("data_row_fails", str(output.error)))
-            runaways += isinstance(output.error, TemplateLimitError) and output.error.limit == "time"
-            if runaways == MAX_RUNAWAYS:
-                faults.add(("data_row_fails", f"No later row was tried, after {runaways} ran out of time."))
-            yield _Judged(number, faults, None if output.error else output.text, spans)
-            if runaways == MAX_RUNAWAYS:
-                return
-
+    lengths, tried, faulty = _Lengths(max_length), 0, 0
     with closing(_Duplicates()) as duplicates:
-        rows = (list(group) for _, group in groupby(judged(), itemgetter(0)))
         while batch := list(islice(rows, BATCH_CHATS)):
             duplicates.add(batch)
-            written = [one for row in batch for one in row if one.prompt is not None]
             if encoder:
+                written = [one for row in batch for one in row if one.prompt is not None]
                 for one, encoded in zip(written, encoder.encode([one.prompt or "" for one in written]), strict=True):
                     lengths.add(one, encoded)
             for row in batch:
-                tried += len(row)
-                for fault in sorted(set().union(*(one.faults for one in row))):
-                    has_room = len(numbers) < MAX_CAUSES or fault in numbers
-                    numbers[fault if has_room else (fault[0], "Other causes.")].append(row[0].number)
+                faults, has_room = {fault for one in row for fault in one.faults}, len(numbers) < MAX_CAUSES
+                for fault in {one if has_room or one in numbers else (one[0], "Other causes.") for one in faults}:
+                    numbers[fault].append(row[0].number)
+                tried, faulty = tried + len(row), faulty + any(code in _ERRORS for code, _ in faults)
         if repeats := duplicates.rows():
             numbers["data_duplicate", "An earlier row has the same prompt."] = repeats
     place = f"{dataset.name}, {'line' if chats.unit == 'line' else 'row'}"
-    findings = [_finding(*fault, place, list(dict.fromkeys(numbers[fault]))) for fault in sorted(numbers)]
-    faulty = {number for one in findings if one.severity == Severity.ERROR for number in one.rows or ()}
-    is_marked = lengths.counts and judge_for(templates.get("default") or next(iter(templates.values()))).marks_loss
-    tokens = lengths.summary(bool(is_marked))
-    return findings, DataSummary(chats=tried, rows_with_errors=len(faulty), max_length=max_length, tokens=tokens)
+    findings = [_finding(*fault, place, numbers[fault].tolist()) for fault in sorted(numbers)]
+    tokens = lengths.summary(any(map(marks_loss, templates.values())))
+    return findings, DataSummary(chats=tried, rows_with_errors=faulty, max_length=max_length, tokens=tokens)
+
+
+def _judge(templates: Mapping[str, str], table: TokenTable | None, chats: Iterator[Numbered]) -> Iterator[_Judged]:
+    judge_for, runaways = cache(lambda source: ChatJudge(source, table)), 0
+    for number, chat, output in render_chats(templates, None, chats):
+        faults, spans = set[Fault](), list[Span]()
+        if chat and chat.messages:
+            source = choose_template(templates, None, has_tools=chat.tools is not None)
+            faults, spans = judge_for(source).judge(chat, output)
+        if output.error and all(code != "data_not_text" for code, _ in faults):  # which says it better
+            faults.add(("data_row_fails", str(output.error)))
+        runaways += isinstance(output.error, TemplateLimitError) and output.error.limit == "time"
+        if runaways == MAX_RUNAWAYS:
+            faults.add(("data_row_fails", f"No later row was tried, after {runaways} ran out of time."))
+        yield _Judged(number, faults, None if output.error else output.text, spans)
+        if runaways == MAX_RUNAWAYS:
+            return
 
 
 def _finding(code: str, cause: str, place: str, rows: list[int]) -> Finding:

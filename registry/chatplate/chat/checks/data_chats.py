@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from os.path import commonprefix
-from typing import Any
 
 from chatplate.chat.cached_encoder import Span
 from chatplate.chat.checks.data_losses import Fault, expected_texts, losses, role_of, texts_of
@@ -22,12 +21,16 @@ _TEXTS = ("Quaint question?", "Ample answer.", "Further question?", "Last answer
 _PLAIN_KEYS = {"role", "content", "name", "weight"}
 
 
+def marks_loss(source: str) -> bool:
+    return bool(re.search(r"\{%[-+]?\s*generation\b", source))
+
+
 class ChatJudge:
     """For one template, whose delimiters it learns from a short chat."""
 
-    def __init__(self, source: str, table: TokenTable | None, variables: dict[str, Any]) -> None:
-        self._source = source
-        self.marks_loss = bool(re.search(r"\{%[-+]?\s*generation\b", source))
+    def __init__(self, source: str, table: TokenTable | None) -> None:
+        self._source, variables = source, table.special_tokens if table else {}
+        self._marks_loss = marks_loss(source)
         turns = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(_TEXTS)]
         chats = [Chat(turns[:1], add_generation_prompt=is_open, variables=variables) for is_open in (False, True)]
         closed, opened, whole = (one.text for one in render_all(source, [*chats, Chat(turns, variables=variables)]))
@@ -53,9 +56,9 @@ class ChatJudge:
         places, is_complete = self._locate(chat.messages, output.text)
         if chat.tools or not is_complete:
             faults |= losses(chat, output.text)
-        spans = list(output.spans if self.marks_loss else self._replies(chat.messages, places, output.text))
-        if "assistant" in roles and (all(start == end for start, end in spans) if self.marks_loss else not spans):
-            cause = "the template writes no generation block" if self.marks_loss else "each reply has the weight 0"
+        spans = list(output.spans if self._marks_loss else self._replies(chat.messages, places, output.text))
+        if "assistant" in roles and (all(start == end for start, end in spans) if self._marks_loss else not spans):
+            cause = "the template writes no generation block" if self._marks_loss else "each reply has the weight 0"
             faults.add(("data_no_loss", f"No token is in the loss: {cause}."))
         return faults, spans
 
