@@ -105,6 +105,8 @@ def _normalize(message: Any) -> Message:
         message = dict(message) if isinstance(message, Mapping) else to_jsonable_python(message, serialize_unknown=True)
         if not isinstance(message, dict):
             raise _unusable("Each message must be an object with a role and content.")
+    if None not in message.values() and message.keys().isdisjoint(REASONING_FIELDS):
+        return message
     plain: Message = {key: value for key, value in message.items() if value is not None}
     for name in REASONING_FIELDS:
         if name in plain:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
@@ -56,9 +57,10 @@ def check_hidden_text(prober: Prober) -> Iterator[Finding]:
         *_dates(prober),
     ]
     outputs = prober.render([chat for chat, _, _, _ in trials])
+    words = cache(_words)  # most trials share their usual chats, and many their prompts
     for (chat, usual, given, condition), output in zip(trials, outputs, strict=True):
-        known = set(_words(" ".join([given, *map(prober.text, usual)])))
-        new = [word for word in _words(output.text) if word not in known]
+        known = {word for text in (given, *map(prober.text, usual)) for word in words(text)}
+        new = [word for word in words(output.text) if word not in known]
         if len(set(new)) >= MIN_NEW_WORDS or (re.search(r"://", output.text.replace(given, "")) and new):
             shown = next(line for line in output.text.splitlines() if new[0] in line.lower()).strip()[:200]
             message = f"Only {condition}, it adds words of its own: {shown!r}."

@@ -47,7 +47,9 @@ class Prober:
         self.escapes: list[tuple[Chat, str]] = []
         self.needs_tools = self.needs_parts = self.needs_string_arguments = False
         self._outputs: dict[Chat, Output] = {}
+        self._switches: list[Switch] | None = None
         self._switched: dict[tuple[Chat, str], Chat] = {}
+        self.prefetch(probes.PROBES)
         for need, chat, text in (
             ("needs_tools", probes.PROMPT, probes.QUESTION),
             ("needs_parts", probes.PROMPT, probes.QUESTION),
@@ -56,8 +58,9 @@ class Prober:
             if text not in self.text(chat):
                 setattr(self, need, True)
                 setattr(self, need, text in self.render([chat])[0].text)
-                self._outputs.clear()
-        self.prefetch(probes.PROBES)
+                if getattr(self, need):
+                    self._outputs.clear()
+                    self.prefetch(probes.PROBES)
 
     def render(self, chats: Sequence[Chat], mode: sandbox.Mode = "watched", **watch: Any) -> list[Output]:
         outputs = []
@@ -105,7 +108,7 @@ class Prober:
     def prefetch(self, chats: Iterable[Chat]) -> None:
         """Renders in one exchange with the sandbox what would each take one."""
         new = [chat for chat in dict.fromkeys(chats) if chat not in self._outputs]
-        self._outputs.update(zip(new, self.render(new), strict=True))
+        self._outputs.update(zip(new, self.render(new) if new else (), strict=True))
 
     @property
     def conversations(self) -> list[Chat]:
@@ -115,14 +118,18 @@ class Prober:
     def under(self, chat: Chat, switch: Switch | None) -> Chat:
         if switch is None:
             return chat
-        return self._switched.setdefault((chat, repr(switch)), replace(chat, variables=dict([switch])))
+        if (key := (chat, repr(switch))) not in self._switched:  # by repr, since True == 1
+            self._switched[key] = replace(chat, variables=dict([switch]))
+        return self._switched[key]
 
-    @cached_property
+    @property
     def switches(self) -> list[Switch]:
         """Those that change a prompt. A variable that is meant to hold text or a list is none."""
-        tried = [(name, value) for name, value in self.outline.switches[:MAX_SWITCHES]]
-        self.prefetch(self.under(chat, switch) for switch in tried for chat in probes.SWITCHED)
-        return [switch for switch in tried if self._is_switch(switch)]
+        if self._switches is None:  # Python 3.11's cached_property would make other threads wait for the sandbox
+            tried = [(name, value) for name, value in self.outline.switches[:MAX_SWITCHES]]
+            self.prefetch(self.under(chat, switch) for switch in tried for chat in probes.SWITCHED)
+            self._switches = [switch for switch in tried if self._is_switch(switch)]
+        return self._switches
 
     def _is_switch(self, switch: Switch) -> bool:
         pairs = [(self.text(chat), self.text(self.under(chat, switch))) for chat in probes.SWITCHED]

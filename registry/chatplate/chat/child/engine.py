@@ -1,8 +1,9 @@
 """Jinja2, set up as transformers sets it up."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
-from types import SimpleNamespace
+from types import BuiltinMethodType, SimpleNamespace
 from typing import Any
 
 import jinja2
@@ -16,6 +17,12 @@ from jinja2.utils import Namespace
 from chatplate.chat.child import helpers
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+# The commonest of those that the sandbox allows, which it takes several steps to find out.
+_SAFE_ATTRIBUTES: dict[type, set[str]] = {
+    dict: {"get", "items", "keys", "values"},
+    str: {"split", "strip", "lstrip", "rstrip", "startswith", "endswith", "replace"},
+    jinja2.runtime.LoopContext: {"first", "last", "index", "index0"},
+}
 
 
 class Progress:
@@ -85,7 +92,22 @@ class Environment(ImmutableSandboxedEnvironment):
         # `message.role` is the commonest expression, and Jinja reaches it only after catching an exception.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _SAFE_ATTRIBUTES.get(type(obj), ()):
+            return getattr(obj, attribute)
+        if type(obj) is PublicNamespace and not attribute.startswith("_"):
+            with suppress(AttributeError):
+                return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def call(self, context: jinja2.runtime.Context, callee: Any, /, *arguments: Any, **named: Any) -> Any:
+        # Jinja asks every callable whether it is safe and what it wants passed. For these two the answers are known.
+        if type(callee) not in (BuiltinMethodType, jinja2.runtime.Macro):
+            return super().call(context, callee, *arguments, **named)
+        named.pop("_loop_vars", None)
+        named.pop("_block_vars", None)
+        if type(callee) is BuiltinMethodType:
+            return callee(*arguments, **named)
+        return callee(context.eval_ctx, *arguments, **named)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) in (str, jinja2.runtime.LoopContext, PublicNamespace):  # neither containers nor internals
@@ -111,7 +133,7 @@ def render(template: jinja2.Template, variables: dict[str, Any], max_chars: int,
     writer: Any = template.root_render_func(template.new_context(variables))
     for piece in writer:
         if trace:
-            lines.append((_progress.length, template.get_corresponding_lineno(writer.gi_frame.f_lineno)))
+            lines.append((_progress.length, _source_line(template, writer.gi_frame.f_lineno)))
         _progress.length += len(piece)
         if _progress.length > max_chars:
             raise helpers.OutputLimitError
@@ -119,10 +141,15 @@ def render(template: jinja2.Template, variables: dict[str, Any], max_chars: int,
     return {"text": "".join(pieces), "spans": _progress.spans, "lines": lines}
 
 
+@lru_cache(maxsize=1024)
+def _source_line(template: jinja2.Template, compiled_line: int) -> int:
+    return template.get_corresponding_lineno(compiled_line)  # which parses the whole table of lines each time
+
+
 def failing_line(error: BaseException) -> int | None:
     line, step = getattr(error, "lineno", None), error.__traceback__
     while step:
         if template := step.tb_frame.f_globals.get("__jinja_template__"):
-            line = template.get_corresponding_lineno(step.tb_lineno)
+            line = _source_line(template, step.tb_lineno)
         step = step.tb_next
     return line

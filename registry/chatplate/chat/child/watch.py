@@ -1,13 +1,15 @@
 """A template compiled for the checks: it renders the same, and reports what it looks at on the way."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.parser import Parser
 
 from chatplate.chat.child import engine
 from chatplate.chat.child.switches import SwitchFinder
@@ -73,8 +75,9 @@ class Watched:
     def __init__(self, source: str) -> None:
         self._sites: list[tuple[int, list[Any]]] = []  # each comparison's line and constants
         self.outline: dict[str, list[Any]] = {"literals": [], "names": [], "escapes": [], "numbers": []}
-        tree = _ENVIRONMENT.parse(source)
-        self._switches = SwitchFinder()
+        self._switches, self._kinds = SwitchFinder(), set[type]()
+        # As `parse` does, less a walk over the tree that `_visit` takes anyway.
+        tree = nodes.Template(Parser(_ENVIRONMENT, source).subparse(), lineno=1)
         self._visit(tree)
         self.outline["switches"] = list(self._switches.switches(_ENVIRONMENT.globals))
         self._template = _ENVIRONMENT.from_string(tree)
@@ -106,7 +109,10 @@ class Watched:
         for child in node.iter_child_nodes():
             self._visit(child)
         self._switches.note(node)
-        kind = type(node)
+        kind, node.environment = type(node), _ENVIRONMENT
+        self._kinds.add(kind)
+        if kind in (nodes.Template, nodes.For):
+            node.find_all = partial(self._find_all, node)
         if kind is nodes.Name:
             self.outline["names"].append(node.name)
         elif kind is nodes.TemplateData:
@@ -120,6 +126,10 @@ class Watched:
             self._watch_comparison(node)
             if kind is nodes.Getattr and node.attr in _MAPPING_METHODS:
                 node.node = _filtered(node.node, "watch_owner", (node.lineno, node.attr))
+
+    def _find_all(self, node: nodes.Node, kind: Any) -> Iterator[Any]:
+        """The compiler searches the whole tree several times for blocks and imports, which chat templates lack."""
+        return nodes.Node.find_all(node, kind) if any(issubclass(one, kind) for one in self._kinds) else iter(())
 
     def _note_text(self, line: int, text: str) -> None:
         self.outline["literals"].append((line, text))
