@@ -185,7 +185,7 @@ def test_a_finding_names_its_line():
     + [("generation_prompt_ignored", "if add_generation_prompt", "if false")],
     ids=lambda fault: fault[0],
 )
-def test_a_mechanical_fault_is_mended(fault):
+def test_a_mechanical_fault_is_fixed(fault):
     code, *edits = fault
     repaired = repair(with_fault(edits), TOKENIZER)
     assert repaired.mended == [code]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import gguf
@@ -10,7 +11,10 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from chatplate import check_template
 from chatplate.chat.catalogue import find_template
+from chatplate.hub.checkpoint import Checkpoint
+from chatplate.hub.template_files import in_checkpoint
 from tests.support.commands import chatplate, edit_json
 
 CHATML = find_template("chatml").source
@@ -148,6 +152,17 @@ def test_token_settings_that_disagree_are_found(folder, file, changes, code, sev
     assert found(folder)[1][code] == severity
 
 
+@pytest.mark.parametrize("file", [CONFIG, GENERATION, TOKENIZER_CONFIG, "tokenizer.json"])
+def test_a_file_that_is_not_json_is_a_finding(folder, file):
+    (folder / file).write_text('{"eos_token_id": 2,}')
+    for options in ([], ["--fix"]):
+        status, [row] = check(folder, *options)
+        assert (status, [(one["code"], one["file"]) for one in row["findings"]]) == (
+            1,
+            [("file_does_not_load", str(folder / file))],
+        )
+
+
 def test_a_tokenizer_that_appends_eos_is_found(folder):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing("$A <|im_end|>", special_tokens=[("<|im_end|>", END)])
@@ -164,7 +179,7 @@ def test_fix_adds_the_stop_id(folder, old, new):
     assert GenerationConfig.from_pretrained(folder).eos_token_id == new
 
 
-def test_fix_mends_several_faults_at_once_in_the_copy_in_use_whichever_was_named(folder):
+def test_fix_repairs_several_faults_at_once_in_the_copy_in_use_whichever_was_named(folder):
     (folder / "chat_template.jinja").write_text(MISSPELT)
     edit_json(folder / TOKENIZER_CONFIG, chat_template=find_template("zephyr").source)
     edit_json(folder / GENERATION, eos_token_id=END_OF_TEXT)
@@ -235,6 +250,13 @@ def test_every_gguf_file_is_checked_with_each_of_its_templates(tmp_path):
     assert "<|im_start|> (id 257), but typed as a normal token" in typed["message"]
 
 
+def test_a_gguf_repository_on_the_hub_is_checked_by_the_hubs_summary():
+    summary = {"chat_template": CHATML, "eos_token": "<|im_end|>"}
+    files = in_checkpoint(Checkpoint("owner/name", frozenset({"model-Q4_K_M.gguf"}), "0" * 40, hub_gguf=summary))
+    result = check_template(files.templates["default"], files.load_tokenizer())
+    assert (result.format, result.findings) == ("chatml", [])
+
+
 def test_a_gguf_file_beside_a_checkpoint_is_checked_and_compared_with_it(folder):
     write_gguf(folder / "model.gguf", SPACED)
     assert [[one["code"] for one in row["findings"]] for row in check(folder)[1]] == [
@@ -251,6 +273,33 @@ def test_fix_fails_on_a_gguf_file_until_it_has_written_a_copy(tmp_path, template
     assert (result.exit_code, "--output" in result.stdout, "generation_config" in result.stdout) == (1, True, False)
     assert found(path, "--fix", "--output", fixed) == found(fixed, "--strict") == (0, {})
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("place", ["path", "relative", "hub"])
+def test_an_adapter_is_checked_and_rendered_with_its_base(folder, tmp_path, hub, place):
+    edit_json(folder / GENERATION, eos_token_id=END_OF_TEXT)
+    base = {"path": str(folder), "relative": "../model", "hub": hub.add(contents(folder)).id}[place]
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+    (chat := tmp_path / "chat.json").write_text('[{"role": "user", "content": "Hi"}]')
+    printed = json.loads(chatplate("render", adapter, chat, "--tokens", "--json").stdout)
+    assert (printed["prompt"], printed["input_ids"][0]) == ("<|im_start|>user\nHi<|im_end|>\n", START)
+    assert found(adapter)[1]["eos_mismatch"] == found("chatml", "--tokenizer", adapter)[1]["eos_mismatch"] == "error"
+    for file in ("tokenizer.json", TOKENIZER_CONFIG):
+        shutil.copy(folder / file, adapter)
+    (adapter / "chat_template.jinja").write_text(CHATML)
+    assert found(adapter)[1]["eos_mismatch"] == "error"
+
+
+def test_fix_of_an_adapter_leaves_its_base_alone_and_a_lost_base_is_named(folder, tmp_path):
+    (folder / "chat_template.jinja").write_text(MISSPELT)
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(folder)}))
+    before = contents(folder)
+    assert (found(adapter, "--fix")[0], contents(folder)) == (1, before)
+    shutil.rmtree(folder)
+    result = chatplate("check", adapter)
+    assert (result.exit_code, "base_model_name_or_path" in result.stderr) == (2, True)
 
 
 def test_strict_fails_on_a_warning_unless_it_is_ignored(folder):

@@ -117,7 +117,7 @@ def test_copies_that_disagree_and_a_bom_that_transformers_would_keep_are_found(f
     assert {"copies_disagree", "invisible_characters"} <= set(codes(checked(folder)[0]))
 
 
-def test_fix_mends_every_copy_and_no_other_byte(folder):
+def test_fix_repairs_every_copy_and_no_other_byte(folder):
     config = folder / "tokenizer_config.json"
     config.write_text(f'{{ "z" : 1.0,\n"chat_template": {json.dumps(NO_PROMPT)}, "eos_token": "<|im_end|>"}}')
     (folder / "chat_template.jinja").write_text(NO_PROMPT)

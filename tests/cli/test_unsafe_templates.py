@@ -14,7 +14,7 @@ from chatplate.hub.checkpoint import Checkpoint
 from chatplate.pinning import Lock, Pin
 from chatplate.report import Report
 from chatplate.services.registry import Registry
-from chatplate_workers.bot.courier import tend
+from chatplate_workers.bot.dispatcher import handle
 from chatplate_workers.round_trip import checked_files
 from tests.support.commands import chatplate
 from tests.support.pages import Visitor
@@ -90,6 +90,6 @@ def test_the_bot_does_not_send_it_even_when_approved(hub, registry):
     record(auto, repo.id, commit=repo.head, **INFERRED)
     with auto.store.write() as session:
         session.execute(update(Proposal).values(state="approved", approver="admin", note=""))
-    tend(auto, 1)
+    handle(auto, 1)
     [proposal] = all_proposals(auto)
     assert (proposal.state, "hidden_instruction" in proposal.note, hub.writes()) == ("skipped", True, [])

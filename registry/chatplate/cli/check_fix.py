@@ -14,7 +14,7 @@ from chatplate.hub import edit
 from chatplate.hub.adapters import with_base
 from chatplate.hub.checkpoint import GENERATION_CONFIG, Checkpoint, open_folder
 from chatplate.hub.gguf_edit import gguf_edit
-from chatplate.hub.settings_checks import check_settings, files_with_bom
+from chatplate.hub.settings_checks import files_with_bom
 from chatplate.hub.template_files import Copy, in_file
 
 _STOPS = "eos_mismatch"
@@ -83,8 +83,7 @@ def _stop_ids(target: Target, repairs: Mapping[Copy, Repair]) -> list[int]:
         return []
     results = [one.result for one in repairs.values()]
     findings = [finding for result in results for finding in result.findings]
-    findings += check_settings(target.files.checkpoint, table) if target.files.checkpoint else []
-    if not any(finding.code == _STOPS for finding in findings):
+    if not any(finding.code == _STOPS for finding in findings + target.settings_findings):
         return []
     numbers = (table.stop_id_of(stop) for result in results if _has_sure_stops(result) for stop in result.stop_tokens)
     return [one for one in dict.fromkeys(numbers) if one is not None and one < (table.embeddings or one + 1)]

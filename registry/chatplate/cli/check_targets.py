@@ -1,7 +1,7 @@
 """Checks all that one argument of `check` stands for: each template in use, its copies, and the settings beside it."""
 
 import os
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,8 +17,15 @@ from chatplate.errors import InvalidInputError
 from chatplate.hub.adapters import with_base
 from chatplate.hub.checkpoint import TOKENIZER_CONFIG, open_folder
 from chatplate.hub.media import is_multimodal
-from chatplate.hub.settings_checks import check_settings
+from chatplate.hub.settings_checks import check_settings, unreadable_settings
 from chatplate.hub.template_files import Copy, TemplateFiles, folder_of, gguf_paths, in_file
+
+_NO_TEMPLATE = Finding(
+    code="template_missing",
+    severity=Severity.ERROR,
+    message="It has no chat template, though others in its folder do, so llama.cpp would guess ChatML.",
+    remedy="Write one into it with `chatplate apply`.",
+)
 
 
 class Fix(BaseModel):
@@ -51,11 +58,15 @@ class Target:
     gguf: Path | None = None
     named: str | None = None  # the checkpoint's file by which it was given
     original: TemplateFiles | None = None  # for a GGUF file, the checkpoint beside it
-    unreadable: str | None = None
+    unreadable: Sequence[Finding] = ()
 
     @cached_property
     def tokenizer(self) -> TokenTable | None:
         return self.files.load_tokenizer()
+
+    @cached_property
+    def settings_findings(self) -> list[Finding]:
+        return check_settings(self.files.checkpoint, self.tokenizer) if self.files.checkpoint else []
 
     @property
     def processor_copies(self) -> list[Copy]:
@@ -98,7 +109,20 @@ class Target:
 def find_targets(reference: str) -> list[Target]:
     """One of a checkpoint's files stands for all its text files. A folder stands for its GGUF files too."""
     path = Path(os.path.expanduser(reference))
-    if os.path.isfile(path) and (folder := folder_of(path)) and (files := with_base(open_folder(folder))).copies:
+    folder = folder_of(path) if os.path.isfile(path) else None
+    try:
+        targets = _targets(reference, path, folder)
+        _ = targets[0].settings_findings
+    except InvalidInputError:
+        # A broken file is a fault of the checkpoint's, as a broken template is, and not of the command's.
+        if not ((folder or os.path.isdir(path)) and (findings := unreadable_settings(open_folder(folder or path)))):
+            raise
+        return [Target(str(path), TemplateFiles(str(path), []), unreadable=findings)]
+    return targets
+
+
+def _targets(reference: str, path: Path, folder: Path | None) -> list[Target]:
+    if folder and (files := with_base(open_folder(folder))).copies:
         return [Target(str(path), files, named=path.relative_to(folder).as_posix())]
     files = find_template_files(reference)
     is_gguf = files.label.lower().endswith(".gguf") and os.path.isfile(files.label)
@@ -123,7 +147,9 @@ def gguf_target(path: Path, original: TemplateFiles | None = None) -> Target:
     try:
         return Target(str(path), in_file(path), path, original=original)
     except InvalidInputError as error:
-        return Target(str(path), TemplateFiles(str(path), []), path, unreadable=str(error))
+        remedy = "Download or convert it again. For a Git LFS pointer, run `git lfs pull`."
+        finding = Finding(code="file_does_not_load", severity=Severity.ERROR, message=str(error), remedy=remedy)
+        return Target(str(path), TemplateFiles(str(path), []), path, unreadable=[finding])
 
 
 def check_target(target: Target, given: TokenTable | None) -> list[TargetResult]:
@@ -135,10 +161,8 @@ def check_target(target: Target, given: TokenTable | None) -> list[TargetResult]
         result, file = check_template(copy.source, given or target.tokenizer), target.gguf or copy.path
         results.append(TargetResult(target=label, file=file and str(file), **dict(result)))
     if not results:
-        return [TargetResult(target=target.label, file=target.label, findings=[_lack_of_template(target)])]
-    checkpoint = target.files.checkpoint
-    settings = check_settings(checkpoint, target.tokenizer) if checkpoint else []
-    results[0].findings = gravest_first([*results[0].findings, *target.copy_findings(), *settings])
+        return [TargetResult(target=target.label, file=target.label, findings=[*target.unreadable] or [_NO_TEMPLATE])]
+    results[0].findings = gravest_first([*results[0].findings, *target.copy_findings(), *target.settings_findings])
     return results
 
 
@@ -148,12 +172,3 @@ def check_data_of(target: Target, given: TokenTable | None, data: DataCheck, res
         found, result.data_summary = data(target.files.templates, given or target.tokenizer)
         result.data_chats = result.data_summary.chats
         result.findings = gravest_first([*result.findings, *found])
-
-
-def _lack_of_template(target: Target) -> Finding:
-    if target.unreadable:
-        remedy = "Download or convert it again. If it is a Git LFS pointer, run `git lfs pull`."
-        return Finding(code="file_does_not_load", severity=Severity.ERROR, message=target.unreadable, remedy=remedy)
-    message = "It has no chat template, though others in its folder do, so llama.cpp would guess ChatML."
-    remedy = "Write one into it with `chatplate apply`."
-    return Finding(code="template_missing", severity=Severity.ERROR, message=message, remedy=remedy)

@@ -27,7 +27,8 @@ def show(result: TargetResult, *, verbose: bool) -> None:
             _show_finding(finding, with_example=verbose or finding.severity == Severity.ERROR)
     click.echo()
     _show_format(result)
-    for support, heading in (("yes", "Supports"), ("refused", "Refuses"), ("no", "Lacks")):
+    is_known = any(value != "no" for _, value in result.capabilities)  # else it could not be read or compiled
+    for support, heading in (("yes", "Supports"), ("refused", "Refuses"), ("no", "Lacks")) if is_known else ():
         if names := [name.replace("_", " ") for name, value in result.capabilities if value == support]:
             click.echo(f"  {heading:10}{', '.join(names)}")
     if result.data_summary:

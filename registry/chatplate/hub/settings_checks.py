@@ -42,6 +42,23 @@ def check_settings(checkpoint: Checkpoint, table: TokenTable | None) -> list[Fin
     ]
 
 
+def unreadable_settings(checkpoint: Checkpoint) -> list[Finding]:
+    """The JSON files that cannot be read even here. Nothing else can be checked until they can."""
+    findings = []
+    for file in filter(checkpoint.files.__contains__, SETTINGS_FILES):
+        try:
+            checkpoint.settings(file)
+        except InvalidInputError as error:
+            remedy = "Restore it, or save it again with save_pretrained. For a Git LFS pointer, run `git lfs pull`."
+            path = str(checkpoint.path(file))
+            findings.append(
+                Finding(
+                    code="file_does_not_load", severity=Severity.ERROR, message=str(error), remedy=remedy, file=path
+                )
+            )
+    return findings
+
+
 def files_with_bom(checkpoint: Checkpoint) -> list[str]:
     """Of the JSON files. transformers reads them as plain UTF-8, in which a BOM is a syntax error."""
     found = []

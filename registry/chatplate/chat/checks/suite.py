@@ -19,7 +19,6 @@ from chatplate.chat.checks import (
     vocabulary,
     whitespace,
 )
-from chatplate.chat.checks.findings import CHECKS_VERSION as CHECKS_VERSION
 from chatplate.chat.checks.findings import Capabilities, CheckResult, Finding, Severity, Support, gravest_first
 from chatplate.chat.checks.prober import LimitPassedError, Prober
 from chatplate.chat.tokens import TokenTable

@@ -24,7 +24,7 @@ def check_loss_mask(prober: Prober) -> Iterator[Finding]:
     chats = [probes.EXCHANGE, probes.TWO_EXCHANGES, probes.SYSTEM_EXCHANGE]
     for chat in chats + [probes.ROUND_TRIP] * prober.renders_calls:
         if fault := _mask_fault(prober, chat):
-            remedy = "Put each reply and its end-of-turn marker, and nothing else, in a generation block of the body."
+            remedy = "Put each reply and its end of turn, and nothing else, in a generation block: see `convert`."
             yield prober.finding("assistant_mask_wrong", Severity.ERROR, fault, remedy, chat, line)
             return
     for chat, fault in _lesser_mask_faults(prober):

@@ -38,6 +38,8 @@ def check_bos(prober: Prober) -> Iterator[Finding]:
     bos = prober.special_tokens.get("bos_token")
     if not (prober.tokenizer and prober.tokenizer.adds_bos and bos and prober.text(probes.PROMPT)):
         return
+    if prober.tokenizer.is_gguf:  # llama.cpp adds BOS to a prompt itself, and drops the template's
+        return
     if prober.text(probes.PROMPT).startswith(bos):
         message = f"The tokenizer adds {bos} too, so a caller that tokenizes the rendered text gets it twice."
         remedy = "Tokenize with add_special_tokens=False, as apply_chat_template does."
@@ -60,7 +62,9 @@ def check_added_eos(prober: Prober) -> Iterator[Finding]:
 
 
 def check_control_tokens(prober: Prober) -> Iterator[Finding]:
-    if not (tokenizer := prober.tokenizer) or not (tokenizer.control_tokens or tokenizer.is_gguf):
+    if not (tokenizer := prober.tokenizer) or not (
+        tokenizer.control_tokens or (tokenizer.is_gguf and tokenizer.vocabulary)
+    ):
         return
     # llama.cpp goes by a token's type alone; transformers adds whatever its config names.
     known = {*tokenizer.control_tokens, *(() if tokenizer.is_gguf else tokenizer.special_tokens.values())}
