@@ -105,6 +105,7 @@ FAULTS = [
     ("text_dropped", LOOP, LOOP + "[-2:]"),
     ("syntax_error", "endfor", "end"),
     ("template_limit", WORDS, "{{ words * 10 ** 9 }}"),
+    ("template_limit", "{{- bos_token -}}", "{{ 'a' * 10 ** 6 }}"),
     ("sandbox_escape", *when("false", "{{ cycler.__init__.__globals__ }}")),
     ("sandbox_escape", *when("false", "{{ words | attr('_' ~ '_cla' ~ 'ss_' ~ '_') }}")),
     ("sandbox_escape", WORDS, WORDS + "{% set bar = '_' * 2 %}{{ words[bar ~ 'class' ~ bar] }}"),

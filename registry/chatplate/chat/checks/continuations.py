@@ -19,6 +19,7 @@ from chatplate.chat.template import Message
 
 THINK = ("<think>", "</think>")
 MAX_SWITCHES = 8
+MAX_PAIRS = 16
 _REASONING_TAG = re.compile(
     r"(?P<open>[<\[\u25c1])/?(?P<name>[\w:]{0,20}(?:think|thought|reason)\w{0,20}[>\]\u25b7])"
     r"|<\|(?:START|END)_(?P<barred>THINK\w{0,20})\|>",
@@ -131,7 +132,7 @@ def _delimiter_pairs(prober: Prober) -> list[tuple[str, str]]:
     """Those around calls, where the template holds both."""
     held = dict.fromkeys(MARKER.findall("\0".join(text for _, text in prober.outline.literals)))
     pairs = ((opener, re.sub(old, new, opener)) for opener in held if _CALL_TAG.search(opener) for old, new in _CLOSERS)
-    return [(opener, closer) for opener, closer in pairs if closer != opener and closer in held]
+    return [(opener, closer) for opener, closer in pairs if closer != opener and closer in held][:MAX_PAIRS]
 
 
 def _unbalanced(

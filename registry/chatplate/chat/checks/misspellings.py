@@ -14,7 +14,8 @@ from chatplate.chat.checks.prober import Prober
 from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
 
-MAX_CANDIDATES = 40
+MAX_CANDIDATES = 200
+MAX_CHARS = 20_000  # of a prompt
 TYPO, OTHER_WORD = 0.85, 0.65  # how alike two names are
 _NAME = r"/?[^\W\d][\w\u2581]{0,40}(?:[- ]\w{1,20}){0,3}"
 # With something of a bracket on both sides, or on one side at the end of a literal.
@@ -51,7 +52,7 @@ def misspellings(prober: Prober) -> Iterator[Misspelling]:
     known = {*tokenizer.control_tokens, *tokenizer.special_tokens.values()} if tokenizer else set(_catalogued())
     literals = [text for _, text in prober.outline.literals]
     used = sorted((token for token in known if token and token in prober.source), key=len, reverse=True)
-    texts = _IN_PROSE.sub("", "\n".join([*literals, *map(prober.text, _PLAIN_CHATS)]))
+    texts = _IN_PROSE.sub("", "\n".join([*literals, *(prober.text(chat)[-MAX_CHARS:] for chat in _PLAIN_CHATS)]))
     for token in (*used, *prober.special_tokens.values()):
         texts = texts.replace(token, "\n") if token else texts
     for written in list(dict.fromkeys(_CANDIDATE.findall(texts)))[:MAX_CANDIDATES]:

@@ -22,6 +22,7 @@ from chatplate.errors import TemplateLimitError
 NOW = datetime(2026, 2, 3, 4, 5, 6)  # noqa: DTZ001
 MAX_EXAMPLE_CHARS = 4000
 TOTAL_SECONDS = 20  # for all the probes of one template; a vendor's takes under half a second
+TOTAL_CHARS = 64_000_000  # likewise, since they are all kept
 MAX_SWITCHES = 32  # pairs of a variable and a value; no vendor's template has over 20
 STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 
@@ -41,6 +42,7 @@ class Prober:
     def __init__(self, source: str, tokenizer: TokenTable | None) -> None:
         self.source = source
         self._deadline = time.monotonic() + TOTAL_SECONDS
+        self._room = TOTAL_CHARS
         self.tokenizer = tokenizer
         self.special_tokens = tokenizer.special_tokens if tokenizer else STAND_IN_TOKENS
         self.outline = sandbox.outline_of(source)
@@ -72,6 +74,9 @@ class Prober:
                 raise LimitPassedError(self.finding("template_limit", Severity.ERROR, str(output.error), remedy, chat))
             if self.is_out_of_time:
                 raise TemplateLimitError(f"Checking the template took over {TOTAL_SECONDS} seconds.")
+            self._room -= len(output.text)
+            if self._room < 0:
+                raise TemplateLimitError(f"Its prompts for the checks come to over {TOTAL_CHARS:,} characters.")
             self.escapes += [(chat, name) for _, name in output.escapes]
             outputs.append(output)
         return outputs
