@@ -16,11 +16,11 @@ from pathlib import Path
 
 import click
 
-from benchmarks import DATA, jobs, lookups, models, publishing, table, templates
+from benchmarks import DATA, applying, jobs, lookups, models, publishing, table, templates
 from benchmarks.bench import Bench
 from benchmarks.timing import NotInstalledError, median_of
 
-ROWS = [row for module in (templates, publishing, lookups, jobs, models) for row in module.rows()]
+ROWS = [row for module in (templates, applying, publishing, lookups, jobs, models) for row in module.rows()]
 
 
 @cache  # rows that share a peer share its times

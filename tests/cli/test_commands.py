@@ -29,9 +29,7 @@ def test_help_lists_every_command_and_imports_no_model_library():
 
 def test_the_web_app_and_a_workers_main_process_import_no_model_library():
     web = "from chatplate.web.app import create_app; create_app().test_client().get('/')"
-    assert modules_after(
-        f"{web}; import chatplate_workers.app, chatplate_workers.jobs.watcher, chatplate_workers.bot.courier"
-    )[1].isdisjoint(HEAVY)
+    assert modules_after(f"{web}; import chatplate_workers.app, chatplate_workers.tasks")[1].isdisjoint(HEAVY)
 
 
 def test_bad_input_gets_a_message_and_status_2(hub, tmp_path, tiny_chatml):

@@ -78,6 +78,20 @@ def test_the_lines_that_infer_prints_for_a_hub_model_run(hub, tiny_chatml, tmp_p
     assert steps["vLLM"].startswith(f"vllm serve {repo.id} --revision {repo.head} ")
 
 
+def test_with_a_store_the_verdict_is_there_for_lookup_lock_and_attach(hub, tiny_base, tiny_chatml, tmp_path):
+    repo = hub.add(tiny_chatml)
+    chatplate("migrate")
+    assert chatplate("infer", repo.id, "--base", tiny_base).exit_code == 0
+    assert chatplate("lookup", repo.id, "--raw").stdout == CHATML
+    (models := tmp_path / "models.txt").write_text(repo.id)
+    assert chatplate("lock", models).exit_code == 0
+    left = run_python(Snippets(repo.id, repo.head, ["<|im_end|>"], [2]).attach())
+    assert (left["tokenizer"].chat_template, int(left["output"][0, -1])) == (CHATML, 2)
+    job = json.loads(chatplate("lookup", repo.id, "--json").stdout)["evidence"].rpartition("/")[2]
+    evidence = chatplate("jobs", "show", job, "--json").stdout
+    assert ("a local folder" in evidence, str(tiny_base) in evidence, hub.writes()) == (True, False, [])
+
+
 def test_a_template_with_no_name_is_saved_by_a_line_that_keeps_it_as_text(tmp_path, capsys):
     template = Template(name="extracted", source="$(touch made) `x` '\\n\"\nEOF\n")
     options = {"write": False, "as_json": False, "revision": None, "base": None}

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from chatplate.cli.output import echo_exactly, printable
+from chatplate.errors import InvalidInputError
 
 
 @click.command()
@@ -22,10 +23,13 @@ def convert(template: str, form: str, tokenizer: str | None, name: str | None, r
     """
     from chatplate.chat.convert import Converted
     from chatplate.chat.rendering import choose_template
+    from chatplate.chat.template import has_unstorable_characters
     from chatplate.cli.references import find_template_files, plain_name, resolve_tokenizer
 
     files = find_template_files(template, revision)
     source = choose_template(files.templates, name or plain_name(files.templates), has_tools=False)
+    if has_unstorable_characters(source):
+        raise InvalidInputError(f"The template in {template} holds a NUL or an unpaired surrogate. Fix it.")
     table = resolve_tokenizer(tokenizer) if tokenizer else None
     if form == "training":
         from chatplate.chat.convert.training import training_form

@@ -10,9 +10,11 @@ from chatplate.cli.output import echo_diff, printable
 from chatplate.cli.references import resolve_template
 from chatplate.errors import ChatplateError, InvalidInputError
 from chatplate.hub import edit
-from chatplate.hub.checkpoint import GENERATION_CONFIG, TEMPLATE_FILE, Checkpoint
+from chatplate.hub.checkpoint import GENERATION_CONFIG, TEMPLATE_FILE, Checkpoint, open_on_hub
+from chatplate.hub.ids import is_hub_id
 from chatplate.hub.template_files import in_checkpoint
 from chatplate.report import Report, ToolsVerdict, Verdict
+from chatplate.settings import load_settings
 from chatplate.snippets import Snippets
 from chatplate_workers.cli import report_view
 from chatplate_workers.round_trip import checked_files
@@ -59,6 +61,8 @@ def conclude(
     try:
         if write and is_good(report):
             written = _write(checkpoint, report)
+        elif checkpoint.revision and report.verdict not in (Verdict.HAS_TEMPLATE, Verdict.UNSUPPORTED):
+            _record(checkpoint, report, revision, base, ignore_template=ignore_template)
     finally:
         if as_json:
             printed = report.model_dump(mode="json") | ({"written": written} if write else {})
@@ -83,6 +87,30 @@ def _write(checkpoint: Checkpoint, report: Report) -> list[str]:
         click.echo(edit.adapter_note([token for token in report.stop_token_ids or [] if token is not None]), err=True)
     report.unconfigured_stop_tokens = edit.stops_left(report, files)
     return written
+
+
+def _record(
+    checkpoint: Checkpoint, report: Report, revision: str | None, base: str | None, *, ignore_template: bool
+) -> None:
+    """In this machine's store, if it has one. It is never created."""
+    if not (settings := load_settings()).has_store():
+        return
+    from chatplate.services import verifications
+    from chatplate.services.registry import Registry
+
+    if base and not is_hub_id(base):  # the store's evidence is public, and a folder's path is not
+        text = report.model_dump_json().replace(json.dumps(base, ensure_ascii=False)[1:-1], "a local folder")
+        report, base = Report.model_validate_json(text), None
+    head = open_on_hub(checkpoint.name).revision if revision else checkpoint.revision
+    assert checkpoint.revision
+    assert head
+    inspection = verifications.Inspection(
+        checkpoint.name, checkpoint.revision, head, checkpoint.restricted, checkpoint.shipped_template
+    )
+    verifications.record_local(
+        Registry(settings), inspection, report, revision=revision, base=base, ignore_template=ignore_template
+    )
+    click.echo("Recorded in this machine's store, for `lookup`, `lock` and `attach`.", err=True)
 
 
 def _show_next_steps(checkpoint: Checkpoint, report: Report) -> None:
