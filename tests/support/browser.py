@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support import servers
 
@@ -23,6 +23,7 @@ def chromium():
     if not AXE.exists():
         pytest.skip("axe-core is not installed. Run: npm install --no-save --prefix .venv axe-core")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=_FLAGS) as browser:
+        expect.set_options(timeout=30_000)
         yield browser
 
 
@@ -52,3 +53,39 @@ def audit(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], page.url
     page.emulate_media(color_scheme="light")
     page.set_viewport_size(DESKTOP)
+
+
+def thin_out(page, selector):
+    """An audit takes time for each element, so of many that are alike, two at each end stay."""
+    page.eval_on_selector_all(selector, "alike => alike.slice(2, -2).forEach((one) => one.remove())")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def copied_by(page, name):
+    press(page, name)
+    expect(page.locator("#announcements")).to_have_text("Copied")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def follow(page, name):
+    page.get_by_role("link", name=name, exact=True).first.click()
+    page.wait_for_load_state()
+
+
+def box(page, name):
+    return page.get_by_role("textbox", name=name, exact=True)
+
+
+def sign_in(page, token):
+    """On the page for that."""
+    page.get_by_label("API token").fill(token)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def excuse(page, text):
+    """The browser logs each refusal and lost connection, also those that a test asks for."""
+    page.complaints[:] = [one for one in page.complaints if text not in one]

@@ -24,7 +24,7 @@ from chatplate.services import verifications
 from chatplate.services.publishing import publish_template, publish_tools
 from chatplate.services.pull_request_text import TITLE
 from chatplate.services.versions import TEMPLATES
-from tests.support.pages import Visitor, text_of
+from tests.support.pages import Visitor, field, text_of
 from tests.support.records import COMMIT, in_mode, record
 from tests.support.warm_start import warm_start  # noqa: F401
 
@@ -119,7 +119,7 @@ def test_the_badge_says_verified_only_while_that_verdict_stands(client, registry
     record(registry, ships="x", verifier_version=VERIFIER_VERSION + 2)
     record(registry, subject="shipped", ships="x", verdict="inconclusive", verifier_version=VERIFIER_VERSION + 2)
     assert badge(client) == "chat format: verified: chatml"
-    assert "does not vouch for that one" in client.get(PAGE).text
+    assert re.search(r"does not vouch for that one\.\s+See that test", text_of(client.get(PAGE)))
     with registry.store.write() as session:
         verifications.note_sighting(session, "Owner/Model", restricted=False, head="b" * 40)
     assert badge(client) == "chat template: changed since tested"
@@ -285,6 +285,13 @@ def test_publishing_changes_no_line_end_unasked(registry):
     ]
 
 
+def test_a_refused_upload_comes_back_in_the_form_with_its_own_bytes(registry):
+    writer = Visitor(registry, "write")
+    refused = writer.send("/publish/templates", name="no name", file=(io.BytesIO("\ufeffa\r\nb\n".encode()), "a"))
+    writer.send("/publish/templates", name="mine", source="a\r\nb\r\n", source_exact=field(refused, "source_exact"))
+    assert raw(writer, 1) == "a\r\nb\n"
+
+
 def test_a_refused_version_keeps_what_was_typed(registry):
     writer = Visitor(registry, "write")
     for kind, source in (("templates", "kept\r\n{% if %}"), ("tools", '["kept",\r\n,]')):
@@ -307,7 +314,7 @@ def test_the_playground_names_the_field_and_line_of_each_fault(registry):
     assert faults(tools='{"name": "f"}', variables='{"eos_token": ""}') == []
     assert faults(messages="[\r\n{]", tools="7", variables="[]") == [
         ("messages", "2"),
-        ("tools", ""),
+        ("tools", "1"),
         ("variables", ""),
     ]
     assert faults(compare="on", other="\r\n\r\n{{ raise_exception('No.') }}") == [("other", "3")]

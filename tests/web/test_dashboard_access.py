@@ -4,8 +4,10 @@ import re
 from datetime import timedelta
 
 import pytest
+from sqlalchemy import select
 
 from chatplate.chat.template import sha256_of
+from chatplate.db.models import Proposal, SignIn
 from chatplate.services import sign_ins, tokens
 from chatplate.services.registry import Registry
 from chatplate.web.app import create_app
@@ -14,7 +16,7 @@ from tests.support.records import all_proposals, in_mode, record
 from tests.support.warm_start import warm_start  # noqa: F401
 
 pytestmark = pytest.mark.parametrize("registry", ["sqlite"], indirect=True)
-OPEN_FORMS = {"/sign-in", "/sign-out", "/playground", "/playground/result"}
+OPEN_FORMS = {"/sign-in", "/sign-out", "/playground", "/playground/result", "/playground/findings"}
 
 
 def form_paths(app):
@@ -36,17 +38,26 @@ def test_a_session_holds_in_another_process_until_its_token_is_revoked(registry)
     assert not is_signed_in(elsewhere)
 
 
-def test_a_ticket_runs_out_cannot_be_altered_and_hides_its_token(registry, monkeypatch):
-    (_, token), (other_id, _) = make_token(registry, "read"), make_token(registry, "admin")
-    with registry.store.read() as session:
-        ticket = sign_ins.issue(session, token)
-        assert sign_ins.holder(session, ticket).scope == "read"
-        assert not [text for text in (token, token.encode().hex(), sha256_of(token)) if text in ticket]
-        token_id, ends, salt, masked = ticket.split(".")
-        altered = [f"{other_id}.{ends}.{salt}.{masked}", f"{token_id}.{int(ends) + 1}.{salt}.{masked}", ticket[:-2], ""]
-        assert [sign_ins.holder(session, one) for one in altered] == [None] * 4
-        monkeypatch.setattr(sign_ins, "LIFETIME", timedelta(seconds=-1))
-        assert sign_ins.holder(session, sign_ins.issue(session, token)) is None
+def test_the_cookie_gives_no_token_away_and_the_store_cannot_make_one(registry):
+    visitor = Visitor(registry, "admin")
+    with visitor.client.session_transaction() as cookie, registry.store.read() as session:
+        held, stored = dict(cookie), session.scalars(select(SignIn.sha256)).one()
+        assert not [text for text in (visitor.token, sha256_of(visitor.token), stored) if text in str(held)]
+        assert sign_ins.holder(session, held["id"]).scope == "admin"
+        cookie["id"] = stored
+    assert not is_signed_in(visitor.client)
+
+
+def test_a_session_runs_out_and_signing_out_ends_every_copy_of_it(registry, monkeypatch):
+    visitor = Visitor(registry, "read")
+    copy = visitor.client.application.test_client()
+    copy.set_cookie("chatplate", visitor.client.get_cookie("chatplate").value)
+    with monkeypatch.context() as later:
+        later.setattr(sign_ins, "LIFETIME", timedelta(seconds=-1))
+        assert not is_signed_in(copy)
+    assert is_signed_in(copy)
+    visitor.send("/sign-out")
+    assert not is_signed_in(copy)
 
 
 @pytest.mark.parametrize("site", ["http://localhost", "https://localhost", "http://public.example"])
@@ -133,3 +144,32 @@ def test_an_admin_rejects_opts_out_and_pauses(registry):
     assert "Nobody is opted out" in admin.read("/pull-requests/opt-outs")
     admin.send("/pull-requests/pause")
     assert "Resume the bot" in admin.read("/pull-requests")
+
+
+def test_a_form_that_is_sent_twice_acts_once_and_shows_its_result(registry):
+    registry = in_mode(registry, "approve")
+    for name in ("one/a", "two/b"):
+        record(registry, name)
+    admin = Visitor(registry, "admin")
+    job, proposal = admin.send("/find", model="owner/new").location, admin.get("/pull-requests/1")
+    approval = {name: field(proposal, name) for name in ("seen", "state")}
+    last_id = field(admin.get("/publish/templates"), "last_id")
+    for path, fields, result in (
+        (f"{job}/cancel", {}, "Cancelled"),
+        (f"{job}/retry", {}, "Queued"),
+        ("/pull-requests/1/approve", approval, "Approved"),
+        ("/pull-requests/1/approve", {"seen": approval["seen"]}, "Approved"),
+        ("/pull-requests/2/reject", {}, "Rejected"),
+        ("/pull-requests/opt-out", {"target": "hf.co/three"}, "three"),
+        ("/pull-requests/opt-in", {"target": "three"}, "Nobody is opted out"),
+        ("/publish/templates", {"name": "mine", "source": "x", "last_id": last_id}, "mine@1 is published"),
+        ("/templates/mine/tag?version=1", {"tag": "stable"}, "Remove the tag stable"),
+        ("/templates/mine/untag?version=1", {"tag": "stable"}, "Tag this version"),
+        ("/templates/mine/yank?version=1", {}, "mine@1 is yanked"),
+    ):
+        for _ in range(2):
+            assert result in admin.read(admin.send(path, **fields).location), path
+    assert Visitor(registry, "write").send("/templates/mine/restore?version=1").status_code == 403
+    with registry.store.write() as session:
+        session.get(Proposal, 1).state = "unconfirmed"
+    assert "Unconfirmed" in admin.read(admin.send("/pull-requests/1/approve", **approval).location)

@@ -28,6 +28,7 @@ def test_lists_are_searched_filtered_and_paged(registry, monkeypatch):
     for name in (*chats, "Other/Chat"):
         record(registry, name)
     record(registry, "acme/base", verdict="not_chat")
+    jobs.cancel(registry, jobs.submit(registry, "queued/One", known_public=True).id, "test")
     visitor = Visitor(registry)
     for name in ("mine", "yours"):
         publish_template(registry.store, name, "{{ messages }}", "test")
@@ -39,6 +40,7 @@ def test_lists_are_searched_filtered_and_paged(registry, monkeypatch):
         "/pull-requests?q=acme&state=pending": chats[::-1],
         "/verifications?q=other/chat&state=done": ["Other/Chat"],
         "/verifications?state=failed": [],
+        "/verifications?q=QUEUED/one&state=cancelled": ["queued/One"],
         "/templates?origin=published": ["mine", "yours"],
         "/templates?tag=stable&q=in": ["mine"],
         "/templates/chatml": [*chats, "Other/Chat"],
@@ -47,6 +49,23 @@ def test_lists_are_searched_filtered_and_paged(registry, monkeypatch):
     for query in ("q=%00", "page=-1", f"page={10**30}", "verdict=x&state=x&origin=x", f"q={'x' * 999}"):
         for path in ("/models", "/pull-requests", "/verifications", "/templates", "/templates/chatml"):
             assert visitor.get(f"{path}?{query}").status_code in (200, 422)
+
+
+def test_templates_are_found_as_people_name_models(registry):
+    visitor = Visitor(registry)
+    best = {
+        "Llama 3.1": ["llama-3"],
+        "meta-llama/Llama-3.2-1B-Instruct": ["llama-3"],
+        "llama": ["llama-2", "llama-3", "llama-4"],
+        "phi 3": ["phi-3"],
+        "PHI4": ["phi-4", "phi-4-mini"],
+        "gemma 2": ["gemma"],
+        "Qwen2.5": ["chatml"],
+        "chat tinyllama": ["zephyr"],
+        "command_r": ["command-r"],
+    }
+    assert {text: names(visitor, f"/templates?q={text}")[: len(first)] for text, first in best.items()} == best
+    assert names(visitor, "/templates?q=100%25") == names(visitor, "/templates?q=nonesuch+3") == []
 
 
 def test_a_private_checkpoint_changes_nothing_that_a_stranger_sees(registry):

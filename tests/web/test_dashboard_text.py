@@ -1,12 +1,15 @@
 """How text is cut up for showing, and how what people paste is read."""
 
+import json
 import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chatplate.web.dashboard import diffs, pieces, references
+from chatplate.chat import special_tokens
+from chatplate.chat.catalogue import formats
+from chatplate.web.dashboard import diffs, json_text, pieces, references
 
 texts = st.lists(st.sampled_from([*"ab \t\n\r\"'{}", "\r\n", "{{", "}}", "{% ", " %}", "{#", "<s>", "raw"])).map(
     "".join
@@ -67,3 +70,25 @@ def test_a_text_box_changes_no_line_end(original, edited):
 )
 def test_a_checkpoint_is_read_from_what_was_pasted(pasted, expected):
     assert references.parse(pasted) == expected
+
+
+documents = st.recursive(
+    st.none() | st.integers() | st.text(',:[]{}"\n a'),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(',:}"a'), inner, max_size=3),
+)
+
+
+@given(documents, st.data(), st.sampled_from(["\n", "\r\n"]))
+def test_a_path_into_json_leads_to_the_line_of_its_value(document, data, line_end):
+    path, parent, key = [], (top := [document]), 0
+    while isinstance(node := parent[key], list | dict) and node:
+        parent, key = node, data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        path.append(key)
+    parent[key] = "HERE"
+    text = json.dumps(top[0], indent=1).replace("\n", line_end)
+    assert "HERE" in text.split(line_end)[json_text.line_of(text, [*path, "absent"]) - 1]
+
+
+def test_each_format_with_special_tokens_is_in_the_catalogue():
+    assert special_tokens._by_format().keys() <= formats().keys()
+    assert special_tokens.of_format("alpaca-no-preamble")["eos_token"] == "</s>"

@@ -1,13 +1,14 @@
 """Queries that only the dashboard's pages ask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, true
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session, defer
 
+from chatplate.chat.template import sha256_of
 from chatplate.db.models import Job, Model, Revision, Tag, Verification, Version
+from chatplate.services import search
 from chatplate.services.jobs import ACTIVE, visible
 from chatplate.services.paging import Cursor, Page, paged
 from chatplate.services.versions import Shelf
@@ -44,14 +45,24 @@ def tags_on(session: Session, collection: Shelf[Any]) -> Sequence[str]:
     return session.scalars(query.order_by(Tag.tag).limit(MAX_TAGS)).all()
 
 
-@dataclass(frozen=True)
-class NarrowedShelf(Shelf[Any]):
-    """It lists only the names that have a version of this origin, with this tag."""
+def listed(
+    session: Session, collection: Shelf[Any], cursor: Cursor, text: str, *, origin: str | None, tag: str
+) -> Page[Version]:
+    """With an origin or a tag, each name shows the version that has it, which need not be its latest."""
+    if not (text or origin or tag):
+        return collection.latest(session, cursor)
+    versions = collection.versions
+    filters = [versions.origin == origin] * bool(origin) + [versions.tag_rows.any(tag=tag)] * bool(tag)
+    return search.ranked(session, versions, text, cursor, *filters)
 
-    origin: str = ""
-    tag: str = ""
 
-    def _mentions(self, search: str) -> ColumnElement[bool]:
-        of_origin = self.versions.origin == self.origin if self.origin else true()
-        tagged = self.versions.tag_rows.any(tag=self.tag) if self.tag else true()
-        return super()._mentions(search) & of_origin & tagged
+def yanked_with(session: Session, collection: Shelf[Any], source: str) -> Version | None:
+    """A yanked version that has exactly these bytes."""
+    versions = collection.versions
+    same = select(versions).filter_by(sha256=sha256_of(source)).where(versions.yanked_at.is_not(None))
+    row: Version | None = session.scalar(same.limit(1))
+    return row
+
+
+def last_version_id(session: Session, collection: Shelf[Any]) -> int:
+    return session.scalar(select(func.max(collection.versions.id))) or 0

@@ -1,45 +1,33 @@
-"""A browser's proof that it was given a token. It needs no secret setting and no table.
+"""Browser sessions. The cookie holds a random id and the store its hash, so neither gives a token or a session away."""
 
-A ticket holds the token, masked with a pad that is drawn from the token's stored hash. So a stolen ticket does not
-give the token away, and a copy of the store, which has only the hash, cannot make a ticket.
-"""
-
-import hashlib
-import re
 import secrets
 from datetime import timedelta
 
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from chatplate.chat.template import sha256_of
-from chatplate.db.models import ApiToken, now
-from chatplate.errors import UnauthorizedError
+from chatplate.db.models import ApiToken, SignIn, now
 from chatplate.services import tokens
 from chatplate.services.tokens import Caller
 
 LIFETIME = timedelta(days=7)
-_TICKET = re.compile(r"(?P<head>(?P<id>[0-9]{1,9})\.(?P<ends>[0-9]{1,12})\.[0-9a-f]{32})\.(?P<masked>(?:[0-9a-f]{2})+)")
 
 
-def issue(session: Session, token: str) -> str:
-    caller = tokens.authenticate(session, token)
-    head = f"{caller.token_id}.{int((now() + LIFETIME).timestamp())}.{secrets.token_hex(16)}"
-    return f"{head}.{_mask(token.encode(), sha256_of(token), head).hex()}"
+def start(session: Session, token: str) -> str:
+    """Returns the id of a new session for this API token."""
+    caller, session_id = tokens.authenticate(session, token), secrets.token_urlsafe(32)
+    session.execute(delete(SignIn).where(SignIn.created_at < now() - LIFETIME))
+    session.add(SignIn(token_id=caller.token_id, sha256=sha256_of(session_id)))
+    return session_id
 
 
-def holder(session: Session, ticket: str) -> Caller | None:
-    """None when the ticket has run out or was altered, or its token is revoked."""
-    parts = _TICKET.fullmatch(ticket)
-    if not parts or int(parts["ends"]) < now().timestamp() or not (row := session.get(ApiToken, int(parts["id"]))):
-        return None
-    # Any change to the head gives another pad, and so no token.
-    token = _mask(bytes.fromhex(parts["masked"]), row.sha256, parts["head"])
-    try:
-        return tokens.authenticate(session, token.decode("latin-1"))
-    except UnauthorizedError:
-        return None
+def holder(session: Session, session_id: str) -> Caller | None:
+    """None when the session has ended or run out, or its token is revoked."""
+    is_live = SignIn.sha256 == sha256_of(session_id), SignIn.created_at > now() - LIFETIME
+    token = session.scalar(select(ApiToken).filter_by(revoked_at=None).join(SignIn).where(*is_live))
+    return Caller(token.name, token.scope, token.id) if token else None
 
 
-def _mask(data: bytes, key: str, head: str) -> bytes:
-    pad = hashlib.shake_256(f"{key}.{head}".encode()).digest(len(data))
-    return bytes(byte ^ other for byte, other in zip(data, pad, strict=True))
+def end(session: Session, session_id: str) -> None:
+    session.execute(delete(SignIn).filter_by(sha256=sha256_of(session_id)))

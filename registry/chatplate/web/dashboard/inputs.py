@@ -1,6 +1,5 @@
 """Reading a page's query and forms, and writing links that keep the query."""
 
-import json
 from collections.abc import Collection
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -11,6 +10,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from chatplate.errors import InvalidInputError
 from chatplate.schemas import Line
 from chatplate.services.paging import MAX_CURSOR, Cursor
+from chatplate.web.dashboard import json_text
+from chatplate.web.dashboard.diffs import with_line_ends_of
 
 ROWS = 30
 _LINE = TypeAdapter(Line)
@@ -18,8 +19,12 @@ _LINE = TypeAdapter(Line)
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
-class JsonError(InvalidInputError):
-    line: int | None = None
+class FieldError(InvalidInputError):
+    def __init__(self, field: str, error: ValidationError) -> None:
+        fault = error.errors()[0]
+        cause = "Fill it in" if fault["type"] == "missing" else fault["msg"].removeprefix("Value error, ")
+        super().__init__(f"{field.replace('_', ' ').capitalize()}: {cause.rstrip('.')}.")
+        self.field = field
 
 
 def cursor(name: str = "page") -> Cursor:
@@ -27,11 +32,11 @@ def cursor(name: str = "page") -> Cursor:
 
 
 def line(name: str) -> str:
-    """A short text from the query or the form."""
+    """A short text from the form, or else from the query."""
     try:
-        return _LINE.validate_python(request.values.get(name, "").strip())
+        return _LINE.validate_python(request.form.get(name, request.args.get(name, "")).strip())
     except ValidationError as error:
-        raise InvalidInputError(f"{name}: {error.errors()[0]['msg']}. Change it and try again.") from None
+        raise FieldError(name, error) from None
 
 
 def choice(name: str, options: Collection[str]) -> str | None:
@@ -46,19 +51,14 @@ def fields(model: type[ModelT], **known: Any) -> ModelT:
     try:
         return model.model_validate({name: value for name, value in given.items() if value} | known)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise InvalidInputError(f"{fault['loc'][0]}: {fault['msg']}. Change it and try again.") from None
+        raise FieldError(str(error.errors()[0]["loc"][0]), error) from None
 
 
-def parse_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as cause:
-        error = JsonError(f"This is not valid JSON: line {cause.lineno}, column {cause.colno}: {cause.msg}.")
-        error.line = cause.lineno
-        raise error from None
-    except (RecursionError, ValueError):
-        raise JsonError("This JSON nests too deeply, or holds too long a number. Make it simpler.") from None
+def editor_text(name: str, original: str = "") -> str:
+    """An editor's text, with the line ends of what it was given. It sends that as JSON, which browsers leave alone."""
+    if (exact := request.form.get(f"{name}_exact")) is not None:
+        original = str(json_text.parse(exact or '""'))
+    return with_line_ends_of(original, request.form.get(name, ""))
 
 
 def with_query(**changes: Any) -> str:

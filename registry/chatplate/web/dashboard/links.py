@@ -3,11 +3,12 @@
 import os
 import re
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit, urlunsplit
 
 from flask import redirect, request, url_for
 from werkzeug import Response
 
+from chatplate.db.models import Job, Version
 from chatplate.web.context import registry
 
 # A path of this site. A browser reads `//`, `/\` and `/<tab>/` as the start of another host.
@@ -33,10 +34,39 @@ def public(path: str = "") -> str:
     return (registry().settings.public_url or request.host_url).rstrip("/") + path
 
 
+def version(row: Version, **query: Any) -> str:
+    return url_for("pages.collections.show", kind=row.kind, name=row.name, version=row.version, **query)
+
+
+def request_again(job: Job, **changes: Any) -> str:
+    """The form for a verification, filled in with all that this job was asked."""
+    asked: dict[str, Any] = {
+        "model": job.model,
+        "revision": job.revision,
+        "base": job.base,
+        "template": job.template_version and job.template_version.reference,
+        "tools": job.tool_set_version and job.tool_set_version.reference,
+        "ignore_template": "on" if job.ignore_template else None,
+    }
+    return url_for("pages.verifications.new", **asked | changes)
+
+
+def here() -> str:
+    return quote(request.path) + (f"?{request.query_string.decode('latin-1')}" if request.query_string else "")
+
+
+def this_page() -> str:
+    """After a form, the page that it came from."""
+    if request.method != "POST":
+        return here()
+    referrer = urlsplit(request.referrer or "/")
+    path = request.form.get("next") or urlunsplit(("", "", referrer.path, referrer.query, ""))
+    return path if _OWN_PATH.fullmatch(path) else "/"
+
+
 def sign_in() -> str:
-    """It leads back here. The answer to a form has no address to return to."""
-    here = quote(request.path) + (f"?{request.query_string.decode('latin-1')}" if request.query_string else "")
-    return url_for("pages.sign_in.show", next=here if request.method == "GET" and here != "/" else None)
+    """It leads back here."""
+    return url_for("pages.sign_in.show", next=page if (page := this_page()) != "/" else None)
 
 
 def back_to(path: str) -> Response:

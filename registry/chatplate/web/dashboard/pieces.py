@@ -65,6 +65,15 @@ def prompt(text: str, controls: Iterable[str] = (), style: str = "") -> Iterator
         yield from spaced(part, f"{style} control" if index % 2 else style)
 
 
+def by_span(text: str, spans: Iterable[Sequence[int]]) -> Iterator[tuple[str, bool]]:
+    """The whole text in parts, each with whether it lies in one of these ordered spans."""
+    done = 0
+    for start, end in spans:
+        yield from ((text[done:start], False), (text[max(start, done) : end], True))
+        done = max(done, end)
+    yield text[done:], False
+
+
 def sentence(text: str) -> Iterator[Piece]:
     """One of ours, with what it quotes from a model or a template set apart."""
     for index, part in enumerate(_QUOTED.split(text)):

@@ -4,6 +4,7 @@ import shlex
 
 from flask import Blueprint, Flask, Response, g, request
 
+from chatplate.services import jobs
 from chatplate.web.dashboard import caveats, chart, diffs, inputs, links, pieces, visitors, wording
 from chatplate.web.dashboard.pages import (
     badge,
@@ -31,22 +32,20 @@ def _keep_private(response: Response) -> Response:
     """A page holds its visitor's name and form token, and perhaps what only they may see."""
     if response.mimetype == "text/html" or (pages.name in request.blueprints and not response.cache_control):
         response.headers["Cache-Control"] = "private, no-store" if visitors.visitor() else "private, no-cache"
-    return visitors.save_cookie(response)
+    return response
 
 
 def install(app: Flask) -> None:
     app.register_blueprint(pages)
-    app.before_request(visitors.recognize)
+    visitors.install(app)
     app.after_request(_keep_private)
-    app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
+    app.jinja_env.lstrip_blocks = True  # but not trim_blocks, which joins sentences that end a line with a tag
     app.jinja_env.filters["shell_quote"] = shlex.quote
     app.jinja_env.globals.update(
-        visitor=visitors.visitor,
-        may=visitors.may,
-        csrf_token=visitors.csrf_token,
         with_query=inputs.with_query,
         surprise_level=chart.surprise_level,
         max_diff_rows=diffs.MAX_ROWS,
+        job_waits_for=jobs.waiting_for,
         caveats=caveats,
         links=links,
         pieces=pieces,

@@ -4,7 +4,7 @@ import math
 from datetime import datetime
 from typing import Literal, NamedTuple
 
-from chatplate.db.models import now
+from chatplate.db.models import Proposal, now
 from chatplate.report_text import columns_of as columns_of
 from chatplate.report_text import origin_label as origin_label
 from chatplate.report_text import percent as percent
@@ -23,13 +23,19 @@ VERDICTS = {
     "not_chat": Term("Base model", "quiet", "Having no chat template is right for it."),
     "unsupported": Term("Unsupported", "quiet", "Its weights were not tested, so this says nothing of its template."),
 }
+TOOLS_VERDICTS = {
+    "verified": Term("Verified", "good", "The model was trained on this template's way of writing tools and calls."),
+    "mismatch": Term("Mismatch", "bad", "The model was trained to call tools, but not as this template writes them."),
+    "not_trained": Term("Not trained", "quiet", "The template writes tools, but the model never learned to call any."),
+    "inconclusive": Term("Inconclusive", "unsure", "The evidence does not say how the model learned to call tools."),
+}
 JOB_STATES = {
     "queued": Term("Queued", "quiet"),
     "running": Term("Running", "busy"),
     "done": Term("Done", "good"),
     "failed": Term("Failed", "bad"),
+    "cancelled": Term("Cancelled", "quiet"),
 }
-JOB_OUTCOMES = JOB_STATES | {"cancelled": Term("Cancelled", "quiet")}
 PROPOSAL_STATES = {
     "pending": Term("Pending", "unsure", "Nothing has been sent to the Hub."),
     "approved": Term("Approved", "busy", "It waits for the hub worker, which looks at the repository again first."),
@@ -39,7 +45,7 @@ PROPOSAL_STATES = {
     ),
     "open": Term("Open", "busy", "It is open on the Hub, and waits for the owner."),
     "merged": Term("Merged", "good", "The owner merged it."),
-    "closed": Term("Closed", "quiet", "It was closed on the Hub. The bot opens no second one."),
+    "closed": Term("Closed", "quiet", "It is closed on the Hub, or gone. The bot opens no second one."),
     "rejected": Term("Rejected", "quiet", "An admin rejected it. It will never be sent."),
     "skipped": Term("Skipped", "quiet", "It was not sent, because the bot's rules forbid it."),
     "failed": Term("Failed", "bad", "It was not sent. Fix the cause, then approve it again."),
@@ -86,6 +92,19 @@ def ago(moment: datetime) -> str:
         if (count := int(age.total_seconds() // seconds)) > 0:
             return f"{counted(count, unit)} ago"
     return "just now"
+
+
+def meaning_of(proposal: Proposal) -> str:
+    if proposal.number and proposal.state in UPDATE_MEANINGS:
+        return UPDATE_MEANINGS[proposal.state]
+    if proposal.state == "rejected" and proposal.sent_at:
+        return "An admin rejected it after a call to the Hub had failed. The bot has found no pull request there."
+    return PROPOSAL_STATES[proposal.state].meaning
+
+
+def clock(moment: datetime) -> str:
+    """A time to come, with its date unless that is today."""
+    return f"{moment:%H:%M:%S} UTC" + ("" if moment.date() == now().date() else f" on {moment.day} {moment:%b %Y}")
 
 
 def candidate_name(name: str, origin: str) -> str:

@@ -12,6 +12,7 @@ from chatplate.report import Verdict
 from chatplate.services import browsing, jobs, lookups, proposals
 from chatplate.services.answers import answers
 from chatplate.services.paging import Cursor
+from chatplate.snippets import Snippets
 from chatplate.web.context import registry, session, signed_in
 from chatplate.web.dashboard import caveats, inputs, references
 from chatplate.web.dashboard.chart import chart_of
@@ -81,11 +82,14 @@ def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, obje
     shown, standing = session().get_one(Verification, row.id), history.standing(row.commit)
     refusal = caveats.refusals([row]).get(row.id)
     stands = standing is not None and standing.id == row.id and not refusal
+    job, report = session().get_one(Job, shown.job_id), shown.report
     return {
         "shown": shown,
-        "report": shown.report,
-        "chart": None if row.verdict == Verdict.NOT_CHAT else chart_of(shown.report),
-        "command": _command(shown),
+        "job": job,
+        "report": report,
+        "snippets": Snippets(row.hub_id, row.commit, report.stop_tokens, report.stop_token_ids, report.packaging),
+        "chart": None if row.verdict == Verdict.NOT_CHAT else chart_of(report),
+        "command": _command(shown, job),
         "stands": stands,
         "refusal": refusal,
         "standing": standing,
@@ -95,13 +99,14 @@ def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, obje
     }
 
 
-def _command(shown: Verification) -> str:
+def _command(shown: Verification, job: Job) -> str:
     """The one that repeats this test."""
-    job, revision = session().get_one(Job, shown.job_id), shown.revision
+    revision = shown.revision
     words = ["chatplate", "infer" if shown.subject == "inferred" else "verify", revision.model.hub_id]
     words += ["--revision", revision.commit]
     words += ["--ignore-template"] if shown.subject == "inferred" and revision.shipped_sha256 else []
     words += ["--template", job.template_version.reference] if job.template_version else []
+    words += ["--tools", job.tool_set_version.reference] if job.tool_set_version and words[1] == "verify" else []
     return shlex.join([*words, *(["--base", job.base] if job.base else [])])
 
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 from flask import Blueprint, render_template
+from flask.typing import ResponseReturnValue
 
-from chatplate.chat.checks.comparison import changed_prompts
+from chatplate.chat.checks.comparison import compare_prompts
 from chatplate.db.models import Version
 from chatplate.errors import NotFoundError, TemplateLimitError
 from chatplate.services import browsing, lookups
@@ -14,8 +15,8 @@ from chatplate.services.publishing import published_tools
 from chatplate.services.versions import SHELVES, Shelf
 from chatplate.tools.compatibility import compare_tools
 from chatplate.web.api.versions import KIND
-from chatplate.web.context import registry, session, signed_in
-from chatplate.web.dashboard import diffs, inputs
+from chatplate.web.context import authorize, registry, session, signed_in
+from chatplate.web.dashboard import diffs, inputs, links, visitors
 from chatplate.web.dashboard.wording import ORIGINS
 from chatplate.web.limits import rate_limited
 
@@ -29,17 +30,10 @@ routes = Blueprint("collections", __name__)
 @routes.get(KIND)
 def index(kind: str) -> str:
     collection = SHELVES[kind]
-    narrowed = browsing.NarrowedShelf(
-        **vars(collection), origin=inputs.choice("origin", ORIGINS) or "", tag=inputs.line("tag")
-    )
-    page = narrowed.latest(session(), inputs.cursor(), inputs.line("q"))
-    return render_template(
-        "collection.html",
-        collection=collection,
-        page=page,
-        origins=ORIGINS,
-        tags=browsing.tags_on(session(), collection),
-    )
+    origin, tag = inputs.choice("origin", ORIGINS), inputs.line("tag").lower()
+    page = browsing.listed(session(), collection, inputs.cursor(), inputs.line("q"), origin=origin, tag=tag)
+    tags = browsing.tags_on(session(), collection)
+    return render_template("collection.html", collection=collection, page=page, origins=ORIGINS, tags=tags)
 
 
 def _chosen(collection: Shelf[Any], name: str, version: str) -> Version:
@@ -66,6 +60,22 @@ def show(kind: str, name: str) -> str:
     return render_template("template.html", **shared, facts=facts_of(registry().store, row.source), users=users)
 
 
+@routes.post(f"{KIND}/<name>/<any(tag, untag, yank, restore):action>")
+@visitors.form("write", lambda kind, name, action: show(kind, name))
+def change(kind: str, name: str, action: str) -> ResponseReturnValue:
+    collection, actor = SHELVES[kind], authorize("admin" if action == "restore" else "write").actor
+    with registry().store.write() as writing:
+        row = collection.get(writing, f"{name}@{inputs.line('version')}")
+        if action == "tag":
+            collection.set_tag(writing, row.reference, inputs.line("tag"), actor)
+        elif action != "untag":
+            reason = inputs.line("reason") or None
+            collection.set_yanked(writing, row.reference, actor, yanked=action == "yank", reason=reason)
+        elif inputs.line("tag") in row.tags:  # it may be gone already, or have moved to another version
+            collection.remove_tag(writing, name, inputs.line("tag"), actor)
+    return links.see(links.version(row))
+
+
 @routes.get(f"{KIND}/<name>/compare")
 @rate_limited()
 def compare(kind: str, name: str) -> str:
@@ -84,8 +94,14 @@ def compare(kind: str, name: str) -> str:
 
 
 def _compared(collection: Shelf[Any], name: str, asked: str) -> Version:
-    """A number is a version of this name, and anything else is NAME[@VERSION]."""
-    return _chosen(collection, name, asked) if not asked or asked.isdecimal() else collection.get(session(), asked)
+    """A number, a tag or a hash of this name, or else NAME[@VERSION]."""
+    try:
+        return _chosen(collection, name, asked)
+    except NotFoundError:
+        if not asked or asked.isdecimal():
+            raise
+    row: Version = collection.get(session(), asked)
+    return row
 
 
 def _tool_changes(old: str, new: str) -> dict[str, Any]:
@@ -95,15 +111,15 @@ def _tool_changes(old: str, new: str) -> dict[str, Any]:
 
 def _prompt_changes(old: str, new: str) -> dict[str, Any]:
     try:
-        changes, unchanged = changed_prompts(old, new)
+        compared = compare_prompts(old, new)
     except TemplateLimitError as error:
         return {"prompt_error": str(error)}
     deadline, room, shown = diffs.match_deadline(), SHOWN_CHARS, []
-    for change in changes:
+    for change in compared.changed:
         before, after = _cut(change.old), _cut(change.new)
         if (room := room - len(before) - len(after)) >= 0:
             shown.append((change, diffs.rows(before, after, deadline, as_prompts=True)))
-    return {"prompt_changes": shown, "changed": len(changes), "unchanged": unchanged}
+    return {"prompt_changes": shown, "compared": compared}
 
 
 def _cut(prompt: str | None) -> str:

@@ -53,7 +53,7 @@ def find() -> ResponseReturnValue:
 
 
 @routes.post("/find")
-@visitors.form("write")
+@visitors.form("write", show)
 @rate_limited()
 def find_or_verify() -> ResponseReturnValue:
     def verify(asked: Reference) -> ResponseReturnValue:

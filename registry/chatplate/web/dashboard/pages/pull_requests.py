@@ -1,12 +1,16 @@
 """Proposals with exactly what they would send, and the controls of the bot."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
 from flask import Blueprint, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
-from chatplate.errors import InvalidInputError
+from chatplate.db.models import ProposalState as State
+from chatplate.errors import ConflictError, InvalidInputError, NotFoundError
 from chatplate.services import bot_controls, proposals, workers
 from chatplate.services.facts import facts_of
-from chatplate.services.pull_request_text import TITLE, describe
+from chatplate.services.pull_request_text import TITLE, text_of
 from chatplate.web.context import authorize, registry, session, signed_in
 from chatplate.web.dashboard import inputs, links, references, visitors
 from chatplate.web.dashboard.pages.home import proposal_counts
@@ -23,7 +27,8 @@ def index() -> str:
         page=proposals.newest(session(), inputs.cursor(), signed_in=signed_in(), state=state, search=search),
         counts=proposal_counts(),
         note_of=proposals.note_of,
-        bot=bot_controls.status(session(), registry().settings),
+        waiting_for=proposals.waiting_for,
+        bot=bot_controls.status(session(), registry().settings, signed_in=signed_in()),
     )
 
 
@@ -37,9 +42,11 @@ def show(proposal_id: int) -> str:
         "pull_request.html",
         proposal=proposal,
         note=proposals.note_of(proposal),
+        wait=proposals.waiting_for(proposal),
+        can_look=proposals.can_look(proposal),
         title=TITLE,
-        description=describe(proposal, settings),
-        bot=bot_controls.status(session(), settings),
+        description=text_of(proposal, settings),
+        bot=bot_controls.status(session(), settings, signed_in=signed_in()),
         objection=None if objection == bot_controls.OPTED_OUT else objection,
         opt_out=bot_controls.opt_out_of(session(), proposal.model.hub_id) if signed_in() else None,
         has_worker=any(worker.queue == "hub" for worker in workers.alive(session())),
@@ -48,19 +55,43 @@ def show(proposal_id: int) -> str:
     )
 
 
+@contextmanager
+def _repeatable(proposal_id: int, *results: State) -> Iterator[None]:
+    """An action that is refused because the proposal has one of its results already is done."""
+    try:
+        yield
+    except ConflictError:
+        if proposals.get(session(), proposal_id).state not in results:
+            raise
+
+
 @routes.post("/pull-requests/<int:proposal_id>/approve")
-@visitors.form("admin")
+@visitors.form("admin", show)
 def approve(proposal_id: int) -> ResponseReturnValue:
     if (seen := request.form.get("seen", type=int)) is None:
         raise InvalidInputError("This approval does not say what was shown. Approve it from the proposal's page.")
-    proposals.approve(registry(), proposal_id, authorize("admin").actor, seen=seen)
+    with registry().store.read() as reading:
+        state = proposals.get(reading, proposal_id).state
+    # Sent again after the first had failed, the same form must not start another attempt.
+    if request.form.get("state", state) == state:
+        with _repeatable(proposal_id, State.APPROVED, State.SENDING, State.OPEN, State.MERGED):
+            proposals.approve(registry(), proposal_id, authorize("admin").actor, seen=seen)
     return links.see(url_for(".show", proposal_id=proposal_id))
 
 
 @routes.post("/pull-requests/<int:proposal_id>/reject")
-@visitors.form("admin")
+@visitors.form("admin", show)
 def reject(proposal_id: int) -> ResponseReturnValue:
-    proposals.reject(registry(), proposal_id, authorize("admin").actor)
+    with _repeatable(proposal_id, State.REJECTED, State.CLOSED):
+        proposals.reject(registry(), proposal_id, authorize("admin").actor)
+    return links.see(url_for(".show", proposal_id=proposal_id))
+
+
+@routes.post("/pull-requests/<int:proposal_id>/look")
+@visitors.form("admin", show)
+def look(proposal_id: int) -> ResponseReturnValue:
+    with suppress(ConflictError):  # the bot has found out meanwhile, and the page says what
+        proposals.look_now(registry(), proposal_id, authorize("admin").actor)
     return links.see(url_for(".show", proposal_id=proposal_id))
 
 
@@ -73,22 +104,19 @@ def set_paused(action: str) -> ResponseReturnValue:
 
 
 @routes.get("/pull-requests/opt-outs")
-def opt_outs(error: str | None = None) -> str:
+def opt_outs() -> str:
     # A target may name a private repository.
     page = bot_controls.opt_outs(session(), inputs.cursor()) if visitors.may("admin") else None
-    return render_template("opt_outs.html", page=page, error=error)
+    return render_template("opt_outs.html", page=page)
 
 
 @routes.post("/pull-requests/<any('opt-out', 'opt-in'):action>")
-@visitors.form("admin")
+@visitors.form("admin", lambda action: opt_outs())
 def set_opted_out(action: str) -> ResponseReturnValue:
-    try:
-        target, actor = references.search_text(inputs.line("target")), authorize("admin").actor
-        with registry().store.write() as writing:
-            if action == "opt-out":
-                bot_controls.opt_out(writing, target, actor, inputs.line("reason") or None)
-            else:
-                bot_controls.opt_in(writing, target, actor)
-    except InvalidInputError as error:
-        return opt_outs(str(error)), error.http_status
+    target, actor = inputs.line("target"), authorize("admin").actor
+    with suppress(NotFoundError), registry().store.write() as writing:  # it has been opted in already
+        if action == "opt-out":
+            bot_controls.opt_out(writing, target, actor, inputs.line("reason") or None)
+        else:
+            bot_controls.opt_in(writing, target, actor, mode=registry().settings.bot_mode)
     return links.back_to(request.form.get("next") or url_for(".opt_outs"))

@@ -3,7 +3,7 @@
 from flask import Blueprint, render_template, request
 from flask.typing import ResponseReturnValue
 
-from chatplate.errors import UnauthorizedError
+from chatplate.errors import ForbiddenError, UnauthorizedError
 from chatplate.web.dashboard import links, visitors
 from chatplate.web.limits import rate_limited
 
@@ -16,19 +16,19 @@ def show() -> str:
 
 
 @routes.post("/sign-in")
-@visitors.form(None)
+@visitors.form(None, show)
 @rate_limited()
 def enter() -> ResponseReturnValue:
     try:
         visitors.sign_in(request.form.get("token", "").strip())
     except UnauthorizedError:
-        error = "This is not a token of this registry, or it was revoked. Paste all of it, from chatplate_ on."
-        return render_template("sign_in.html", error=error), 403
+        message = "This is not a token of this registry, or it was revoked. Paste all of it, from chatplate_ on."
+        raise ForbiddenError(message) from None
     return links.back_to(request.form.get("next", ""))
 
 
 @routes.post("/sign-out")
 @visitors.form(None)
 def leave() -> ResponseReturnValue:
-    visitors.forget()
+    visitors.sign_out()
     return links.back_to("/")

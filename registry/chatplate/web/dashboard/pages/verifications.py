@@ -1,9 +1,11 @@
 """The queue: asking for a verification, and watching it."""
 
+from contextlib import suppress
+
 from flask import Blueprint, render_template, url_for
 from flask.typing import ResponseReturnValue
 
-from chatplate.errors import ConflictError, InvalidInputError, NotFoundError
+from chatplate.errors import ConflictError
 from chatplate.schemas import NewVerification
 from chatplate.services import jobs, workers
 from chatplate.web.context import authorize, registry, session, signed_in
@@ -17,7 +19,12 @@ routes = Blueprint("verifications", __name__)
 @routes.get("/verifications")
 def index() -> str:
     state, hub_id = inputs.choice("state", JOB_STATES), references.search_text(inputs.line("q"))
-    page = jobs.listed(session(), inputs.cursor(), signed_in=signed_in(), state=state, hub_id=hub_id)
+    # A cancelled job is stored as a failed one.
+    cancelled = {"cancelled": True, "failed": False}.get(state or "")
+    state = "failed" if cancelled else state
+    page = jobs.listed(
+        session(), inputs.cursor(), signed_in=signed_in(), state=state, hub_id=hub_id, cancelled=cancelled
+    )
     return render_template("verifications.html", page=page)
 
 
@@ -27,18 +34,15 @@ def new() -> str:
 
 
 @routes.post("/verifications/new")
-@visitors.form("write")
+@visitors.form("write", new)
 @rate_limited()
 def submit() -> ResponseReturnValue:
-    try:
-        asked = inputs.fields(NewVerification)
-        if pasted := references.parse(asked.model):
-            asked.model, asked.revision = pasted.hub_id, asked.revision or pasted.revision
-        if base := references.parse(asked.base or ""):
-            asked.base = base.hub_id
-        job = jobs.submit(registry(), **asked.model_dump(), actor=authorize("write").actor)
-    except (InvalidInputError, NotFoundError, ConflictError) as error:
-        return render_template("new_verification.html", error=str(error)), error.http_status
+    asked = inputs.fields(NewVerification)
+    if pasted := references.parse(asked.model):
+        asked.model, asked.revision = pasted.hub_id, asked.revision or pasted.revision
+    if base := references.parse(asked.base or ""):
+        asked.base = base.hub_id
+    job = jobs.submit(registry(), **asked.model_dump(), actor=authorize("write").actor)
     return links.see(url_for(".show", job_id=job.id))
 
 
@@ -55,5 +59,6 @@ def show(job_id: str) -> ResponseReturnValue:
 @visitors.form("write")
 @rate_limited()
 def act(job_id: str, action: str) -> ResponseReturnValue:
-    job = (jobs.cancel if action == "cancel" else jobs.retry)(registry(), job_id, authorize("write").actor)
-    return links.see(url_for(".show", job_id=job.id))
+    with suppress(ConflictError):  # it has got there already, or has ended. Its page shows which
+        job_id = (jobs.cancel if action == "cancel" else jobs.retry)(registry(), job_id, authorize("write").actor).id
+    return links.see(url_for(".show", job_id=job_id))

@@ -6,6 +6,11 @@ export function announce(text) {
   if (text && region.textContent !== text) region.textContent = text;
 }
 
+export function tell(notice, text) {
+  if (notice.textContent !== text) notice.textContent = text;
+  notice.hidden = !text;
+}
+
 export async function copy(button, text) {
   try {
     await navigator.clipboard.writeText(text);

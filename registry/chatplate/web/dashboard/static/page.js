@@ -1,43 +1,37 @@
-// What every page has: copy buttons, editors, and regions that keep themselves up to date.
-import { announce, copy } from "./feedback.js";
+// What every page has: copy buttons, editors, drafts, and regions that keep themselves up to date.
+import * as drafts from "./drafts.js";
 import { editorOf } from "./editor.js";
+import { copy } from "./feedback.js";
+import { fill, textOf } from "./fields.js";
+import { keepFresh } from "./live.js";
 
-document.addEventListener("click", ({ target }) => {
-  const button = target.closest("[data-copy]");
-  if (button) copy(button, JSON.parse(button.dataset.copy));
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("button");
+  if (button?.dataset.copy) copy(button, JSON.parse(button.dataset.copy));
+  // The second click of a double click could also land on another button, of the next page.
+  if (button?.type === "submit" && event.detail > 1) event.preventDefault();
 });
+
+for (const form of document.querySelectorAll("form[data-draft]:not(#playground)")) {
+  drafts.keep(form);
+  if (document.body.dataset.answers === "POST" && form.querySelector("[role=alert]")) drafts.save(form);
+  else drafts.restore(form);
+}
 
 for (const frame of document.querySelectorAll(".editor")) {
   const editor = editorOf(frame.querySelector("textarea"));
-  if (frame.dataset.errorLine) editor.showFault(Number(frame.dataset.errorLine), { jump: true });
+  if (!frame.dataset.errorLine) continue;
+  editor.mark(Number(frame.dataset.errorLine), "faulty", editor.notice.textContent);
+  editor.jumpTo(Number(frame.dataset.errorLine));
 }
 
-// A region with data-live="SECONDS" is fetched again for as long as its newest form has that attribute.
-async function keepFresh(region) {
-  let html = region.outerHTML;
-  while (region.dataset.live) {
-    await new Promise((wake) => setTimeout(wake, region.dataset.live * 1000));
-    if (document.hidden) continue;
-    const response = await fetch(location.href).catch(() => null);
-    if (!response || response.status >= 500) continue;
-    if (response.redirected) return location.replace(response.url);
-    const text = await response.text().catch(() => null);
-    if (text === null) continue;
-    const fresh = new DOMParser().parseFromString(text, "text/html").getElementById(region.id);
-    if (!fresh) return location.reload();
-    if (fresh.outerHTML === html) continue;
-    html = fresh.outerHTML;
-    replaceKeepingFocus(region, fresh);
-    region = fresh;
-    announce(region.querySelector("[data-announce]")?.textContent);
-  }
-}
-
-// Only the same link or button gets the focus back, never whichever has taken its place.
-function replaceKeepingFocus(region, fresh) {
-  const focused = region.contains(document.activeElement) ? document.activeElement : null;
-  region.replaceWith(fresh);
-  if (focused) [...fresh.querySelectorAll("a, button, summary")].find((one) => one.isEqualNode(focused))?.focus();
-}
+// A chosen file goes into the editor, where it can be read, changed and kept.
+document.getElementById("file")?.addEventListener("change", async ({ target }) => {
+  const source = await textOf(target.files[0]);
+  if (source === null) return; // the server says why
+  fill(target.form, { source });
+  target.value = "";
+  drafts.save(target.form);
+});
 
 document.querySelectorAll("[data-live]").forEach(keepFresh);

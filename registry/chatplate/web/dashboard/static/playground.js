@@ -1,141 +1,170 @@
-// Renders as you type. One request is out at a time, and its answer shows only if nothing was typed meanwhile.
+// Renders and checks as you type. The address holds the state, and each load is a step that Back undoes.
+import * as drafts from "./drafts.js";
 import { editorOf } from "./editor.js";
-import { announce, copy } from "./feedback.js";
+import { copy, tell } from "./feedback.js";
+import { fill, textOf, valuesOf } from "./fields.js";
+import { ask, Panel, send } from "./panel.js";
 import { pack, unpack } from "./share.js";
 
-const TYPING_MS = 120;
-const RETRY_MS = 3000;
 const FRAGMENT = "#state=";
+const element = (id) => document.getElementById(id);
+const form = element("playground");
+const fields = form.elements;
+const prompt = new Panel(form, "result", { typingMs: 120, outdated: "The prompt is out of date.", onShown });
+const findings = new Panel(form, "findings", { typingMs: 300, waitsForPause: true, outdated: "These are out of date.", onShown: markLines });
+let checked = null; // the template and tokenizer that the findings are about
+let isTokenizerTyped = false; // then it stays when another template is loaded
+let lastLoad = null;
 
-const form = document.getElementById("playground");
-const result = document.getElementById("result");
-const trouble = document.getElementById("trouble");
-const boxes = [...form.querySelectorAll("textarea")];
-const switches = [...form.querySelectorAll("[role=switch]")];
-let edits = 0;
-let isRendering = false;
-
-const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
-
-function state() {
-  return Object.fromEntries([...boxes.map((one) => [one.name, one.value]), ...switches.map((one) => [one.name, one.checked])]);
+function update() {
+  drafts.save(form);
+  prompt.refresh();
+  check();
 }
 
-function fill(values) {
-  for (const box of boxes.filter((one) => typeof values[one.name] === "string")) {
-    box.value = values[box.name];
-    editorOf(box).draw();
-  }
-  for (const one of switches.filter(({ name }) => name in values)) one.checked = Boolean(values[one.name]);
-  render();
+function check() {
+  const subject = JSON.stringify([fields.source.value, fields.source_exact.value, fields.tokenizer.value]);
+  if (subject !== checked) findings.refresh();
+  checked = subject;
 }
 
-function tell(text) {
-  trouble.textContent = text;
-  trouble.hidden = !text;
-  result.classList.toggle("stale", Boolean(text));
-}
-
-async function render() {
-  edits += 1;
-  result.ariaBusy = "true";
-  if (isRendering) return;
-  isRendering = true;
-  for (let shown = 0; shown !== edits; ) {
-    await sleep(TYPING_MS);
-    const sent = edits;
-    const pause = sleep(Number(form.dataset.pause)); // keeps within the server's rate limit
-    const answer = await ask();
-    if (answer.retryMs) {
-      tell(answer.trouble);
-      await sleep(answer.retryMs);
-    } else if (sent === edits) {
-      show(answer);
-      shown = sent;
-    }
-    await pause;
-  }
-  isRendering = false;
-}
-
-async function ask() {
-  try {
-    const response = await fetch(form.dataset.result, { method: "POST", body: new FormData(form) });
-    const html = await response.text();
-    if (response.ok) return { html };
-    const page = new DOMParser().parseFromString(html, "text/html");
-    const cause = page.querySelector(".lead")?.textContent ?? `The server answered ${response.status}.`;
-    const mayPass = response.status === 429 || response.status > 500;
-    const waitMs = Number(response.headers.get("Retry-After")) * 1000 || RETRY_MS;
-    return { trouble: `The prompt is out of date. ${cause}`, retryMs: mayPass && waitMs };
-  } catch {
-    return { trouble: "The prompt is out of date: the server does not answer. Trying again…", retryMs: RETRY_MS };
-  }
-}
-
-function show(answer) {
-  tell(answer.trouble ?? "");
-  if (answer.html !== undefined) result.innerHTML = answer.html; // the server has escaped all of its text
-  result.ariaBusy = null;
-  markFaults();
-  announce(result.querySelector("[data-announce]")?.textContent ?? "The prompt is up to date.");
+function onShown() {
+  markLines();
   remember();
 }
 
-function markFaults() {
-  boxes.forEach((box) => editorOf(box).clearFault());
-  for (const { dataset } of result.querySelectorAll("[data-field]")) {
-    editorOf(form.elements[dataset.field]).showFault(Number(dataset.line));
+function markLines() {
+  form.querySelectorAll("textarea").forEach((box) => editorOf(box).clearMarks());
+  for (const { dataset } of form.querySelectorAll("[data-mark]:not([data-field=tokenizer])")) {
+    const editor = editorOf(fields[dataset.field]);
+    editor.mark(Number(dataset.line), dataset.mark, dataset.message);
+    if (dataset.mark === "faulty") tell(editor.notice, dataset.message);
   }
 }
 
-// The address holds the state, so a reload loses nothing.
 async function remember() {
-  const link = `${location.origin}${location.pathname}${FRAGMENT}${await pack(state())}`;
-  history.replaceState(null, "", link);
-  return link;
+  const [step, fragment] = [history.state, FRAGMENT + (await pack(valuesOf(form)))];
+  if (step === history.state) history.replaceState(step, "", fragment);
+  drafts.save(form);
+  return fragment;
 }
 
-async function restore() {
+async function openLink() {
+  element("undo").hidden = !history.state;
   if (!location.hash.startsWith(FRAGMENT)) return;
   try {
-    fill(await unpack(location.hash.slice(FRAGMENT.length)));
+    fill(form, { tokenizer: "", ...(await unpack(location.hash.slice(FRAGMENT.length))) });
+    update();
   } catch {
-    tell("This link is damaged or cut short, so the playground did not open it. Ask for the link again.");
+    tell(prompt.trouble, "This link is damaged or cut short, so the playground did not open it. Ask for the link again.");
   }
 }
 
-async function load(select) {
-  const chosen = select.value;
-  if (!select.dataset.fills) return fill(JSON.parse(chosen));
-  const text = await fetch(chosen).then((response) => (response.ok ? response.text() : null)).catch(() => null);
-  if (select.value !== chosen) return; // another was chosen meanwhile, or its box was edited
-  if (text !== null) return fill({ [select.dataset.fills]: text });
-  select.value = "";
-  tell("That could not be loaded. Choose it again.");
+// What it replaces stays in the tab's history, whose state counts the loads.
+async function load(values) {
+  await remember();
+  history.pushState((history.state ?? 0) + 1, "");
+  element("undo").hidden = false;
+  const isDefault = form.dataset.toolTemplate && fields.source.value === fields.source.defaultValue;
+  fill(form, values.needsTools && isDefault ? { ...values, source: form.dataset.toolTemplate } : values);
+  update();
 }
 
-form.addEventListener("input", ({ target }) => {
-  if (target.matches("select")) return target.value && load(target);
+async function loadNamed(parameter, name) {
+  const ticket = (lastLoad = {});
+  tell(element("load-trouble"), "");
+  element("model").ariaBusy = String(parameter === "model");
+  const { body, cause } = await ask(`${form.dataset.fields}?${new URLSearchParams({ [parameter]: name })}`);
+  const values = body && JSON.parse(await body.text());
+  if (ticket !== lastLoad) return; // another was chosen meanwhile
+  element("model").ariaBusy = null;
+  if (!values) return tell(element("load-trouble"), cause);
+  if (parameter === "model") isTokenizerTyped = false;
+  if (isTokenizerTyped) delete values.tokenizer;
+  load({ ...values, needsTools: parameter === "tools" });
+}
+
+async function convert(kind) {
+  const answer = await send(form, form.action, { download: kind });
+  tell(element("download-trouble"), answer.cause ?? "");
+  tell(element("download-notes"), decodeURIComponent(answer.response?.headers.get("Chatplate-Notes") ?? ""));
+  return answer;
+}
+
+async function download(kind) {
+  const { response, body } = await convert(kind);
+  if (!body) return;
+  const name = response.headers.get("Content-Disposition").split("filename=")[1];
+  Object.assign(document.createElement("a"), { href: URL.createObjectURL(body), download: name }).click();
+}
+
+form.addEventListener("input", async ({ target }) => {
+  if (target.matches("select")) {
+    if (target.value && target.dataset.loads) loadNamed(target.dataset.loads, target.value);
+    else if (target.value) load({ ...JSON.parse(target.value), needsTools: JSON.parse(target.value).tools });
+    return;
+  }
+  if (target === element("open")) {
+    const source = await textOf(target.files[0]);
+    tell(element("load-trouble"), source === null ? "The file is not UTF-8 text. Save it as UTF-8, and choose it again." : "");
+    target.value = "";
+    return source === null || load({ source });
+  }
+  if (target === fields.model || target === fields.tokenizer) return drafts.save(form); // half an id is no model
   const loader = target.matches("textarea") && target.closest("section").querySelector("select");
   if (loader) loader.value = "";
-  const { generation_prompt: generation, prefill, compare, source, other } = form.elements;
   // A prompt cannot both open a new reply and continue the last one.
-  if (target === generation && generation.checked) prefill.checked = false;
-  if (target === prefill && prefill.checked) generation.checked = false;
-  if (target === compare && !other.value) return fill({ other: source.value });
-  render();
+  if (target === fields.generation_prompt && target.checked) fields.prefill.checked = false;
+  if (target === fields.prefill && target.checked) fields.generation_prompt.checked = false;
+  if (target === fields.compare && !fields.other.value) fill(form, { other: fields.source.value });
+  update();
 });
 
-result.addEventListener("click", (event) => {
-  const fault = event.target.closest("a")?.closest("[data-field]");
-  if (!fault) return;
+fields.tokenizer.addEventListener("change", () => {
+  isTokenizerTyped = Boolean(fields.tokenizer.value);
+  update();
+});
+
+// Enter in a field would press the form's first button, which is a download.
+form.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !event.target.matches("input:not([type=file])")) return;
   event.preventDefault();
-  editorOf(form.elements[fault.dataset.field]).showFault(Number(fault.dataset.line), { jump: true });
+  if (event.target === fields.model) fields.load.click();
+  else event.target.dispatchEvent(new Event("change"));
 });
 
-const share = document.getElementById("share");
-share.addEventListener("click", async () => copy(share, await remember()));
-addEventListener("hashchange", restore);
-markFaults();
-restore();
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (event.submitter.name === "download") download(event.submitter.value);
+  else if (fields.model.value.trim()) loadNamed("model", fields.model.value);
+  else fields.model.focus();
+});
+
+form.addEventListener("click", async (event) => {
+  const { fill: values, converts } = event.target.dataset;
+  const link = event.target.closest("a[href^='#']");
+  if (link) {
+    event.preventDefault(); // the fragment is taken
+    const [field, mark] = [element(link.hash.slice(1)), link.closest("[data-mark]")?.dataset];
+    if (!field.matches("textarea")) return field.focus();
+    tell(editorOf(field).notice, mark.message);
+    editorOf(field).jumpTo(Number(mark.line));
+  } else if (values) {
+    await load(JSON.parse(values));
+    prompt.region.focus(); // the button may go, and on a phone the prompt is out of view
+  } else if (converts) {
+    const { body } = await convert(converts);
+    if (body) load({ source: await body.text() });
+  }
+});
+
+element("undo").addEventListener("click", () => history.back());
+element("share").addEventListener("click", async () => copy(element("share"), form.action + (await remember())));
+addEventListener("popstate", openLink);
+markLines();
+if (drafts.restore(form, location.hash.startsWith(FRAGMENT) && location.hash)) {
+  element("undo").hidden = !history.state;
+  update();
+} else {
+  openLink().then(check);
+}
