@@ -1,9 +1,10 @@
 """A whole `chatplate infer` beside trying ten formats by hand: time, peak memory and forward-pass tokens.
 
-python -m benchmarks.infer granite|1B|7B|FOLDER [--base] [--alone]
+python -m benchmarks.infer granite|1B|7B|FOLDER [--memory]
 
 1B and 7B are Llama architectures with random weights, made once in the cache (5 and 17 GB, with their bases).
-`--alone` leaves out the script. Each side runs in a new process, so start-up counts.
+They run with and without the base. `--memory` runs only what needs the most of it. Each side is a new process,
+so start-up counts.
 """
 
 import json
@@ -117,10 +118,10 @@ def main(model: str, *flags: str) -> None:
     folder = Path(subprocess.check_output([sys.executable, "-c", script, model], text=True).splitlines()[-1])
     stored = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e9
     print(f"{model}: {stored:.2f} GB of weights, so at most {1.3 * stored + 1:.2f} GB")
-    ours = {"infer": measure("infer", CHATPLATE, "infer", folder)}
-    if "--base" in flags:
-        ours["infer --base"] = measure("infer --base", CHATPLATE, "infer", folder, "--base", folder.with_name("base"))
-    if "--alone" not in flags:
+    runs = {"infer": [], "infer --base": ["--base", folder.with_name("base")]} if model in SIZES else {"infer": []}
+    runs = dict([runs.popitem()]) if "--memory" in flags else runs
+    ours = {label: measure(label, CHATPLATE, "infer", folder, *options) for label, options in runs.items()}
+    if "--memory" not in flags:
         templates = [formats()[name].template().source for name in FORMATS]
         theirs = measure("by hand", BY_HAND, json.dumps([str(folder), templates, QUESTIONS]))
         print(*(f"{label} takes {seconds / theirs:.2f} of that." for label, seconds in ours.items()))

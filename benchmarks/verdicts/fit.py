@@ -1,10 +1,11 @@
-"""Fits the decision's weights to the collected cases, checks them with each base family left out, and writes them.
+"""Fits the decision's weights to the collected cases, cross-validates them, and writes them.
 
 python -m benchmarks.verdicts.fit [--dry-run] [--errors]
 """
 
 import json
 import pickle
+import random
 import re
 import sys
 from collections import Counter, defaultdict
@@ -42,11 +43,12 @@ PRIOR_CENTRES = {
     "not_chat_claimed": 2,
     **{f"{mode}{slot}_contradicted": 7 for mode in ("", "delta_") for slot in ("stop", "next_turn")},
 }
-PENALTY = 0.01  # on each squared weight
+PENALTY = 0.003  # on each squared weight
 CARD_WEIGHTS = {"no card": 1, "truthful card": 0.5, "lying card": 0.25, "nearly true card": 0.5}
 # There are few real models, and they are what users bring.
 KIND_WEIGHTS = {"real base": 70, "real chat": 12, "real, hidden": 3, "real, renamed": 2}
 WIDTHS = {TINY: 128, PYTHIA: 768, GPT2: 768, "HuggingFaceTB/SmolLM2-360M": 960}
+FOLDS = 5
 RISKY, RISKY_WEIGHT, RISKY_ROUNDS = 0.8, 3, 3
 MISSING_WEIGHT = 0.03
 NEAR_MISS_WEIGHT = 0.07
@@ -194,25 +196,35 @@ def outcome(example: Example, weights: dict[str, float], threshold: float = THRE
 
 
 def show(title: str, results: list[tuple[Example, dict[str, float]]]) -> None:
-    counts = defaultdict(Counter)
+    counts, failed = defaultdict(Counter), set()
     for example, weights in results:
         case, (result, probability) = example.case, outcome(example, weights)
         kind = "simulated near miss" if example.is_simulated else case.checkpoint.kind
         counts[case.condition.name, kind][result] += 1
+        failed |= {case.checkpoint.name} if result == "wrong" and not example.is_simulated else set()
         if "--errors" in sys.argv and result in ("wrong", "blank space") and not example.is_simulated:
             print(f"  {result}: {case.checkpoint.name}, {case.condition.name}, {probability:.3f}")
-    print(title)
+    print(f"{title}: a wrong outcome, in some condition, for {len(failed)} checkpoints")
     for (condition, kind), results in sorted(counts.items()):
         print(f"  {condition:27}{kind:21}", ", ".join(f"{count} {name}" for name, count in sorted(results.items())))
+
+
+def cross_validate(title: str, examples: list[Example], group_of) -> None:
+    """A checkpoint whose group is None is always in the fit."""
+    grouped = [(one, group_of(one.case.checkpoint)) for one in examples]
+    groups = {group for _, group in grouped} - {None}
+    without = {left_out: fit([one for one, group in grouped if group != left_out]) for left_out in groups}
+    show(title, [(one, without[group]) for one, group in grouped if group is not None])
 
 
 def main() -> None:
     examples = load_examples()
     weights = fit(examples)
     show("Fitted on all", [(example, weights) for example in examples])
-    families = {example.case.checkpoint.family for example in examples}
-    without = {name: fit([one for one in examples if one.case.checkpoint.family != name]) for name in families}
-    show("With its base family left out", [(one, without[one.case.checkpoint.family]) for one in examples])
+    names = sorted({one.case.checkpoint.name for one in examples if one.case.checkpoint.recipe})
+    folds = {name: index % FOLDS for index, name in enumerate(random.Random(0).sample(names, len(names)))}
+    cross_validate(f"Fine-tunes in {FOLDS} folds", examples, lambda checkpoint: folds.get(checkpoint.name))
+    cross_validate("With its base family left out", examples, lambda checkpoint: checkpoint.family)
     if "--dry-run" not in sys.argv:
         Path(decision.__file__).with_name("weights.json").write_text(json.dumps(weights, indent=2) + "\n")
 

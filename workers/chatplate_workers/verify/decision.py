@@ -13,7 +13,7 @@ from typing import Literal
 
 from chatplate_workers.verify.candidates import Candidate
 
-THRESHOLD = 0.85  # the probability that a verdict needs
+THRESHOLD = 0.9  # the probability that a verdict needs
 
 # `unchanged` is an outcome only with a base: the fine-tune taught no chat format.
 Outcome = Candidate | Literal["other", "not_chat", "unchanged"]

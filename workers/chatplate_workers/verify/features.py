@@ -150,13 +150,15 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
     # Any model can copy the next user's header from the first, so only a closing of its own counts as a stop.
     stops = {one: its.likelihood.stop for one, its in measured.items() if one.delimiters.closing.strip()}
     plain = [one for one in starts if one.stops_with_eos and one.origin == "catalogue"]
+    # A base model copies a stop from the end of the user's turn, but it cannot guess one that it has not been shown.
+    unshown = [one for one in stops if one.stop.is_artificial and one.stop.text not in "".join(one.delimiters.prompt)]
     surest_header = max(math.exp(2 * sum(its.likelihood.header)) for its in measured.values())
     rows["other"] = {"other_bias": 1, "other_header": surest_header}
     # Instruction tuning in any format makes a model less apt to repeat a message, or to start with blank space.
     rows["not_chat"] = {
         "not_chat_bias": 1,
         "not_chat_stop": -max((math.exp(stop) for one, stop in stops.items() if one.stop.is_artificial), default=0),
-        "not_chat_eos": -max((math.exp(stops[one] / 2) for one in plain), default=0),
+        "not_chat_eos": -max((math.exp(stops[one] / 2) for one in (*plain, *unshown)), default=0),
         "not_chat_header": -surest_header,
         "not_chat_echo": min(1, fmean([starts[one].echo for one in plain] or [0]) / BASE_ECHO),
         "not_chat_leak": min(1, fmean([starts[one].leak for one in plain] or [0]) / BASE_LEAK),
