@@ -72,6 +72,7 @@ def test_a_file_saved_on_windows_is_the_same_version(tmp_path, kind, text):
     assert chatplate(kind, "push", "mine", clean).stdout == "mine@1 published\n"
     assert chatplate(kind, "push", "Mine", windows).stdout == "mine@1 is there already\n"
     assert "mine" in chatplate(kind, "list").stdout
+    assert "The sources are the same" in chatplate(kind, "diff", "mine@1").stdout
     assert ("{{ messages }}" if kind == "templates" else '"f"') in chatplate(kind, "show", "mine@1").stdout
 
 

@@ -96,7 +96,9 @@ def diff(old: str, new: str | None, as_json: bool) -> None:
     from chatplate.cli.references import is_local
 
     # A folder that has a version's name is written ./NAME.
-    is_unpublished = [one for one in (old, new or "") if "/" in one or (is_local(one) and not os.path.isdir(one))]
+    is_unpublished = [
+        one for one in filter(None, (old, new)) if "/" in one or (is_local(one) and not os.path.isdir(one))
+    ]
     if not is_unpublished:
         name = old.partition("@")[0] if "@" in old else _collection().get(old).name
         found = _collection().diff(old, f"{name}@{new}" if new and new.isdecimal() else new or name)
