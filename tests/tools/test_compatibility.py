@@ -73,7 +73,7 @@ def test_a_change_beside_the_arguments_is_named():
     old, new = Tool("f", "", {}, {"title": "F", "strict": False}), Tool("f", "", {}, {"strict": True, "_meta": None})
     verdict, changes = compare_tools([old], [new])
     assert verdict == "yes"
-    assert [one.change for one in changes] == ["its title is removed", "its strict is changed", "its _meta is new"]
+    assert [one.change for one in changes] == ["`title` is removed", "`strict` is changed", "`_meta` is new"]
 
 
 small = st.integers(0, 3)

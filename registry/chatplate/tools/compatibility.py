@@ -88,7 +88,7 @@ def _extras(old: Tool, new: Tool) -> Iterator[_Break]:
     before, after = (tool.outer_extras | tool.extras for tool in (old, new))
     for key in before | after:
         if key not in before or key not in after or before[key] != after[key]:
-            yield "yes", "", f"its {key} is {'new' if key not in before else 'changed' if key in after else 'removed'}"
+            yield "yes", "", f"`{key}` is {'new' if key not in before else 'changed' if key in after else 'removed'}"
 
 
 def _constraints(parameters: Schema) -> Schema:
