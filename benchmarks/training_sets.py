@@ -75,7 +75,8 @@ def main(rows=50_000):
             measure("render --tokens", folder, lambda row: len(row["input_ids"]), *render),
             measure("datasets.map", folder, int, "-c", PEER, model, data, folder / "cache"),
         }
-    if len(counts) > 1:
+    # transformers rebuilds this tokenizer without its rule for digits, which changes the tokens of a rare one like ³.
+    if max(counts) > 1.00001 * min(counts):
         sys.exit("They count different numbers of tokens, so their times mean nothing.")
 
 

@@ -85,9 +85,9 @@ def test_a_word_is_tokenized_once():
         def __getattr__(self, name):
             return getattr(tokenizer, name)
 
-        def encode_batch_fast(self, texts, **options):
+        def encode_batch(self, texts, **options):
             asked.extend(texts)
-            return tokenizer.encode_batch_fast(texts, **options)
+            return tokenizer.encode_batch(texts, **options)
 
     encoder = CachedEncoder(Counting())
     encoder.encode([FIRST])

@@ -7,7 +7,7 @@ import re
 import string
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 MAX_CACHED_CHARS = 1_000_000  # about 100,000 words, or 25 MB
 LONG_WORD_CHARS = 60
+JOINED_WORDS = 100
+_JOINABLE = re.compile("[^<]*[a-zA-Z0-9]")
 _TAG = "<[^ <>]{1,60}>"
 _MARKS = {*string.punctuation, "\n"}
 _WHOLE_TEXT = re.compile(".+", re.DOTALL)
@@ -39,15 +41,25 @@ class _Words:
             # The words that came first are mostly the common ones.
             self.ids, self._offsets = dict(islice(self.ids.items(), len(self.ids) // 2)), {}
             self._chars = sum(map(len, self.ids))
-        new = list(set(words).difference(self.ids))
-        for is_long, encode in enumerate((self._tokenizer.encode_batch_fast, self._tokenizer.encode_batch)):
-            group = [word for word in new if (len(word) > LONG_WORD_CHARS) == is_long]
-            encodings = encode([self._anchor + word for word in group], add_special_tokens=False)
-            for word, encoding in zip(group, encodings, strict=True):
-                self.ids[word] = tuple(encoding.ids[self._skipped :])
-                if is_long:  # too costly to tokenize again for them
-                    self._keep_offsets(word, encoding)
+        new = set(words).difference(self.ids)
         self._chars += sum(map(len, new))
+        # After a letter, any later word is cut off again. Tokenizing many as one text saves a third.
+        joinable = list(filter(_JOINABLE.fullmatch, new)) if self._anchor else []
+        groups = [joinable[start : start + JOINED_WORDS] for start in range(0, len(joinable), JOINED_WORDS)]
+        for group, encoding in zip(groups, self._encode(map("".join, groups)), strict=True):
+            ids, starts = tuple(encoding.ids), list(map(itemgetter(0), encoding.offsets))
+            cuts = [bisect_left(starts, place) for place in accumulate(map(len, group), initial=len(self._anchor))]
+            self.ids.update(zip(group, (ids[low:high] for low, high in pairwise(cuts)), strict=True))
+        others = list(new.difference(joinable))
+        for word, encoding in zip(others, self._encode(others), strict=True):
+            self.ids[word] = tuple(encoding.ids[self._skipped :])
+            if len(word) > LONG_WORD_CHARS:  # too costly to tokenize again for them
+                self._keep_offsets(word, encoding)
+
+    def _encode(self, texts: Iterable[str]) -> "list[Encoding]":
+        anchored = [self._anchor + text for text in texts]
+        encodings: list[Encoding] = self._tokenizer.encode_batch(anchored, add_special_tokens=False)
+        return encodings
 
     def count(self, word: str, place: int, *, wholly: bool) -> int:
         """How many of its tokens lie before a character: wholly, or at least in part."""
