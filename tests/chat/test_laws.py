@@ -9,6 +9,7 @@ from chatplate.chat.catalogue import find_template, formats
 from chatplate.chat.checks.comparison import compare_prompts
 from chatplate.chat.checks.fixes import repair
 from chatplate.chat.checks.suite import check_template
+from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.sandbox import outline_of
 from chatplate.chat.tokens import TokenTable
@@ -234,6 +235,23 @@ def test_a_missing_end_of_turn_is_fixed(source):
     repaired = repair(source, CHATML_TABLE)
     assert (repaired.mended, repaired.result.errors) == (["end_of_turn_missing"], [])
     assert render(repaired.source, CHAT) == render(CHATML, CHAT)
+
+
+def test_a_misspelling_is_found_in_other_kinds_of_bracket():
+    for name, right, wrong in (
+        ("deepseek-v3", "<\uff5cUser\uff5c>", "<\uff5cUsre\uff5c>"),
+        ("mistral-7-tekken", "[SYSTEM_PROMPT]", "[SYSTEM_PROMP]"),
+        ("gemma", "<end_of_turn>", "<end_of_turn"),
+    ):
+        source = find_template(name).source
+        table = TokenTable("test", {"bos_token": "<s>", "eos_token": "</s>"}, dict.fromkeys(MARKER.findall(source), 1))
+        assert repair(source.replace(right, wrong), table).source == source
+
+
+def test_a_format_that_closes_earlier_replies_otherwise_needs_only_its_last_stop():
+    source = find_template("harmony").source
+    table = TokenTable("test", {}, dict.fromkeys(MARKER.findall(source), 1), ["<|return|>"], knows_all_stops=True)
+    assert check_template(source, table).errors == []
 
 
 def test_another_word_for_a_token_is_not_fixed_unless_that_makes_a_catalogued_format():

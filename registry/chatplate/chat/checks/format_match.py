@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from chatplate.chat.catalogue import formats
 from chatplate.chat.checks import probes
@@ -44,6 +44,14 @@ class Match:
             if written != expected
         ]
         return NearestFormat(name=self.format.name, differences=differences)
+
+
+@cache
+def catalogued_markers() -> frozenset[str]:
+    texts = " ".join(
+        text for one in formats().values() for text in (one.prefix, *one.system, *one.user, *one.assistant)
+    )
+    return frozenset(MARKER.findall(texts))
 
 
 def _filled(text: str, tokens: Mapping[str, str]) -> str:

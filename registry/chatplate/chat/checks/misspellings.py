@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cache
 
-from chatplate.chat.catalogue import formats
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.format_match import best_match
+from chatplate.chat.checks.format_match import best_match, catalogued_markers
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
@@ -17,10 +15,12 @@ from chatplate.chat.rendering import Chat
 MAX_CANDIDATES = 200
 MAX_CHARS = 20_000  # of a prompt
 TYPO, OTHER_WORD = 0.85, 0.65  # how alike two names are
+_BARS = "|\uff5c"
 _NAME = r"/?[^\W\d][\w\u2581]{0,40}(?:[- ]\w{1,20}){0,3}"
 # With something of a bracket on both sides, or on one side at the end of a literal.
 _CANDIDATE = re.compile(
-    rf"[<\[|]{{1,3}} ?{_NAME} ?[|>\]]{{1,3}}(?<!>\|)(?<!\]\|)|<\|?\w{{5,40}}(?=\s|$)|(?<![^\s])\w{{5,40}}\|?>"
+    rf"[<\[{_BARS}]{{1,3}} ?{_NAME} ?[{_BARS}>\]]{{1,3}}(?<![>\]][{_BARS}])"
+    rf"|[<\[][{_BARS}/]?\w{{5,40}}(?=\s|$)|(?<!\S)\w{{5,40}}[{_BARS}]?>"
 )
 _IN_PROSE = re.compile(r"(?<=\w )</?\w+>(?=[ .,])")
 _PLAIN_CHATS = (probes.SECOND_PROMPT, probes.SYSTEM, probes.EXCHANGE)
@@ -38,18 +38,10 @@ def _letters(marker: str) -> str:
     return re.sub(r"[^a-z0-9/]", "", marker.lower())
 
 
-@cache
-def _catalogued() -> frozenset[str]:
-    texts = " ".join(
-        text for one in formats().values() for text in (one.prefix, *one.system, *one.user, *one.assistant)
-    )
-    return frozenset(MARKER.findall(texts))
-
-
 def misspellings(prober: Prober) -> Iterator[Misspelling]:
     """Against the tokenizer's control tokens, or with no tokenizer, against the catalogue's."""
     tokenizer = prober.tokenizer
-    known = {*tokenizer.control_tokens, *tokenizer.special_tokens.values()} if tokenizer else set(_catalogued())
+    known = {*tokenizer.control_tokens, *tokenizer.special_tokens.values()} if tokenizer else set(catalogued_markers())
     literals = [text for _, text in prober.outline.literals]
     used = sorted((token for token in known if token and token in prober.source), key=len, reverse=True)
     texts = _IN_PROSE.sub("", "\n".join([*literals, *(prober.text(chat)[-MAX_CHARS:] for chat in _PLAIN_CHATS)]))
@@ -59,7 +51,7 @@ def misspellings(prober: Prober) -> Iterator[Misspelling]:
         if written in known or (tokenizer and written in tokenizer.vocabulary) or _has_partner(written, texts):
             continue
         # In the prose that describes tools, a tag with no bar is just a tag.
-        chats = [*_PLAIN_CHATS, *(probes.PROBES if "|" in written or written[1:-1].count("_") > 1 else ())]
+        chats = [*_PLAIN_CHATS, *(probes.PROBES if set(_BARS) & set(written) or written[1:-1].count("_") > 1 else ())]
         meant = _by_format(prober, written) or _by_spelling(written, known, used, has_tokenizer=tokenizer is not None)
         chat = next((chat for chat in chats if meant and _writes(prober.text(chat), written, meant[0])), None)
         if meant and chat and (meant[1] or not chat.tools):
@@ -95,18 +87,18 @@ def _by_spelling(written: str, known: set[str], used: list[str], *, has_tokenize
     letters = _letters(written)
     if len(letters) < 3:
         return None
-    is_malformed = not re.fullmatch(r"<\|[^<>| ]+\|>|<[^<>| ]+>|\[\|?[^\[\]| ]+\|?\]", written)
+    is_malformed = not re.fullmatch(r"<\|[^<>| ]+\|>|<[^<>| ]+>|\[\|?[^\[\]| ]+\|?\]", written.replace("\uff5c", "|"))
     # Any other model may have a well-formed token that the catalogue lacks.
     rivals = known if has_tokenizer or is_malformed else used
     if same := [token for token in rivals if _letters(token) == letters]:
         return get_close_matches(written, same, 1, 0)[0], True
     if not (has_tokenizer and used and written[0] + written[-1] in ("<>", "[]")):
         return None
-    by_letters = {_letters(token): token for token in sorted(known)}
+    by_letters = {_letters(token): token for token in sorted(known) if ("/" in token) == ("/" in written)}
     typos = get_close_matches(letters, by_letters, 2, TYPO) or [
         one for one in by_letters if sorted(one) == sorted(letters)
     ]
-    if len(typos) == 1 and "/" not in set(letters) ^ set(typos[0]):
+    if len(typos) == 1:
         return by_letters[typos[0]], True
     others = get_close_matches(written.lower(), sorted(known - set(used)), 1, OTHER_WORD) if "|" in written else []
     return (others[0], False) if others else None

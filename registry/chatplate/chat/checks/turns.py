@@ -26,6 +26,9 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
     if closing is None or not prober.text(probes.SECOND_PROMPT):
         return
     closes_user = MARKER.findall(prober.between(probes.NO_PROMPT, QUESTION) or "")
+    gap = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
+    if not ending and closes_user and gap.startswith(closes_user[0]) and closing.startswith(closes_user[0]):
+        ending = closes_user[0]  # the opening ends with it too, after a preamble
     remedy = "Close every assistant turn with the end-of-turn marker."
     line = prober.line_that_writes(probes.EXCHANGE, ANSWER) if not (closing.strip() and ending) else None
     if not closing.strip() and MARKER.search(ending):

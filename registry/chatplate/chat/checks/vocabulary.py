@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.format_match import stop_tokens
+from chatplate.chat.checks.format_match import best_match, catalogued_markers, stop_tokens
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
 from chatplate.chat.formats import MARKER
@@ -70,6 +70,7 @@ def check_control_tokens(prober: Prober) -> Iterator[Finding]:
     known = {*tokenizer.control_tokens, *(() if tokenizer.is_gguf else tokenizer.special_tokens.values())}
     # A tokenizer with no markers of its own was meant to spell out the likes of [INST].
     turn_marker = MARKER if known - set(tokenizer.special_tokens.values()) else _BARRED
+    turns = prober.between(probes.SECOND_PROMPT, probes.QUESTION) or ""
     for chat in (probes.SECOND_PROMPT, probes.SYSTEM, probes.ROUND_TRIP):
         pattern = _BARRED if chat.tools else turn_marker
         # A tag that a system prompt merely mentions is no marker.
@@ -81,7 +82,10 @@ def check_control_tokens(prober: Prober) -> Iterator[Finding]:
             for marker in dict.fromkeys([*_BARRED.findall(text), *pattern.findall(text)])
             if marker not in known
             and marker not in tokenizer.vocabulary
-            and (_BARRED.match(marker) or not _OFTEN_PLAIN.search(marker))
+            and (
+                _BARRED.match(marker)
+                or (not _OFTEN_PLAIN.search(marker) and (marker in turns or marker in catalogued_markers()))
+            )
         ]
         if missing:
             message = f"The tokenizer has no token {', '.join(missing[:6])}, so the model gets ordinary pieces."
@@ -131,10 +135,12 @@ def unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
     if not (tokenizer and tokenizer.stop_tokens and between):
         return
     closing = prober.between(probes.EXCHANGE, ANSWER) or ""
-    for chat, ending in ((probes.EXCHANGE, closing), (probes.SECOND_PROMPT, between)):
+    match, missing = best_match(prober), [stop for stop in stop_tokens(prober) if stop not in tokenizer.stop_tokens]
+    # In a format such as Harmony, the model never writes what closes an earlier reply.
+    closes_twice = match and match.is_exact and match.format.final_closing
+    for chat, ending in [(probes.EXCHANGE, closing)] + [(probes.SECOND_PROMPT, between)] * (not closes_twice):
         if ending.strip() and not any(stop in ending for stop in tokenizer.stop_tokens if _ends(prober, ending, stop)):
-            marker = MARKER.search(ending)
-            yield chat, next(iter(stop_tokens(prober)), marker[0] if marker else ending.strip())
+            yield chat, next(iter([*missing, *MARKER.findall(ending)]), ending.strip())
             break
     after_call = MARKER.findall(prober.between(probes.CALL, probes.PORT) or "")
     if prober.renders_calls and after_call and after_call[-1] in tokenizer.control_tokens and closing.strip():
