@@ -241,6 +241,7 @@ def test_a_misspelling_is_found_in_other_kinds_of_bracket():
     for name, right, wrong in (
         ("deepseek-v3", "<\uff5cUser\uff5c>", "<\uff5cUsre\uff5c>"),
         ("mistral-7-tekken", "[SYSTEM_PROMPT]", "[SYSTEM_PROMP]"),
+        ("gemma-4", "<turn|>", "<turn>"),
         ("gemma", "<end_of_turn>", "<end_of_turn"),
     ):
         source = find_template(name).source

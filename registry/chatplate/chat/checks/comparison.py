@@ -50,8 +50,3 @@ def _generated_for(source: str) -> list[Chat]:
         turns_of(prober)
         return [replace(prober.adapt(chat), now=None, variables=chat.variables) for chat in prober.conversations]
     return []
-
-
-def changed_prompts(old: str, new: str) -> tuple[list[PromptChange], int]:
-    compared = compare_prompts(old, new)
-    return compared.changed, compared.unchanged

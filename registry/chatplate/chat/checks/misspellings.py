@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
@@ -30,7 +30,7 @@ _PLAIN_CHATS = (probes.SECOND_PROMPT, probes.SYSTEM, probes.EXCHANGE)
 class Misspelling:
     written: str
     meant: str
-    is_certain: bool  # else it is another word, for which the tokenizer merely has a likely token
+    is_certain: bool  # else the token is only the likeliest, and --fix leaves it
     chat: Chat
 
 
@@ -91,7 +91,10 @@ def _by_spelling(written: str, known: set[str], used: list[str], *, has_tokenize
     # Any other model may have a well-formed token that the catalogue lacks.
     rivals = known if has_tokenizer or is_malformed else used
     if same := [token for token in rivals if _letters(token) == letters]:
-        return get_close_matches(written, same, 1, 0)[0], True
+        # Of two that are as near, such as Gemma's <|turn> and <turn|>, it is the one that the template lacks.
+        ranks = {token: (SequenceMatcher(None, written, token).ratio(), token not in used) for token in sorted(same)}
+        best = [token for token, rank in ranks.items() if rank == max(ranks.values())]
+        return best[0], len(best) == 1
     if not (has_tokenizer and used and written[0] + written[-1] in ("<>", "[]")):
         return None
     by_letters = {_letters(token): token for token in sorted(known) if ("/" in token) == ("/" in written)}
