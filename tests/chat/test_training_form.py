@@ -55,13 +55,25 @@ def test_the_mask_holds_each_reply_and_its_stop(name, first, last):
         "{# {% for message in messages %} #}{{ '{% endfor %}'[:0] }}\r\n" + looped(f"{{{{ {TURN} }}}}") + "\r\n",
         looped(f"{{% generation %}}{{{{ {TURN} }}}}{{% endgeneration %}}"),
         looped(f"{{% if loop.first %}}{{{{ bos_token }}}}{{% endif %}}{{{{ {TURN} }}}}").removesuffix(PROMPT),
+        looped(f"{{{{ {TURN} }}}}{{% if loop.last %}}{PROMPT}{{% endif %}}").removesuffix(PROMPT),
         "{% if add_generation_prompt %}{% endif %}" + looped(f"{{{{ {TURN} }}}}") + "\n  ",
     ],
-    ids=["one expression", "macro", "variable", "index", "quoted tags", "wrong tags", "no prompt", "last spaces"],
+    ids=[
+        "one expression",
+        "macro",
+        "variable",
+        "index",
+        "quoted tags",
+        "wrong tags",
+        "no prompt",
+        "prompt in loop",
+        "last spaces",
+    ],
 )
 def test_however_the_template_is_written(source):
     converted = training_form(source).text
     assert rendered(converted, PLAIN[1])[0] == rendered(source, PLAIN[1])[0]
+    assert masked(converted, PLAIN[0], add_generation_prompt=True) == masked(converted, PLAIN[0])
     assert masked(converted, PLAIN[0]) == ["a:Two<|im_end|>"]
 
 

@@ -33,11 +33,12 @@ def mask_fault(original: Prober, converted: str) -> str | None:
     first = MARKER.match((original.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or "").lstrip())
     is_bos = first and first[0] == original.special_tokens.get("bos_token") != original.special_tokens.get("eos_token")
     stops = [first[0]] if first and not is_bos else []
+    prompt = original.text(probes.PROMPT).removeprefix(original.text(probes.NO_PROMPT)).strip()
     for chat, new in zip(_CHATS, render_all(converted, chats), strict=True):
         old, roles = original.output(chat), ", ".join(message["role"] for message in chat.messages)
         if (old.text, bool(old.error)) != (new.text, bool(new.error)):
             return f"With the tags, the prompt for a chat ({roles}) would change."
-        if not (new.error or chat.continue_final_message) and (fault := next(_faults(chat, new, stops), None)):
+        if not (new.error or chat.continue_final_message) and (fault := next(_faults(chat, new, stops, prompt), None)):
             return f"In a chat ({roles}), {fault}."
     return None
 
@@ -48,7 +49,7 @@ def closes_last_reply(original: Prober) -> bool:
     return bool(closing.strip()) or (closing == "\n\n" and not MARKER.search(between))  # RWKV stops at a blank line
 
 
-def _faults(chat: Chat, output: Output, stops: Sequence[str]) -> Iterator[str]:
+def _faults(chat: Chat, output: Output, stops: Sequence[str], prompt: str) -> Iterator[str]:
     said = json.dumps([one for one in chat.messages if one["role"] == "assistant"])
     heard = json.dumps([chat.tools, *(one for one in chat.messages if one["role"] != "assistant")])
     for text in _TEXTS:
@@ -61,19 +62,21 @@ def _faults(chat: Chat, output: Output, stops: Sequence[str]) -> Iterator[str]:
         if any(output.text[end:].lstrip().startswith(stop) and stop not in output.text[start:end] for stop in stops):
             yield "the stop token would lie outside the mask"
     if all(one.keys() == {"role", "content"} and one["content"] in _TEXTS for one in chat.messages):
-        yield from _bound_faults(output)
+        yield from _bound_faults(output, prompt)
 
 
-def _bound_faults(output: Output) -> Iterator[str]:
+def _bound_faults(output: Output, prompt: str) -> Iterator[str]:
     """Of a plain chat."""
     for start, end in output.spans:
         lead, *rest = re.split(f"{re.escape(ANSWER)}|{re.escape(LAST_ANSWER)}", output.text[start:end])
-        if len(rest) != 1:
-            yield "a part of the mask would not hold exactly one reply"
+        if not rest:
+            yield "a part of the mask would hold no reply"
         elif _ROLE.search(lead):
             yield "the reply's header would lie inside the mask"
-        elif rest[0].strip() and rest[0] != rest[0].rstrip():
+        elif rest[-1].strip() and rest[-1] != rest[-1].rstrip():
             yield "the mask would go on after the stop token"
+        elif prompt and rest[-1].endswith(prompt):
+            yield "the generation prompt would lie inside the mask"
 
 
 def _covers(spans: Sequence[tuple[int, int]], start: int, end: int) -> bool:

@@ -30,6 +30,8 @@ CHATS = [
     _ROUND_TRIP,
     Chat(_ROUND_TRIP.messages[:4], tools=probes.tools()),
     Chat(probes.TWO_EXCHANGES.messages[1:]),
+    Chat(probes.EXCHANGE.messages, add_generation_prompt=True),
+    Chat(probes.CALL.messages, tools=probes.tools(), add_generation_prompt=True),
 ]
 
 
@@ -60,7 +62,9 @@ class BoundsLearner:
                 self._learn_opening(_TEXT.split(text)[0])
             following = _TEXT.split(after.text)[0] if after and not after.is_reply else ""
             is_last = index == len(chat.messages) - 1
-            if PORT in text:
+            if chat.add_generation_prompt:
+                self._learn_prompt_in_turn(text, Chat(chat.messages, chat.tools))
+            elif PORT in text:
                 self._learn_call_ending(text.rpartition(PORT)[2], following, is_last=is_last)
             elif written := _TEXT.findall(text):
                 self._learn_ending(text.rpartition(written[-1])[2], following, is_last=is_last)
@@ -97,6 +101,13 @@ class BoundsLearner:
             end = known.end() if (known := _search(self._reply_stops, closing)) else len(closing.rstrip())
         self._reply_stops.add(closing[:end].strip())
         self.bounds.endings.add((closing[:end].lstrip(), closing[end:]))
+
+    def _learn_prompt_in_turn(self, text: str, without_prompt: Chat) -> None:
+        """Some templates write the generation prompt inside their loop, as a part of the last turn."""
+        turn = "".join(one.text for one in self._render(without_prompt) if one.is_reply)
+        if turn and text.startswith(turn) and (prompt := text.removeprefix(turn)):
+            endings = [ending for ending in self.bounds.endings if turn.endswith("".join(ending))]
+            self.bounds.endings |= {(stop, after + prompt) for stop, after in endings or [("", "")]}
 
     def _learn_call_ending(self, rest: str, following: str, *, is_last: bool) -> None:
         if RESULT in rest:
