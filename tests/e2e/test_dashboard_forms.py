@@ -11,7 +11,7 @@ from chatplate.services import jobs
 from chatplate.services.publishing import publish_template, publish_tools
 from chatplate.services.versions import TEMPLATES
 from tests.support.browser import PHONE, audit, box, excuse, follow, press, sign_in
-from tests.support.records import all_proposals, record
+from tests.support.records import all_proposals, record, run
 from tests.support.warm_start import warm_start  # noqa: F401
 
 
@@ -153,6 +153,18 @@ def test_a_job_is_followed_through_a_cancel_a_retry_a_wait_and_an_outage(admin, 
     press(page, "Try now")
     expect(page.locator("#progress")).to_contain_text("Waiting for a worker")
     excuse(page, "Failed to load resource")
+
+
+def test_the_queue_keeps_failed_and_cancelled_jobs_apart_and_the_home_page_keeps_a_failed_example(page, site, hub):
+    jobs.cancel(site.registry, jobs.submit(site.registry, "Owner/Cancelled", known_public=True).id, "test")
+    run(site.registry, jobs.submit(site.registry, "Owner/Missing", known_public=True))
+    for path, names in {
+        "/": ["Owner/Missing", "Owner/Cancelled"],
+        "/verifications?state=failed": ["Owner/Missing"],
+        "/verifications?state=cancelled&q=owner/CANCELLED": ["Owner/Cancelled"],
+    }.items():
+        page.goto(path)
+        expect(page.locator("td.name")).to_have_text(names)
 
 
 def test_a_proposal_is_followed_and_a_changed_one_must_be_read_before_its_approval(admin, site):

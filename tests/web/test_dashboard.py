@@ -63,6 +63,7 @@ def test_empty_pages_say_what_to_do(client):
     assert client.get("/find?model=smol").location == "/models?q=smol"
 
 
+@pytest.mark.usefixtures("hub")
 def test_untrusted_text_stays_text_on_every_page(registry):
     source = "{{ messages[0].content }}" + MARKUP
     tools = [{"name": "f", "description": MARKUP, "parameters": {"properties": {MARKUP: {"enum": [MARKUP]}}}}]
@@ -93,6 +94,7 @@ def test_untrusted_text_stays_text_on_every_page(registry):
         admin.send("/playground/result", source=one, messages=CHAT, variables=json.dumps({"text": MARKUP}))
         for one in (source, "{{ raise_exception(text) }}")
     ]
+    responses += [admin.send("/playground/findings", source=f"{{{{ raise_exception({MARKUP!r}) }}}}")]
     responses += [admin.send("/verifications/new", model=MARKUP), admin.get("/models", query_string={"q": MARKUP})]
     for response in responses:
         assert response.status_code < 500

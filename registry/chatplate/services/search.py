@@ -43,7 +43,7 @@ def ranked(
     rank = case(*((test, place) for place, test in enumerate(tests)), else_=len(tests))
     latest = usable.with_only_columns(func.max(versions.id)).where(versions.name.in_(matching)).group_by(versions.name)
     query = select(versions).where(versions.id.in_(latest)).options(defer(versions.source))
-    best_first = query.order_by(rank, func.length(versions.name), versions.name)
+    best_first = query.order_by(*([rank, func.length(versions.name)] if text else []), versions.name)
     rows = session.scalars(best_first.offset(cursor.row_id).limit(cursor.limit + 1)).all()
     return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
 

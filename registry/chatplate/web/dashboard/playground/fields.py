@@ -1,11 +1,12 @@
 """The values of the playground's fields: as they were sent, or loaded from the registry or the Hub."""
 
+from contextlib import suppress
 from typing import Any
 
 from flask import request
 
 from chatplate.chat.catalogue import formats
-from chatplate.errors import InvalidInputError, NotFoundError
+from chatplate.errors import ChatplateError, InvalidInputError, NotFoundError
 from chatplate.hub import public_models
 from chatplate.hub.public_models import PublicModel
 from chatplate.services import jobs, lookups
@@ -61,9 +62,10 @@ def _verification(job_id: str) -> Fields:
     source = report.template.source if report.template else given.source if given else revision.shipped_template
     if not source:
         raise NotFoundError("This verification has no template. Open the playground without it.")
-    if not revision.model.restricted:
-        return {"source": source, "tokenizer": f"{revision.model.hub_id}@{revision.commit}"}
-    # Its tokenizer is not public. A template that writes eos_token ends its turns with it, so that is the stop.
+    with suppress(ChatplateError):
+        if not revision.model.restricted:
+            return {"source": source, "tokenizer": public_models.load(revision.model.hub_id, revision.commit).reference}
+    # Its tokenizer cannot be had. A template that writes eos_token ends its turns with it, so that is the stop.
     tokens = {"bos_token": (report.bos and report.bos.token) or "", "eos_token": next(iter(report.stop_tokens), "")}
     return {"source": source, "variables": as_json(tokens) if report.template else ""}
 
