@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session, defer
 
 from chatplate.db.models import Version
 from chatplate.services.paging import Cursor, Page
+from chatplate.services.version_reads import USER_ORIGINS
 
 MAX_WORDS = 8
 _SEPARATORS = " -_"
@@ -41,7 +42,9 @@ def ranked(
         *(column.contains(phrase, autoescape=True) for column in (name, note) for phrase in phrases),
     ]
     rank = case(*((test, place) for place, test in enumerate(tests)), else_=len(tests))
-    latest = usable.with_only_columns(func.max(versions.id)).where(versions.name.in_(matching)).group_by(versions.name)
+    # A version that a worker or an old catalogue added never displaces a user's.
+    newest = func.coalesce(func.max(case((versions.origin.in_(USER_ORIGINS), versions.id))), func.max(versions.id))
+    latest = usable.with_only_columns(newest).where(versions.name.in_(matching)).group_by(versions.name)
     query = select(versions).where(versions.id.in_(latest)).options(defer(versions.source))
     best_first = query.order_by(*([rank, func.length(versions.name)] if text else []), versions.name)
     rows = session.scalars(best_first.offset(cursor.row_id).limit(cursor.limit + 1)).all()

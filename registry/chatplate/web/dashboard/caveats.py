@@ -44,10 +44,10 @@ def of_results(verifications: Iterable[Verification | None]) -> dict[int, str]:
 
 def _of_result(test: Verification, history: lookups.History) -> str | None:
     commit = test.revision.commit
-    standing = history.standing(commit)
+    current = history.standing(commit)
     if any(row.id == test.id and row.yanked_at for row in history.rows):
         return "template yanked"
-    if not standing or standing.id != test.id:
+    if not current or current.id != test.id:
         if test.subject == "given" and test.verdict != Verdict.VERIFIED:
             return "not its own template"
         of_shipped = shipped_test(history, commit)
@@ -63,11 +63,11 @@ def verdicts_on(template: Version, revisions: Iterable[Revision]) -> dict[int, s
     histories, verdicts = _histories(revisions := list(revisions)), {}
     for revision in revisions:
         history = histories[revision.model.key]
-        standing = history.standing(revision.commit)
-        used = session().get_one(Verification, standing.id).template_version if standing and standing.name else None
-        if standing and used and used.sha256 == template.sha256:
-            verdicts[revision.id] = standing.verdict
+        current = history.standing(revision.commit)
+        used = session().get_one(Verification, current.id).template_version if current and current.name else None
+        if current and used and used.sha256 == template.sha256:
+            verdicts[revision.id] = current.verdict
         elif revision.shipped_sha256 == template.sha256 and (test := shipped_test(history, revision.commit)):
-            is_overruled = test.verdict == Verdict.VERIFIED and test is not standing
+            is_overruled = test.verdict == Verdict.VERIFIED and test is not current
             verdicts |= {} if is_overruled else {revision.id: test.verdict}
     return verdicts

@@ -58,7 +58,7 @@ def _lines(text: str) -> list[str]:
 
 
 def rows(old: str, new: str, deadline: float, *, as_prompts: bool) -> list[Row]:
-    """Prompts show whole, with their markers. Of sources, only the changes and their surroundings show."""
+    """Prompts show whole, with their special tokens. Of sources, only the changes and their surroundings show."""
     return list(islice(_rows(old, new, deadline, as_prompts), MAX_ROWS))
 
 

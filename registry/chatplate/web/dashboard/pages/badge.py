@@ -23,18 +23,18 @@ def show(hub_id: str) -> Response:
 
 
 def _words(history: lookups.History, revision: str) -> tuple[str, str, str]:
-    standing, is_pinned = history.at(revision), revision not in ("", "main")
-    label = f"chat template @ {standing.commit[:7]}" if standing and is_pinned else "chat template"
-    if standing is None:
+    current, is_pinned = history.at(revision), revision not in ("", "main")
+    label = f"chat template @ {current.commit[:7]}" if current and is_pinned else "chat template"
+    if current is None:
         return label, "unknown", "quiet"
-    if not is_pinned and standing.commit != standing.head:
+    if not is_pinned and current.commit != current.head:
         return label, "changed since tested", "quiet"
-    if caveats.refusals([standing]):
+    if caveats.refusals([current]):
         return label, caveats.UNSAFE, "bad"
-    if standing.verdict == Verdict.VERIFIED and standing.subject != "shipped":
+    if current.verdict == Verdict.VERIFIED and current.subject != "shipped":
         # What was verified is not the file in the repository, so the badge must not seem to vouch for that.
-        if caveats.ships_mismatch(history, standing.commit):
+        if caveats.ships_mismatch(history, current.commit):
             return label, "mismatch", "bad"
-        return label.replace("template", "format"), f"verified: {(standing.name or 'see evidence')[:32]}", "good"
-    term = VERDICTS.get(standing.verdict)
+        return label.replace("template", "format"), f"verified: {(current.name or 'see evidence')[:32]}", "good"
+    term = VERDICTS.get(current.verdict)
     return (label, term.label.lower(), term.tone) if term else (label, "unknown", "quiet")

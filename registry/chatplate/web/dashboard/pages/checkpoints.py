@@ -72,16 +72,16 @@ def _surroundings(model: Model, history: lookups.History) -> dict[str, object]:
         "by_commit": {commit: [one for one in page.items if one.revision.commit == commit] for commit in commits},
         "yanked_ids": {row.id for row in history.rows if row.yanked_at},
         "refusals": caveats.refusals(row for row in history.rows if row.id in listed),
-        "standing_ids": {standing.id for standing in map(history.standing, commits) if standing},
+        "current_ids": {current.id for current in map(history.standing, commits) if current},
         "proposal": proposals.of_model(session(), model),
         "active_job": browsing.active_job_for(session(), model.hub_id, signed_in=signed_in()),
     }
 
 
 def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, object]:
-    shown, standing = session().get_one(Verification, row.id), history.standing(row.commit)
+    shown, current = session().get_one(Verification, row.id), history.standing(row.commit)
     refusal = caveats.refusals([row]).get(row.id)
-    stands = standing is not None and standing.id == row.id and not refusal
+    is_current = current is not None and current.id == row.id and not refusal
     job, report = session().get_one(Job, shown.job_id), shown.report
     return {
         "shown": shown,
@@ -90,12 +90,12 @@ def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, obje
         "snippets": Snippets(row.hub_id, row.commit, report.stop_tokens, report.stop_token_ids, report.packaging),
         "chart": None if row.verdict == Verdict.NOT_CHAT else chart_of(report),
         "command": _command(shown, job),
-        "stands": stands,
+        "is_current": is_current,
         "refusal": refusal,
-        "standing": standing,
+        "current": current,
         "is_yanked": bool(row.yanked_at),
         "shipped_test": caveats.shipped_test(history, row.commit),
-        "usage": answers(registry().store, session(), [row])[0].usage if stands else None,
+        "usage": answers(registry().store, session(), [row])[0].usage if is_current else None,
     }
 
 

@@ -37,7 +37,7 @@ def show(proposal_id: int) -> str:
     proposal, settings = proposals.get(session(), proposal_id, signed_in=signed_in()), registry().settings
     template = proposal.verification.report.template
     faults = facts_of(registry().store, template.source).security_findings if template else []
-    objection = proposals.objection(session(), proposal, faults)
+    reason_against = proposals.objection(session(), proposal, faults)
     return render_template(
         "pull_request.html",
         proposal=proposal,
@@ -47,7 +47,7 @@ def show(proposal_id: int) -> str:
         title=TITLE,
         description=text_of(proposal, settings),
         bot=bot_controls.status(session(), settings, signed_in=signed_in()),
-        objection=None if objection == bot_controls.OPTED_OUT else objection,
+        reason_against=None if reason_against == bot_controls.OPTED_OUT else reason_against,
         opt_out=bot_controls.opt_out_of(session(), proposal.model.hub_id) if signed_in() else None,
         has_worker=any(worker.queue == "hub" for worker in workers.alive(session())),
         is_approvable=proposal.state in proposals.APPROVABLE,
