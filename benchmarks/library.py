@@ -35,7 +35,7 @@ def calling(folder, cases, with_xgrammar):
 
     (model, decoder), requests = load_decoder(folder), requests_for(cases)
     if with_xgrammar:
-        from benchmarks.tool_call_speed import Baseline
+        from benchmarks.tool_call_xgrammar import Baseline
 
         complete = warmed((baseline := Baseline(model, decoder.guide)).complete)
         list(map(baseline.compile, requests))  # not timed, though ours is

@@ -1,120 +1,91 @@
-"""ToolDec beside transformers' `generate` with xgrammar, and beside llama.cpp: one model, float32, the same prompts.
+"""`chatplate call --batch` beside unconstrained decoding and llama.cpp's server, on the same BFCL cases.
 
-pip install xgrammar; python -m benchmarks.tool_call_speed [single|batch]... [--llama-server PROGRAM]
+python -m benchmarks.tool_call_speed PATH_OF_LLAMA_SERVER [--cases N] [--shared-tools N] [--sides NAME...]
+
+Each side is a process of its own, timed from its start to its last answer, with `auto` and the same token limit.
 """
 
 import argparse
 import json
+import resource
+import subprocess
+import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
-import torch
-import xgrammar
-from transformers import GenerationConfig
-from xgrammar.contrib.hf import LogitsProcessor
+import gguf
+import httpx2
 
-from benchmarks import bfcl
-from benchmarks.llama_cpp import LlamaServer
-from benchmarks.tool_calls import BOUNDED, distinct_tools, load_decoder, requests_for, warmed
-from chatplate_workers.tooldec.guide import Request
-from chatplate_workers.tooldec.schema_forms import closed
+from benchmarks import CACHE, bfcl
+from benchmarks.llama_cpp import llama_server, write_gguf
+from benchmarks.tool_calls import BOUNDED, GRANITE, report
+from chatplate.hub.checkpoint import open_checkpoint
+from chatplate.tools.calls import Completion, ToolCall
+from chatplate_workers.runtime.loading import load_model
 
-SAMPLE = 16  # a peer answers this many of the 64 questions, and its time is scaled up
-
-
-def call_schema(tools):
-    def one(tool):
-        properties = {"name": {"const": tool.name}, "arguments": closed(tool.parameters)}
-        return closed({"properties": properties, "required": list(properties)})
-
-    return {"anyOf": list(map(one, tools))}
+SLOTS = 4
+GGUF = CACHE / "granite-q8_0.gguf"
 
 
-class Baseline:
-    def __init__(self, model, guide):
-        self.model, self.guide, self.tokenizer = model, guide, model.vocabulary.tokenizer
-        info = xgrammar.TokenizerInfo.from_huggingface(self.tokenizer, vocab_size=model.size)
-        self.compiler = xgrammar.GrammarCompiler(info)  # it keeps what it has compiled
-
-    def compile(self, request):
-        schema = json.dumps(call_schema(request.tools))
-        return self.compiler.compile_json_schema(schema, any_whitespace=False, separators=(", ", ": "))
-
-    def complete(self, requests):
-        """They share their tools."""
-        grammar = self.compile(requests[0])
-        prompts = list(map(self.guide.prompt, requests))
-        inputs = self.tokenizer(
-            prompts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt"
-        )
-        eos = self.tokenizer.eos_token_id
-        config = GenerationConfig(
-            do_sample=False, max_new_tokens=BOUNDED.max_new_tokens, eos_token_id=eos, pad_token_id=eos
-        )
-        output = self.model.network.generate(
-            **inputs.to(self.model.device), generation_config=config, logits_processor=[LogitsProcessor(grammar)]
-        )
-        texts = self.tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return [
-            self.guide.read(request, "", text, finished=True) for request, text in zip(requests, texts, strict=True)
-        ]
+def row(case):
+    return {"messages": [{"role": "user", "content": case.question}], "tools": [one.as_openai() for one in case.tools]}
 
 
-def timed(complete, requests, size):
-    started = time.perf_counter()
-    completions = [one for at in range(0, len(requests), size) for one in complete(requests[at : at + size])]
-    return time.perf_counter() - started, completions
+def by_command(cases, *options):
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+        print(*(json.dumps(row(case)) for case in cases), sep="\n", file=file, flush=True)
+        command = ["call", GRANITE, "--batch", file.name, "--json", f"--max-new-tokens={BOUNDED.max_new_tokens}"]
+        done = subprocess.run([sys.executable, "-m", "chatplate", *command, *options], capture_output=True, check=False)
+    assert done.returncode < 2, done.stderr.decode()
+    return list(map(Completion.model_validate, json.loads(done.stdout)))
 
 
-def show(label, name, ours, theirs):
-    same = sum(mine.tool_calls == other.tool_calls for mine, other in zip(ours[1], theirs[1], strict=False))
-    ratio = theirs[0] / ours[0]
-    print(
-        f"{label}: ToolDec {ours[0]:.1f} s, {name} {theirs[0]:.1f} s, {ratio:.1f} times;",
-        f"{same} of {len(theirs[1])} the same",
-        flush=True,
-    )
+def by_llama_cpp(cases, program):
+    def ask(case):
+        body = row(case) | {"temperature": 0, "max_tokens": BOUNDED.max_new_tokens, "parallel_tool_calls": True}
+        try:
+            [choice] = httpx2.post(f"{url}/v1/chat/completions", json=body, timeout=3600).json()["choices"]
+            made = [one["function"] for one in choice["message"].get("tool_calls", [])]
+            calls = [ToolCall(name=one["name"], arguments=json.loads(one["arguments"])) for one in made]
+        except (KeyError, ValueError):
+            return Completion(finish_reason="invalid_call")
+        tools = {tool.name: tool for tool in case.tools}
+        if any(call.name not in tools or tools[call.name].fault_in(call.arguments) for call in calls):
+            return Completion(finish_reason="invalid_call")
+        return Completion(tool_calls=calls, finish_reason=choice["finish_reason"])
+
+    with llama_server(program, GGUF, SLOTS) as url, ThreadPoolExecutor(SLOTS) as pool:
+        return list(pool.map(ask, cases))
 
 
 def main():
+    sides = {
+        "ToolDec": by_command,
+        "unconstrained": lambda cases: by_command(cases, "--unconstrained"),
+        "llama.cpp": lambda cases: by_llama_cpp(cases, arguments.program),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["single", "batch"])
-    parser.add_argument("--llama-server", metavar="PROGRAM", help="the path of llama.cpp's llama-server")
-    parser.add_argument("--batch-sizes", type=int, nargs="*", default=[1, 4, 16], help="to try for the baseline")
+    parser.add_argument("program")
+    parser.add_argument("--cases", type=int, default=32)
+    parser.add_argument("--shared-tools", type=int, default=0, help="offer each run of N cases all of their tools")
+    parser.add_argument("--sides", nargs="*", choices=sides, default=list(sides))
     arguments = parser.parse_args()
-    model, decoder = load_decoder()
-    baseline = Baseline(model, decoder.guide)
-    server = arguments.llama_server and LlamaServer(arguments.llama_server, model, decoder.guide, call_schema)
-    print(f"{model.device}, {torch.get_num_threads()} threads, {model.network.dtype}")
-
-    def ours(requests):
-        return decoder.complete(requests, BOUNDED)
-
-    singles = requests_for(bfcl.load("simple_python")[1:17])
-    for complete in (ours, baseline.complete, *([server.complete] if server else [])):
-        warmed(complete)
-    if "single" in arguments.parts:
-        list(map(baseline.compile, singles))  # not timed, though ours is
-        label, mine = f"{len(singles)} calls, one at a time, each with its own tool", timed(ours, singles, 1)
-        show(label, "xgrammar", mine, timed(baseline.complete, singles, 1))
-        if server:
-            show(label, "llama.cpp", mine, timed(server.complete, singles, 1))
-    if "batch" in arguments.parts:
-        cases, tools = distinct_tools()
-        openings = ["", "Please help. ", "Quick one: ", "Hello! ", "I need this: ", "For my notes: ", "One more. "]
-        requests = [Request.asking(opening + case.question, tools[:10]) for opening in openings for case in cases[:10]][
-            :64
-        ]
-        label, mine = "64 questions over 10 tools", timed(ours, requests, 64)
-        baseline.compile(requests[0])
-        scale = len(requests) / SAMPLE
-        for size in arguments.batch_sizes:
-            seconds, completions = timed(baseline.complete, requests[:SAMPLE], size)
-            show(label, f"xgrammar in batches of {size}", mine, (seconds * scale, completions))
-        if server:  # it caches the prefix, so only its first question pays for that
-            first, rest = timed(server.complete, requests[:1], 1), timed(server.complete, requests[1:SAMPLE], 1)
-            show(
-                label, "llama.cpp", mine, (first[0] + rest[0] * (len(requests) - 1) / (SAMPLE - 1), first[1] + rest[1])
-            )
+    cases = bfcl.load("simple_python")[: arguments.cases]
+    if size := arguments.shared_tools:
+        sets = [{one.tools[0].name: one.tools[0] for one in cases[at : at + size]} for at in range(0, len(cases), size)]
+        cases = [replace(case, tools=list(sets[at // size].values())) for at, case in enumerate(cases)]
+    if not GGUF.exists():
+        checkpoint = open_checkpoint(GRANITE)
+        write_gguf(load_model(checkpoint), GGUF, checkpoint.shipped_template, gguf.GGMLQuantizationType.Q8_0)
+    for name in arguments.sides:
+        started, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        completions = sides[name](cases)
+        processor = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
+        report(
+            f"{name}, {time.perf_counter() - started:.0f} s ({processor:.0f} s of processor time)", cases, completions
+        )
 
 
 if __name__ == "__main__":

@@ -1,47 +1,51 @@
-"""How valid and how right tool calls are, with and without ToolDec.
+"""How well `auto` chooses between a call and words, and the shortlist among many tools; and the grammar's validity.
 
-python -m benchmarks.tool_calls [accuracy|irrelevance|selection|walks]...
+python -m benchmarks.tool_calls [fit|auto|selection|walks]...
 """
 
 import json
 import random
 import sys
-import time
 from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
+from importlib.resources import files
+from statistics import fmean
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from jsonschema import validate
 
-from benchmarks import DATA, bfcl
+from benchmarks import DATA, SMOL_CHAT, bfcl
+from benchmarks.tool_call_cases import everyday
+from benchmarks.tool_verdicts.fit import fit as fit_logits
 from chatplate.hub.checkpoint import open_checkpoint
+from chatplate.tools.requests import Request
 from chatplate.tools.schemas import parse_tools
 from chatplate_workers.runtime.loading import load_model
+from chatplate_workers.tooldec.auto import call_features
 from chatplate_workers.tooldec.decoder import ToolDecoder
-from chatplate_workers.tooldec.guide import Request
 from chatplate_workers.tooldec.reply import Decoding
 from tests.support.walks import random_walk
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-FREE = Decoding(constrained=False, max_new_tokens=96)
-BOUNDED = Decoding(max_new_tokens=128)  # for the timings
+UNTRAINED, GRANITE = "HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-350m"
+BOUNDED = Decoding(max_new_tokens=128)
+QUESTIONS = 50
 
 
-@cache
-def load_decoder(name=MODEL):
+@lru_cache(maxsize=1)
+def load_decoder(name):
     disable_progress_bars()
     checkpoint = open_checkpoint(str(name))
     model = load_model(checkpoint)
     return model, ToolDecoder(model, checkpoint.shipped_template)
 
 
-def requests_for(cases, **options):
-    return [Request.asking(case.question, case.tools, **options) for case in cases]
+def requests_for(cases, choice="required"):
+    return [Request.asking(case.question, case.tools, choice) for case in cases]
 
 
 def warmed(complete):
-    complete([Request.asking("What time is it?", parse_tools({"name": "clock"}))])
+    complete([Request.asking("What time is it?", parse_tools({"name": "clock"}), "required")])
     return complete
 
 
@@ -54,19 +58,33 @@ def report(label, cases, completions):
     print(f"{label}: {right} of {len(cases)} right; {reasons}", flush=True)
 
 
-def run(decoder, label, cases, decoding=None, **options):
-    report(label, cases, decoder.complete(requests_for(cases, **options), decoding or Decoding()))
+def fit():
+    """Regenerates the weights with which `auto` keeps or drops a forced call."""
+    cases = everyday() + [
+        case for name in ("simple_python", "irrelevance") for case in bfcl.load(name, tuning=True)[:20]
+    ]
+    rows, truths = [], []
+    for name in (SMOL_CHAT, UNTRAINED):
+        decoder, requests = load_decoder(name)[1], requests_for(cases, "auto")
+        forced = decoder.force_calls(requests, Decoding(max_new_tokens=64))
+        for case, request, completion in zip(cases, requests, forced, strict=True):
+            if completion.tool_calls:
+                rows.append(call_features(request, completion, fmean(decoder.openings)))
+                truths.append(bool(case.accepted))
+    both = fit_logits(rows, truths, [False, True], penalty=0.2)
+    weights = {name: round(weight - both[False][name], 3) for name, weight in both[True].items()}
+    files("chatplate_workers.tooldec").joinpath("auto_weights.json").write_text(json.dumps(weights, indent=2) + "\n")
+    said = [sum(weights[name] * value for name, value in row.items()) > 0 for row in rows]
+    print("needed and said:", dict(Counter(zip(truths, said, strict=True))), weights)
 
 
-def accuracy(decoder):
-    cases = bfcl.load("simple_python")[:200]
-    run(decoder, "simple, a call required", cases)
-    run(decoder, "simple, unconstrained", cases[:60], FREE)
-
-
-def irrelevance(decoder):
-    run(decoder, "irrelevance, auto", bfcl.load("irrelevance")[:40], Decoding(max_new_tokens=96), choice="auto")
-    run(decoder, "simple, auto", bfcl.load("simple_python")[:20], Decoding(max_new_tokens=96), choice="auto")
+def auto():
+    """An answer in words is cut short, since only the choice is counted."""
+    decoder, decoding = load_decoder(UNTRAINED)[1], replace(BOUNDED, stop_when=lambda text, _: "{" not in text)
+    for name in ("simple_python", "irrelevance"):
+        cases = bfcl.load(name)[:40]
+        completions = decoder.complete(requests_for(cases, "auto"), decoding)
+        report(f"{name}, with a call in {sum(bool(one.tool_calls) for one in completions)}", cases, completions)
 
 
 def distinct_tools():
@@ -82,24 +100,23 @@ def distinct_tools():
     return cases, ordered + copies
 
 
-def selection(decoder):
-    cases, tools = distinct_tools()
-    guide = decoder.guide
-    guide.matcher(Request.asking("?", tools[:1]), "\n")
-    for count in (10, 100, 1000):
-        asked = [replace(case, tools=tools[:count]) for case in cases[:count][:: max(count // 20, 1)]]
-        requests = requests_for(asked)
-        started = time.perf_counter()
-        guide.matcher(requests[0], guide.prompt(requests[0])).compute_logit_bias()
-        print(f"{count} tools: prompt and grammar in {(time.perf_counter() - started) * 1000:.0f} ms", flush=True)
-        if len(guide.vocabulary.encode(guide.prompt(requests[0], brief=True))) < decoder.context_length:
-            completions = decoder.complete(requests, Decoding())
-            pairs = zip(asked, completions, strict=True)
-            chosen = sum(call.name in case.accepted[0] for case, one in pairs for call in one.tool_calls)
-            report(f"  the right tool for {chosen}", asked, completions)
+def selection(counts=(10, 100, 1000)):
+    """A reply is cut short once it has named its tool."""
+    (cases, tools), decoder = distinct_tools(), load_decoder(GRANITE)[1]
+    decoding = Decoding(max_new_tokens=32, stop_when=lambda text, _: '"arguments"' in text)
+    for count in counts:
+        sets = [tools[at // count * count :][:count] for at in range(QUESTIONS)]
+        sets = [random.Random(0).sample(one, count) for one in sets]  # so that a tool's place says nothing
+        requests = [Request.asking(case.question, one, "required") for case, one in zip(cases, sets, strict=False)]
+        names = [case.tools[0].name for case in cases[:QUESTIONS]]
+        listed = sum(name in [tool.name for tool in one.offered] for name, one in zip(names, requests, strict=True))
+        texts = [one.text for one in decoder.complete(requests, decoding)]
+        right = sum(f'"name": "{name}"' in text for name, text in zip(names, texts, strict=True))
+        print(f"{count} tools: the right one is listed for {listed} of {QUESTIONS}, and called for {right}", flush=True)
 
 
-def walks(decoder):
+def walks():
+    decoder = load_decoder(UNTRAINED)[1]
     sets = [
         case.tools
         for name in ("simple_python", "multiple", "parallel", "irrelevance")
@@ -110,7 +127,7 @@ def walks(decoder):
     chooser, outcomes = random.Random(0), Counter()
     for tools in sets:
         for _ in range(3):
-            walk = random_walk(decoder.guide, Request.asking("?", tools), chooser)
+            walk = random_walk(decoder.guide, Request.asking("?", tools, "required"), chooser)
             for call in walk.tool_calls:
                 validate(call.arguments, next(tool.parameters for tool in tools if tool.name == call.name))
             outcomes[walk.finish_reason, walk.error and ((walk.unenforced and "unenforced") or walk.error[-11:])] += 1
@@ -118,7 +135,6 @@ def walks(decoder):
 
 
 if __name__ == "__main__":
-    _, loaded = load_decoder()
-    parts = {part.__name__: part for part in (accuracy, irrelevance, selection, walks)}
+    parts = {part.__name__: part for part in (auto, selection, walks)}
     for name in sys.argv[1:] or parts:
-        parts[name](loaded)
+        (parts | {"fit": fit})[name]()

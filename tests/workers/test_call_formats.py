@@ -11,10 +11,11 @@ from chatplate.chat.catalogue import find_template
 from chatplate.tools.call_format import MARKER
 from chatplate.tools.calls import ToolCall, as_message
 from chatplate.tools.derive import reply_in
+from chatplate.tools.requests import Request
 from chatplate.tools.response_template import response_template
 from chatplate.tools.schemas import Tool, parse_tools
 from chatplate_workers.runtime.vocabulary import Vocabulary
-from chatplate_workers.tooldec.guide import Guide, Request
+from chatplate_workers.tooldec.guide import Guide
 from tests.support.tiny import make_tokenizer
 from tests.support.walks import random_walk
 
@@ -138,7 +139,7 @@ def test_no_walk_through_a_grammar_gives_an_invalid_call(sources, test_data, nam
     guide = guide_for(sources.get(name) or find_template(name).source, markers_are_tokens=name != "Qwen3-Coder")
     chooser = random.Random(0)
     for path in sorted(test_data.glob("schemas/*.json")):
-        request = Request.asking(QUESTION, parse_tools(json.loads(path.read_text(encoding="utf-8"))), parallel=False)
+        request = Request.asking(QUESTION, parse_tools(json.loads(path.read_text(encoding="utf-8"))), "required", False)
         walks = [random_walk(guide, request, chooser) for _ in range(6)]
         assert any(walk.tool_calls for walk in walks), (path.name, walks[0])
         for walk in walks:
@@ -150,7 +151,9 @@ def test_no_walk_through_a_grammar_gives_an_invalid_call(sources, test_data, nam
 def test_the_probes_of_each_schema_are_told_apart(test_data):
     guide = guide_for(find_template("chatml").source, markers_are_tokens=False)
     for name, probes in json.loads((test_data / "schema_probes.json").read_text(encoding="utf-8")).items():
-        request = Request.asking(QUESTION, parse_tools(json.loads((test_data / f"schemas/{name}.json").read_bytes())))
+        request = Request.asking(
+            QUESTION, parse_tools(json.loads((test_data / f"schemas/{name}.json").read_bytes())), "required"
+        )
         for call in probes["valid"] + probes["invalid"]:
             read = guide.read(request, "", text := json.dumps(call, ensure_ascii=False), finished=True)
             assert bool(read.tool_calls) == (call in probes["valid"]), call

@@ -8,16 +8,17 @@ from jsonschema import validate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chatplate.chat.catalogue import find_template
+from chatplate.chat.template import Template
 from chatplate.errors import InvalidInputError
 from chatplate.hub.checkpoint import open_folder
+from chatplate.tools.requests import Request
 from chatplate.tools.schemas import Tool
 from chatplate_workers.runtime.contexts import PackedContext, SeparateContexts
 from chatplate_workers.runtime.loading import load_model
-from chatplate_workers.tooldec import ToolDecLogitsProcessor
+from chatplate_workers.tooldec import NoValidCallError, ToolDecLogitsProcessor, chat, load
 from chatplate_workers.tooldec.decoder import ToolDecoder
-from chatplate_workers.tooldec.guide import Request
+from chatplate_workers.tooldec.examination import examine_tools
 from chatplate_workers.tooldec.reply import Decoding
-from chatplate_workers.tooldec.trial import run_trial
 from tests.support.commands import chatplate
 
 CHATML = find_template("chatml").source
@@ -73,17 +74,20 @@ def test_a_constrained_call_is_valid(decoder, tools):
 
 
 @pytest.mark.parametrize("decoding", [{}, {"temperature": 1.0, "seed": 3}, {"constrained": False}])
-def test_batching_sharing_and_guessing_change_no_answer(decoder, model, decoding):
+def test_batching_sharing_and_drafts_change_no_answer(decoder, model, decoding):
     text = {"type": "string", "maxLength": 30}
     sets = [[tool("a", x=DIGIT, y=DIGIT), tool("b", text=text)], [tool("c", first=text, second=text)]]
-    requests = [Request.asking(question, tools, parallel=False) for question in QUESTIONS for tools in sets]
+    requests = [Request.asking(question, tools, "required", False) for question in QUESTIONS for tools in sets]
     decoding = Decoding(max_new_tokens=120, **decoding)
     plain = ToolDecoder(model, decoder.guide.prompts._source, spares_memory=True)
-    plain._context = SeparateContexts(model)
+    plain._contexts[PackedContext] = SeparateContexts(model)
     expected = [plain.complete([request], decoding)[0] for request in requests]
-    assert isinstance(decoder._context, PackedContext)
     assert decoder.complete(requests, decoding) == expected
     assert [decoder.complete([request], decoding)[0] for request in requests] == expected
+    assert isinstance(decoder._contexts[PackedContext], PackedContext)
+    # One expected reply is right, and the others are wrong from some token on.
+    drafted = [decoder.encode(one.request, one.text, expected[0].text) for one in map(decoder.prompt, requests)]
+    assert decoder.decode(drafted, decoding) == expected
 
 
 def test_a_seed_fixes_a_sample(decoder):
@@ -150,10 +154,9 @@ def test_a_schema_that_nothing_satisfies_is_refused_by_name(decoder):
 
 def test_call_infers_a_missing_template_and_never_guesses_one(tiny_chatml, tiny_base, tmp_path):
     (file := tmp_path / "tools.json").write_text(json.dumps([tool(x={"const": 7}).as_function()]), "utf-8-sig")
-    assert chatplate("call", tiny_chatml, "--tools", file, "Go.").stdout == 'f({"x": 7})\n'
-    assert (
-        chatplate("call", tiny_chatml, "--tools", file, "Go.", "--unconstrained", "--template", "chatml").exit_code == 1
-    )
+    assert chatplate("call", tiny_chatml, "--tools", file, "Go.", "--tool-choice", "f").stdout == 'f({"x": 7})\n'
+    free = ("--unconstrained", "--template", "chatml", "--tool-choice", "required")
+    assert chatplate("call", tiny_chatml, "--tools", file, "Go.", *free).exit_code == 1
     refused = chatplate("call", tiny_base, "--tools", file, "Go.")
     assert (refused.exit_code, "--template" in refused.stderr) == (2, True)
 
@@ -161,10 +164,14 @@ def test_call_infers_a_missing_template_and_never_guesses_one(tiny_chatml, tiny_
 def test_call_takes_a_batch_whose_rows_have_their_own_tools(tiny_chatml, tmp_path):
     yaml = "- name: f\r\n  input_schema: {properties: {on: {const: no}}, required: [on]}\r\n"
     (tools := tmp_path / "tools.YML").write_text(yaml, "utf-8-sig")
-    rows = [{"question": "Go."}, {"question": "Go.", "tools": [tool("g", x={"const": 7}).as_function()]}]
+    rows = [
+        {"question": "Go."},
+        {"messages": [{"role": "user", "content": "Go."}], "tools": [tool("g", x={"const": 7}).as_function()]},
+    ]
     (batch := tmp_path / "batch.jsonl").write_text("\r\n\r\n".join(map(json.dumps, rows)), "utf-8-sig")
-    options = ("--batch", batch, "--template", "chatml", "--no-parallel")
+    options = ("--batch", batch, "--template", "chatml", "--no-parallel", "--tool-choice", "required")
     printed = json.loads(chatplate("call", tiny_chatml, "--tools", tools, *options, "--json").stdout)
+    assert len({row["tool_calls"][0].pop("id") for row in printed}) == 2
     assert [row["tool_calls"] for row in printed] == [
         [{"name": "f", "arguments": {"on": "no"}}],
         [{"name": "g", "arguments": {"x": 7}}],
@@ -180,7 +187,7 @@ def test_the_logits_processor_guides_generate(tiny_chatml, options):
     tokenizer = AutoTokenizer.from_pretrained(tiny_chatml, padding_side="left", pad_token="<|endoftext|>")
     tokenizer.chat_template, network = TAGGED, AutoModelForCausalLM.from_pretrained(tiny_chatml)
     tools = [tool("exp", x=DIGIT), tool("exp10", on={"type": "boolean"})]
-    processor = ToolDecLogitsProcessor(tokenizer, [one.as_openai() for one in tools], parallel=False)
+    processor = ToolDecLogitsProcessor(tokenizer, [one.as_openai() for one in tools], "required", parallel=False)
     torch.manual_seed(0)
     for questions in (QUESTIONS, QUESTIONS[:1]):
         inputs = tokenizer(list(map(processor.prompt, questions)), padding=True, return_tensors="pt")
@@ -190,17 +197,48 @@ def test_the_logits_processor_guides_generate(tiny_chatml, options):
 
 
 @pytest.mark.parametrize(("template", "shape"), [(CHATML, None), (TAGGED, "tags")], ids=["json", "tags"])
-def test_the_trial_makes_a_whole_round_trip(model, template, shape):
-    trial = run_trial(model, template, [tool(x=DIGIT)])
+def test_a_verification_tries_the_users_tools(model, template, shape):
+    trial = examine_tools(model, Template(name="mine", source=template), "given", tools=[tool(x=DIGIT)])["tool_trial"]
     [case] = trial.cases
-    assert (case.unconstrained_valid, trial.call_format) == (False, shape)
+    assert (case.unconstrained_valid, case.constrained_valid, trial.call_format) == (False, True, shape)
     assert case.removed_probability > 0.5
-    assert case.constrained_valid
-    assert not trial.round_trip.used_result
 
 
-def test_tools_that_would_fill_the_context_are_described_briefly_or_refused(model):
+@pytest.mark.parametrize("template", [CHATML, TAGGED], ids=["json", "tags"])
+def test_a_loop_in_python_goes_on_from_the_command_line(tiny_chatml, template, tmp_path):
+    model, tools = load(tiny_chatml, template=template), [tool(x={"const": 7}).as_openai()]
+    messages = [{"role": "user", "content": "Go."}]
+    for _ in range(2):
+        messages.append(chat(model, messages, tools, tool_choice={"type": "function", "function": {"name": "f"}}))
+        [call] = messages[-1]["tool_calls"]
+        assert (call["type"], call["function"]) == ("function", {"name": "f", "arguments": '{"x": 7}'})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": "Done."})
+    assert messages[2]["tool_call_id"] != messages[4]["tool_call_id"]
+    answer = chat(model, messages, tools, max_new_tokens=8)
+    assert (answer["role"], "tool_calls" in answer) == ("assistant", False)
+    (file := tmp_path / "chat.json").write_text(json.dumps({"messages": messages, "tools": tools}), "utf-8-sig")
+    (source := tmp_path / "mine.jinja").write_text(template)
+    printed = chatplate("call", tiny_chatml, "--chat", file, "--template", source, "--max-new-tokens", 8, "--json")
+    assert json.loads(printed.stdout)["content"] == answer["content"]
+    with pytest.raises(NoValidCallError, match="Raise max_new_tokens"):
+        chat(model, messages, tools, tool_choice="required", max_new_tokens=4)
+
+
+def test_auto_on_a_real_model_with_no_tool_training(real_chat):
+    weather = Tool("get_weather", "Get the weather in a city.", tool(city={"type": "string"}).parameters)
+    requests = [
+        Request.asking(question, [weather]) for question in ("What is the weather in Paris?", "Who wrote Hamlet?")
+    ]
+    called, answered = load(real_chat).complete(requests, Decoding(max_new_tokens=24))
+    assert [(call.name, call.arguments) for call in called.tool_calls] == [("get_weather", {"city": "Paris"})]
+    assert (answered.tool_calls, "Shakespeare" in answered.content) == ([], True)
+
+
+def test_tools_that_would_fill_the_context_are_described_briefly_or_shortlisted(model):
     decoder, wordy = ToolDecoder(model, CHATML), DIGIT | {"description": "word " * 3000}
     assert ask(decoder, QUESTIONS[:1], [tool(x=wordy)])[0].tool_calls
-    with pytest.raises(InvalidInputError, match="Give fewer tools"):
-        ask(decoder, QUESTIONS[:1], [tool(f"f{number}") for number in range(1000)])
+    many = [tool(f"tool_{number}") for number in range(1000)] + [tool("capital")]
+    assert "capital" in decoder.prompt(Request(Request.asking(QUESTIONS[0], []).messages, many, shortlist=999)).text
+    assert ask(decoder, QUESTIONS[:1], many)[0].tool_calls
+    with pytest.raises(InvalidInputError, match="Shorten the chat"):
+        ask(decoder, ["word " * 3000], many)

@@ -35,6 +35,7 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
     version: int = 1
     used_by: str = ""
     source: str = ""  # where the markers were read
+    references: tuple[str, ...] = ()  # Hub repositories whose whole templates, with tools, write these turns
     bos: bool = False
     prefix: str = ""  # opens every chat, in place of BOS
     system: Markers = ("", "\n\n")

@@ -14,7 +14,9 @@ FinishReason = Literal["tool_calls", "stop", "length", "invalid_call"]
 class ToolCall(BaseModel):
     name: str
     arguments: dict[str, Any]
-    id: str | None = Field(default=None, exclude_if=lambda value: value is None)  # where the format has ids
+    id: str | None = Field(
+        default=None, exclude_if=lambda value: value is None
+    )  # a model's own, or one that we gave it
 
 
 class Step(BaseModel):
@@ -23,12 +25,14 @@ class Step(BaseModel):
     text: str
     forced: bool  # the grammar left no choice, so it needed no forward pass of its own
     allowed: float  # the probability that the model gave to all that the grammar allowed
+    log_probability: float = 0  # that the model gave to this token
     overruled: str | None = None  # the model's first choice, if that was not allowed
 
 
 class Completion(BaseModel):
     """An invalid or cut-off call is never listed as a call: its text is `content`, and `error` says why."""
 
+    role: Literal["assistant"] = "assistant"  # a template drops a message that has none
     content: str | None = None
     tool_calls: list[ToolCall] = []
     finish_reason: FinishReason
@@ -36,11 +40,18 @@ class Completion(BaseModel):
     reasoning: str | None = None
     unenforced: list[str] = []  # schema keywords that were only checked once the call was finished
     steps: list[Step] = []  # only when asked for
+    text: str = Field(default="", exclude=True)  # the whole reply, as the model wrote it
 
     @property
     def removed_probability(self) -> float:
         """How much of its probability the grammar took from the model, as a mean over the tokens."""
         return sum(1 - step.allowed for step in self.steps) / max(len(self.steps), 1)
+
+    def message(self) -> Message:
+        """In OpenAI's shape, to be appended to the chat."""
+        calls = as_message(self.tool_calls, as_strings=True) if self.tool_calls else {}
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return calls | {"role": "assistant", "content": self.content} | reasoning
 
 
 def call_id(call: ToolCall, index: int) -> str:

@@ -1,17 +1,21 @@
 """Reads a model's reply: its reasoning, its text, and the calls that it makes."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chatplate.chat.formats import MARKER
 from chatplate.tools.call_format import ARGUMENTS, ID, INDEX, NAME, SLOT, CallFormat, Pairs, units
 from chatplate.tools.calls import Completion, ToolCall
 from chatplate.tools.notation import read_json_value, read_value, skip_blanks, unquote
-from chatplate.tools.schemas import Tool
+
+if TYPE_CHECKING:  # it brings jsonschema, which would slow a lookup's start by a quarter
+    from chatplate.tools.schemas import Tool
 
 SLOT_PATTERNS = {NAME: r"[\w.:/-]+", ID: r"[\w.:-]{1,64}", INDEX: r"\d{1,3}"}
 KEY_PATTERN = r"[^\s<>=:,(){}\[\]\"']+(?: [^\s<>=:,(){}\[\]\"']+)*"

@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from chatplate.chat.rendering import render
+from chatplate.chat.shape import as_parts
 from chatplate.chat.template import Message
 from chatplate.errors import TemplateError
 from chatplate.tools.call_format import JSON_CALLS, CallFormat
-from chatplate.tools.calls import ToolCall, as_message, call_id
 from chatplate.tools.derive import UnknownCallFormatError, derive_call_format
+from chatplate.tools.history import with_calls_as_text, with_native_calls
+from chatplate.tools.requests import Request
 from chatplate.tools.schemas import Tool
 
 _SAMPLE = Tool("quartz_tool", "Does it.", {"type": "object", "properties": {}, "required": []})
@@ -72,51 +74,52 @@ def _other_keywords(schema: dict[str, Any]) -> str:
 
 
 class ToolPrompts:
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        self._source, self._variables = source, variables
+    def __init__(
+        self, source: str, variables: Mapping[str, Any], *, native: bool = True, in_parts: bool = False
+    ) -> None:
+        """Without `native`, the template's own way of writing tools is passed over. `in_parts` is for a processor's."""
+        self._source, self._variables, self._in_parts = source, variables, in_parts
         self.refusal: str | None = None  # why the template's own calls are not used, though it has some
         try:
-            own = derive_call_format(source, variables)
+            own = derive_call_format(source, variables) if native else None
         except UnknownCallFormatError as error:
             own, self.refusal = None, str(error)
         self.is_native = own is not None
         self.call_format: CallFormat = own or JSON_CALLS
 
-    def prompt(
-        self, messages: Sequence[Message], tools: Sequence[Tool], *, required: bool, parallel: bool, brief: bool
-    ) -> str:
-        if tools and self._lists_tools:
-            return self._render(messages, [tool.as_openai() for tool in tools])
-        if not tools:
-            return self._render(messages, [] if self._lists_tools else None)
-        instructions, (first, *rest) = (
-            describe_tools(tools, required=required, parallel=parallel, says_how=not self.is_native, brief=brief),
-            messages,
-        )
-        if first["role"] != "system" and self._has_system_role:
-            return self._render([{"role": "system", "content": instructions}, *messages])
-        return self._render([first | {"content": f"{instructions}\n\n{first['content']}"}, *rest])
+    def allows_parallel(self, request: Request) -> bool:
+        # A model that was never taught to stop after a call tends to repeat it.
+        is_wanted = self.is_native if request.parallel is None else request.parallel
+        return is_wanted and request.choice in ("auto", "required")
 
-    def with_results(self, calls: Sequence[ToolCall], results: Sequence[str]) -> list[Message]:
-        """The turns that make these calls and bring their results."""
-        if not self.is_native:
-            written = ", ".join(
-                json.dumps({"name": one.name, "arguments": one.arguments}, ensure_ascii=False) for one in calls
-            )
-            told = "\n".join(f"{call.name} returned: {result}" for call, result in zip(calls, results, strict=True))
-            return [
-                {"role": "assistant", "content": written},
-                {"role": "user", "content": f"{told}\nUse this to answer my question in one sentence."},
-            ]
-        return [as_message(calls, as_strings=self.call_format.takes_string_arguments)] + [
-            {"role": "tool", "tool_call_id": call_id(call, index), "name": call.name, "content": result}
-            for index, (call, result) in enumerate(zip(calls, results, strict=True))
-        ]
+    def prompt(self, request: Request, *, brief: bool = False) -> str:
+        history, tools = request.history, request.offered
+        messages = self.as_taken(history) if self.is_native else with_calls_as_text(history)
+        if self._lists_tools or not tools:
+            return self.render(messages, [tool.as_openai() for tool in tools] if self._lists_tools else None)
+        instructions = describe_tools(
+            tools,
+            required=request.choice != "auto",
+            parallel=self.allows_parallel(request),
+            says_how=not self.is_native,
+            brief=brief,
+        )
+        return self.render(self.instructed(messages, instructions))
+
+    def as_taken(self, history: Sequence[Message]) -> list[Message]:
+        return with_native_calls(history, as_strings=self.call_format.takes_string_arguments)
+
+    def instructed(self, messages: Sequence[Message], instructions: str) -> list[Message]:
+        """In the system message, or in the user's if the template has no place for one."""
+        first, *rest = messages
+        if first["role"] != "system" and self._has_system_role:
+            return [{"role": "system", "content": instructions}, *messages]
+        return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
 
     @cached_property
     def _lists_tools(self) -> bool:
         with suppress(TemplateError):
-            return self.is_native and _SAMPLE.name in self._render(
+            return self.is_native and _SAMPLE.name in self.render(
                 [{"role": "user", "content": "Hi"}], [_SAMPLE.as_openai()]
             )
         return False
@@ -124,10 +127,17 @@ class ToolPrompts:
     @cached_property
     def _has_system_role(self) -> bool:
         with suppress(TemplateError):  # some templates refuse a system message, and others drop it
-            return "Quartz" in self._render(
-                [{"role": "system", "content": "Quartz"}, {"role": "user", "content": "Hi"}]
-            )
+            return "Quartz" in self.render([{"role": "system", "content": "Quartz"}, {"role": "user", "content": "Hi"}])
         return False
 
-    def _render(self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None) -> str:
-        return render(self._source, messages, tools=tools, add_generation_prompt=True, variables=self._variables)
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        messages = as_parts(messages) if self._in_parts else messages
+        return render(
+            self._source, messages, tools=tools, add_generation_prompt=add_generation_prompt, variables=self._variables
+        )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from chatplate.cli.grammar import TOOLS_HELP, parallel_option, tool_choice_option
 from chatplate.cli.output import json_option, printable
 from chatplate.cli.requirements import require_worker_extra
 from chatplate.errors import InvalidInputError
@@ -15,14 +16,18 @@ from chatplate_workers.cli import common
 if TYPE_CHECKING:
     from chatplate_workers.tooldec.decoder import ToolDecoder
 
+_FILE = click.Path(path_type=Path)
+
 
 @click.command()
 @common.model_argument
 @click.argument("question", required=False)
-@click.option("--tools", metavar="FILE", help="Tool schemas, as JSON or YAML, or NAME[@VERSION] in the registry.")
-@click.option("--batch", type=click.Path(path_type=Path), metavar="FILE.jsonl", help="Lines of {question, tools?}.")
-@click.option("--tool-choice", metavar="auto|required|none|NAME", default="required", show_default=True)
-@click.option("--parallel/--no-parallel", default=None, help="Several calls in a turn. Default: as the template has.")
+@click.option("--tools", metavar="FILE", help=TOOLS_HELP)
+@click.option("--chat", type=_FILE, metavar="CHAT.json", help="Several turns, with calls and their results.")
+@click.option("--batch", type=_FILE, metavar="FILE.jsonl", help="Lines of {question or messages, tools?}.")
+@tool_choice_option
+@parallel_option
+@click.option("--shortlist", type=click.IntRange(1), metavar="N", help="List the N best tools. Default: 5 of over 32.")
 @click.option("--unconstrained", is_flag=True, help="Decode without the grammar, to compare.")
 @click.option("--temperature", type=click.FloatRange(0, 10), default=0.0, help="Sample. Default: greedy.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
@@ -35,9 +40,11 @@ def call(
     model: str,
     question: str | None,
     tools: str | None,
+    chat: Path | None,
     batch: Path | None,
     tool_choice: str,
     parallel: bool | None,
+    shortlist: int | None,
     unconstrained: bool,
     temperature: float,
     seed: int,
@@ -47,24 +54,26 @@ def call(
     max_new_tokens: int,
     as_json: bool,
 ) -> None:
-    """Have a model make a tool call that is valid by construction.
+    """Have a model answer, in words or with tool calls that are valid by construction.
 
     MODEL is a Hub id or a folder. Example: chatplate call ./my-checkpoint --tools tools.json "Weather in Oslo?"
     """
-    if (question is None) == (batch is None):
-        raise click.UsageError("Give either a QUESTION or --batch FILE.jsonl.")
+    if [question, chat, batch].count(None) != 2:
+        raise click.UsageError("Give one of QUESTION, --chat CHAT.json and --batch FILE.jsonl.")
     require_worker_extra()
     from chatplate.cli.references import resolve_tools
-    from chatplate_workers.cli.call_questions import checked, read_batch
+    from chatplate.tools.requests import Request
+    from chatplate_workers.cli.call_questions import parse_row, read_batch, read_chat
 
-    default_tools = resolve_tools(tools) if tools else None
-    asked = read_batch(batch, default_tools, tool_choice) if batch else [checked(question, default_tools, tool_choice)]
+    default = Request([], resolve_tools(tools) if tools else [], tool_choice, parallel, shortlist)
+    if batch:
+        requests = read_batch(batch, default)
+    else:
+        requests = [read_chat(chat, default) if chat else parse_row({"question": question}, default)]
     with common.progress_bar() as progress:
         decoder = _load(model, revision, template, progress)
-        from chatplate_workers.tooldec.guide import Request
         from chatplate_workers.tooldec.reply import Decoding
 
-        requests = [Request.asking(text, offered, tool_choice, parallel) for text, offered in asked]
         decoding = Decoding(
             not unconstrained, max_new_tokens, temperature, seed, not batch if explain is None else explain
         )
@@ -74,7 +83,7 @@ def call(
     if refusal := decoder.guide.prompts.refusal:
         click.echo(printable(f"{refusal} Plain JSON calls were asked for instead."), err=True)
     if as_json:
-        printed = [completion.model_dump() for completion in completions]
+        printed = [one.model_dump() for one in completions]
         click.echo(json.dumps(printed if batch else printed[0], ensure_ascii=False, indent=2))
     wants_call = tool_choice not in ("auto", "none")
     is_good = [
@@ -105,7 +114,7 @@ def _load(
         from chatplate_workers.verify import pipeline
         from chatplate_workers.verify.metadata import Options
 
-        options = common.with_registry(Options(tool_trial=False, progress=progress))
+        options = common.with_registry(Options(progress=progress))
         report = pipeline.infer(checkpoint, options, model=model)
         if report.template is None:
             raise InvalidInputError(

@@ -1,45 +1,53 @@
-"""The questions of `chatplate call`, each with its tools. Bad input is refused before the model is loaded."""
+"""The chats of `chatplate call`, each with its tools. Bad input is refused before the model is loaded."""
 
-import json
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from chatplate.chat.template import has_unstorable_characters
+from chatplate.chat.dataset_files import read_rows
 from chatplate.errors import InvalidInputError
-from chatplate.files import json_fault, read_rows
-from chatplate.tools.schemas import Tool, choose_tools, parse_tools
+from chatplate.files import read_document
+from chatplate.tools.requests import Request
+from chatplate.tools.schemas import parse_tools
 
 MAX_QUESTIONS = 100_000
 
-Asked = tuple[str, Sequence[Tool]]
 
-
-def checked(question: object, tools: Sequence[Tool] | None, choice: str) -> Asked:
-    if not isinstance(question, str) or not question.strip() or has_unstorable_characters(question):
-        raise InvalidInputError("The question is missing, or is not UTF-8 text. Give one.")
-    if tools is None:
+def parse_row(row: object, default: Request) -> Request:
+    """`default` has the options, and the tools for a row that has none."""
+    if not isinstance(row, dict) or (row.get("question") is None) == (row.get("messages") is None):
+        raise InvalidInputError('Write it as {"question": ...} or {"messages": [...]}, with "tools" if it has its own.')
+    if (messages := row.get("messages")) is None:
+        if not isinstance(question := row["question"], str) or not question.strip():
+            raise InvalidInputError("The question is empty, or is not text. Give one.")
+        messages = [{"role": "user", "content": question}]
+    if not (tools := parse_tools(row["tools"]) if row.get("tools") else default.tools):
         raise InvalidInputError("No tools are given. Name a file with --tools.")
-    choose_tools(tools, choice)
-    return question, tools
+    request = replace(default, messages=messages, tools=tools)
+    request.check()
+    return request
 
 
-def read_batch(path: Path, default: Sequence[Tool] | None, choice: str) -> list[Asked]:
-    rows, asked = read_rows(path), []
-    for number, text in rows.texts:
-        try:
-            asked.append(_parse_row(text, default, choice))
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{path}, {rows.unit} {number}: {error}") from error
-        if len(asked) > MAX_QUESTIONS:
-            raise InvalidInputError(f"{path} has over {MAX_QUESTIONS:,} questions. Split it.")
-    return asked
-
-
-def _parse_row(text: str, default: Sequence[Tool] | None, choice: str) -> Asked:
+def read_chat(path: Path, default: Request) -> Request:
+    """As for `render`, tools that the command line names come before the file's."""
+    document = read_document(path)
+    row = document if isinstance(document, dict) else {"messages": document}
     try:
-        row = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInputError(f"It is not one line of JSON: {json_fault(error)}. Mend it.") from error
-    if not isinstance(row, dict) or "question" not in row:
-        raise InvalidInputError('Write each row as {"question": ..., "tools": [...]}.')
-    return checked(row["question"], parse_tools(row["tools"]) if row.get("tools") else default, choice)
+        return parse_row(row | {"tools": None} if default.tools else row, default)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{path}: {error}") from error
+
+
+def read_batch(path: Path, default: Request) -> list[Request]:
+    requests = []
+    for number, row, unit in read_rows(path, str(path)):
+        try:
+            if isinstance(row, InvalidInputError):  # a line that is not JSON
+                raise row
+            requests.append(parse_row(row, default))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{path}, {'line' if unit == 'line' else 'row'} {number}: {error}") from error
+        if len(requests) > MAX_QUESTIONS:
+            raise InvalidInputError(f"{path} has over {MAX_QUESTIONS:,} questions. Split it.")
+    if not requests:
+        raise InvalidInputError(f"{path} has no rows. Add some.")
+    return requests

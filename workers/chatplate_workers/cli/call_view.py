@@ -18,7 +18,7 @@ def show(completion: Completion, *, wants_call: bool, as_json: bool, place: int 
         calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in completion.tool_calls]
         text = "\n".join(filter(None, [completion.content, *calls]))
         click.echo(printable(" ".join(text.splitlines()) if place else text))
-        if completion.steps:
+        if completion.steps and (completion.tool_calls or wants_call):
             _explain(completion)
         if completion.unenforced:
             _note(f"Checked only once the call was finished: {', '.join(completion.unenforced)}.")

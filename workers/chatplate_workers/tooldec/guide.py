@@ -2,23 +2,22 @@
 
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import llguidance.hf
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from chatplate.chat.shape import shape_of
-from chatplate.chat.template import Message
+from chatplate.chat.template import sha256_of
 from chatplate.errors import InvalidInputError, TemplateError, summarize
 from chatplate.tools.calls import Completion
+from chatplate.tools.grammar.reply import ReplyRules, no_grammar, reply_grammar
+from chatplate.tools.grammar.schema_forms import unenforced_keywords
 from chatplate.tools.parse import read_reply
 from chatplate.tools.prompting import ToolPrompts
-from chatplate.tools.schemas import Tool, choose_tools
+from chatplate.tools.requests import Request
+from chatplate.tools.schemas import Tool
 from chatplate_workers.runtime.stops import Stop, find_stop
 from chatplate_workers.runtime.vocabulary import Vocabulary
-from chatplate_workers.tooldec.grammar import ReplyRules, no_grammar, reply_grammar
-from chatplate_workers.tooldec.schema_forms import unenforced_keywords
 
 KEPT_MATCHERS = 32
 # The defaults suit one schema, and a set may have 2,000 tools.
@@ -28,33 +27,23 @@ _LIMITS = LLParserLimits(
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Request:
-    messages: Sequence[Message]
-    tools: Sequence[Tool]
-    choice: str = "required"  # or `auto`, `none` or a tool's name
-    parallel: bool | None = None  # by default, only where the template's own format has several calls in a turn
-
-    @cached_property
-    def offered(self) -> list[Tool]:
-        return choose_tools(self.tools, self.choice)
-
-    @classmethod
-    def asking(
-        cls, question: str, tools: Sequence[Tool], choice: str = "required", parallel: bool | None = None
-    ) -> "Request":
-        return cls([{"role": "user", "content": question}], tools, choice, parallel)
+@lru_cache(maxsize=2)  # each takes up to a second to make, and a verification has a guide for each template
+def _llguidance_tokenizer(vocabulary: Vocabulary, size: int, stop_ids: frozenset[int]) -> LLTokenizer:
+    return llguidance.hf.from_tokenizer(vocabulary.tokenizer, n_vocab=size, eos_token=sorted(stop_ids) or None)
 
 
 class Guide:
-    def __init__(self, vocabulary: Vocabulary, template: str, eos_ids: Collection[int], size: int = 0) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, template: str, eos_ids: Collection[int], size: int = 0, *, native: bool = True
+    ) -> None:
         self.vocabulary = vocabulary
-        self.prompts = ToolPrompts(template, vocabulary.special_tokens)
+        in_parts = vocabulary._reads_only_parts(template)
+        self.prompts = ToolPrompts(template, vocabulary.special_tokens, native=native, in_parts=in_parts)
         self.call_format = self.prompts.call_format
         self._size = max(size, len(vocabulary.tokenizer))
         self._matchers: dict[tuple[str, ReplyRules], LLMatcher] = {}
         try:
-            stop = find_stop(shape_of(template, vocabulary.special_tokens), vocabulary)
+            stop = find_stop(vocabulary.shape_of(template), vocabulary)
         except TemplateError:
             if not self.prompts.is_native:  # else it is one of those that render only with tools
                 raise
@@ -68,8 +57,7 @@ class Guide:
 
     @cached_property
     def tokenizer(self) -> LLTokenizer:
-        stops = sorted(self.stop_ids) or None
-        return llguidance.hf.from_tokenizer(self.vocabulary.tokenizer, n_vocab=self._size, eos_token=stops)
+        return _llguidance_tokenizer(self.vocabulary, self._size, self.stop_ids)
 
     @cached_property
     def _control_tokens(self) -> dict[str, int]:
@@ -83,30 +71,11 @@ class Guide:
         text = pairs.other[1] + pairs.joiner if pairs else self.call_format.notation.item_separator
         return self.vocabulary.encode("1" + text)[len(self.vocabulary.encode("1")) :][:1]
 
-    def prompt(self, request: Request, *, brief: bool = False) -> str:
-        return self.prompts.prompt(
-            request.messages,
-            request.offered,
-            required=request.choice != "auto",
-            parallel=self._allows_parallel(request),
-            brief=brief,
-        )
-
-    def _allows_parallel(self, request: Request) -> bool:
-        # A model that was never taught to stop after a call tends to repeat it.
-        is_wanted = self.prompts.is_native if request.parallel is None else request.parallel
-        return is_wanted and request.choice in ("auto", "required")
-
     def matcher(self, request: Request, prompt: str) -> LLMatcher | None:
         """None when no tool is on offer."""
         if not request.offered:
             return None
-        rules = ReplyRules(
-            allows_text=request.choice == "auto",
-            allows_parallel=self._allows_parallel(request),
-            starts_in_reasoning=self.call_format.is_reasoning_after(prompt),
-            may_start_with_space=not prompt[-1:].isspace() and not prompt.endswith(tuple(self._control_tokens)),
-        )
+        rules = ReplyRules.of(request, self.prompts, prompt, self._control_tokens)
         key = (json.dumps([(tool.name, tool.parameters) for tool in request.offered]), rules)
         if key not in self._matchers:
             if len(self._matchers) == KEPT_MATCHERS:
@@ -132,6 +101,10 @@ class Guide:
         called = {call.name for call in completion.tool_calls}
         tools = [tool for tool in request.offered if tool.name in called or (completion.error and tool.name in text)]
         completion.unenforced = sorted({key for tool in tools for key in unenforced_keywords(tool, self.call_format)})
+        completion.text = text
+        for index, call in enumerate(completion.tool_calls):
+            # Nine letters and digits, as Mistral's templates insist. A later turn has another prompt, so other ids.
+            call.id = sha256_of(f"{index}{prompt}{text}")[:9]
         return completion
 
 

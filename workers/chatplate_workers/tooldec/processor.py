@@ -11,9 +11,10 @@ from transformers import LogitsProcessor
 from chatplate.chat.template import Message
 from chatplate.errors import InvalidInputError
 from chatplate.tools.calls import Completion
+from chatplate.tools.requests import Request
 from chatplate.tools.schemas import parse_tools
 from chatplate_workers.runtime.vocabulary import Vocabulary
-from chatplate_workers.tooldec.guide import Guide, Request
+from chatplate_workers.tooldec.guide import Guide
 from chatplate_workers.tooldec.reply import allowed_tokens
 
 
@@ -21,13 +22,14 @@ class ToolDecLogitsProcessor(LogitsProcessor):
     """Works with batches, sampling and beams, and may be used for one `generate` call after another."""
 
     def __init__(
-        self, tokenizer: Any, tools: object, tool_choice: str = "required", *, parallel: bool | None = None
+        self, tokenizer: Any, tools: object, tool_choice: str = "auto", *, parallel: bool | None = None
     ) -> None:
         if not tokenizer.chat_template or tokenizer.eos_token_id is None:
             raise InvalidInputError(
                 "The tokenizer needs a chat template and an EOS token. `chatplate infer` finds one."
             )
-        self._request = Request([], parse_tools(tools), tool_choice, parallel)
+        parsed = parse_tools(tools)
+        self._request = Request([], parsed, tool_choice, parallel, shortlist=len(parsed))
         template = tokenizer.get_chat_template(tools=[tool.as_openai() for tool in self._request.offered] or None)
         self._guide = Guide(Vocabulary(tokenizer), template, [tokenizer.eos_token_id])
         self._states: dict[tuple[int, ...], LLMatcher | None] = {}  # by sequence; None once it has ended
@@ -40,7 +42,7 @@ class ToolDecLogitsProcessor(LogitsProcessor):
     def prompt(self, question: str | Sequence[Message]) -> str:
         """With the tools in it, also where the template knows none. Tokenize it with add_special_tokens=False."""
         messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
-        return self._guide.prompt(replace(self._request, messages=messages))
+        return self._guide.prompts.prompt(replace(self._request, messages=messages))
 
     def parse(self, new_ids: Sequence[int] | torch.Tensor) -> Completion:
         """Reads the tokens that follow the prompt, and checks the calls against their whole schemas."""

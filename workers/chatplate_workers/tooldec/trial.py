@@ -1,75 +1,269 @@
-"""The tool trial of a verification: the same questions with and without the grammar, and one whole round trip."""
+"""Measures how a model does with tools under one template: free calls, calls with the grammar, and results."""
 
-from collections.abc import Sequence
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Literal
 
-from chatplate.errors import InvalidInputError
+from chatplate.chat.formats import MARKER, REASONING_MARKER
+from chatplate.chat.rendering import Chat, render_all
+from chatplate.chat.template import Message, Template
+from chatplate.errors import TemplateError, TemplateLimitError
 from chatplate.report import RoundTrip, ToolTrial, TrialCase
-from chatplate.tools.calls import Completion, ToolCall
+from chatplate.tools.calls import Completion, ToolCall, as_message
+from chatplate.tools.derive import reply_in
+from chatplate.tools.history import read_history
+from chatplate.tools.requests import Request
 from chatplate.tools.schemas import Tool
 from chatplate_workers.runtime.model import LanguageModel
-from chatplate_workers.tooldec.decoder import ToolDecoder
-from chatplate_workers.tooldec.guide import Request
+from chatplate_workers.runtime.vocabulary import Vocabulary
+from chatplate_workers.tooldec.decoder import Prompt, ToolDecoder
+from chatplate_workers.tooldec.probes import PROBES, TOOLS, Probe, bare_list
 from chatplate_workers.tooldec.reply import Decoding
+from chatplate_workers.tooldec.rivals import is_shown, rival_margin
 
-CASES = 3
-MAX_NEW_TOKENS = 40
+MAX_CALL_TOKENS = 64
+MAX_PROSE_TOKENS = 10  # with no sign of a call; the reply is then given up
+MAX_ANSWER_TOKENS = 24
+MAX_TOKENS_WITH_GIVEN_TOOLS = 160
 MAX_REASONING_TOKENS = 512
-RESULT = "4172"  # nothing that a model would say unless it had read it
-MAX_NEW_TOKENS_WITH_GIVEN_TOOLS = 160
+ABOUT_TOOLS = re.compile("tool|func|call|result|observ", re.IGNORECASE)
+MARKUP = re.compile(r"[<\[{`]")
+_NAMES = re.compile("|".join(tool.name for tool in TOOLS))
+_LISTED = [tool.as_openai() for tool in TOOLS]
 
 
-def _tool(name: str, description: str, **types: str) -> Tool:
-    properties = {argument: {"type": kind} for argument, kind in types.items()}
-    return Tool(name, description, {"type": "object", "properties": properties, "required": list(types)})
+@dataclass
+class Trial:
+    written: str | None  # the first probe's call, as the template writes it
+    prompt: str  # for the first probe
+    after_result: str  # the same chat with the call and its result; empty if the template refuses those
+    shape: str | None = None  # of the template's own calls
+    free: list[str] = field(default_factory=list)
+    cases: list[TrialCase] = field(default_factory=list)
+    kept: list[float] = field(default_factory=list)  # for each call, the log of the probability of its syntax
+    round_trips: list[RoundTrip] = field(default_factory=list)
+
+    @property
+    def lists_tools(self) -> bool:
+        return all(tool.name in self.prompt for tool in TOOLS)
+
+    @property
+    def key(self) -> tuple[str, str, str | None]:
+        return self.prompt, self.after_result, self.written
+
+    @property
+    def writes_result(self) -> bool:
+        return PROBES[0].result in self.after_result
+
+    @property
+    def is_whole(self) -> bool:
+        return self.lists_tools and self.written is not None and self.writes_result
+
+    @property
+    def used_result(self) -> bool | None:
+        return any(one.used_result for one in self.round_trips) if self.round_trips else None
+
+    @property
+    def removed_probability(self) -> float:
+        return 1 - fmean(map(math.exp, self.kept)) if self.kept else 1
+
+    @property
+    def right_calls(self) -> float:
+        return fmean(bool(case.constrained_right) for case in self.cases) if self.cases else 0
 
 
-_TOOLS = [
-    _tool("get_weather", "Get the weather in a city.", city="string"),
-    _tool("add", "Add two numbers.", a="integer", b="integer"),
-    _tool("set_timer", "Start a timer.", minutes="integer"),
-]
-_EXPECTED = {
-    "What is the weather in Oslo?": ToolCall(name="get_weather", arguments={"city": "Oslo"}),
-    "Add 17 and 25.": ToolCall(name="add", arguments={"a": 17, "b": 25}),
-    "Set a timer for 12 minutes.": ToolCall(name="set_timer", arguments={"minutes": 12}),
-}
+def writes_tools(source: str, variables: Mapping[str, str]) -> bool:
+    """A list of them, or a call."""
+    first = PROBES[0]
+    chats = [Chat([*_chat(first), *turns], _LISTED, variables=variables) for turns in ([], [as_message([first.call])])]
+    return any(first.call.name in output.text for output in render_all(source, chats))
+
+
+def tool_tokens(vocabulary: Vocabulary) -> set[str]:
+    """Those that were added to the vocabulary for tool use, to go by their spelling."""
+    return set(filter(ABOUT_TOOLS.search, (vocabulary.decode([token]) for token in vocabulary.control_ids)))
+
+
+def is_call(text: str) -> bool:
+    """In any syntax: it names a tool among markup, not in prose, and does not just copy the list."""
+    if not (name := _NAMES.search(text)) or "description" in text:
+        return False
+    before, after = text[: name.start()], text[name.end() :]
+    return bool(MARKUP.search(before) or (len(before.split()) <= 2 and MARKUP.search(after.replace("(", "{", 1))))
+
+
+def call_marker(text: str, prompt: str) -> str | None:
+    """A marker such as `<tool_call>` that a reply opens with, and that it did not copy from its prompt."""
+    found = MARKER.match(text.lstrip())
+    return found[0] if found and ABOUT_TOOLS.search(found[0]) and found[0] not in prompt else None
+
+
+def tries_to_call(text: str, prompt: str) -> bool:
+    return is_call(text) or bool(call_marker(text, prompt))
+
+
+class Tester:
+    """`thought` is an empty block of reasoning, for a model that would reason before each call."""
+
+    def __init__(self, decoder: ToolDecoder, thought: tuple[str, str] | None = None, *, bare: bool = False) -> None:
+        self._decoder, self._guide, self._thought, self._is_bare = decoder, decoder.guide, thought, bare
+        self._bare_list = bare_list(has_tool_tokens=bool(tool_tokens(decoder.guide.vocabulary)))
+        self._prompts, first = decoder.guide.prompts, PROBES[0]
+        self.trial = Trial(self._written(first), self._prompt_text(_chat(first)), self._after_result(first))
+        self.trial.shape = self._guide.call_format.shape if self._prompts.is_native else None
+
+    def run(self) -> Trial:
+        trial = self.trial
+        prompts = [self._prompt(probe, self._prompt_text(_chat(probe)), self._written(probe)) for probe in PROBES]
+        guided = [] if trial.written is None else self._decoder.decode(prompts, _GUIDED)
+        # Where the grammar overruled nothing, the free reply is the same.
+        same = {at: one for at, one in enumerate(guided) if not any(step.overruled for step in one.steps)}
+        departing = [
+            one if guided and not guided[at].steps[0].overruled else replace(one, expected=())
+            for at, one in enumerate(prompts)
+            if at not in same
+        ]
+        others = iter(self._decoder.decode(departing, _FREE))
+        free = [same.get(at) or next(others) for at in range(len(prompts))]
+        trial.free = [one.text for one in free]
+        trial.cases = [_case(one.question, one.call, *pair) for one, *pair in zip(PROBES, free, guided, strict=False)]
+        trial.kept = list(map(self._kept, guided))
+        if trial.after_result and any(self.syntax_of(text, trial.prompt) == "own" for text in trial.free):
+            trial.round_trips = [self._round_trip(PROBES[1])]
+            trial.round_trips += [] if trial.used_result else [self._round_trip(PROBES[0])]
+        return trial
+
+    def _kept(self, guided: Completion) -> float:
+        """Only the call's syntax and the end of the turn count: a wrong name or key says little of the template."""
+        syntax = re.sub(rf"{_NAMES.pattern}|city|Oslo", "\0", self.trial.written or "")
+        steps = [step for step in guided.steps if step.text.strip() in syntax or step is guided.steps[-1]]
+        return sum(math.log(max(step.allowed, 1e-4)) for step in steps)
+
+    @property
+    def shows_syntax(self) -> bool:
+        return self.trial.written is None or is_shown(self._guide.call_format, self.trial.prompt)
+
+    def rival_margin(self) -> float:
+        return rival_margin(self._decoder, self.trial.prompt, self.trial.written) if self.trial.written else 0
+
+    def is_own_call(self, text: str) -> bool:
+        """For a template whose calls cannot be read, one that opens with a marker which its prompt spells out."""
+        if self.trial.written is None:
+            return is_call(text) and any(marker in self.trial.prompt for marker in MARKER.findall(text)[:1])
+        request, call_format = Request([], TOOLS, "auto", parallel=True), self._guide.call_format
+        matcher, prompt = self._guide.matcher(request, self.trial.prompt), self.trial.prompt
+        ending = call_format.end * (call_format.end in self._guide.stop_texts)
+        ids = self._guide.vocabulary.encode(prompt + text + ending)[len(self._guide.vocabulary.encode(prompt)) :]
+        is_allowed = matcher and matcher.consume_tokens(ids) and matcher.is_accepting()
+        is_wrapped = MARKUP.search(text.partition(call_format.trigger)[0]) if call_format.trigger else False
+        return bool(is_allowed and not is_wrapped and self._guide.read(request, prompt, text, finished=True).tool_calls)
+
+    def syntax_of(self, text: str, prompt: str) -> Literal["own", "opened", "other"] | None:
+        """A call with a wrong name or argument has a syntax too. `opened` is the template's marker, and no call."""
+        if self.is_own_call(text):
+            return "own"
+        if is_call(text):
+            fault = self._guide.read(Request([], TOOLS), self.trial.prompt, text, finished=True).error
+            is_only_wrong = (
+                fault and "malformed" not in fault and text.lstrip().startswith(self._guide.call_format.trigger)
+            )
+            return "own" if is_only_wrong else "other"
+        if marker := call_marker(text, prompt):
+            return "opened" if marker in (self.trial.written or self.trial.prompt) else "other"
+        return None
+
+    def _round_trip(self, probe: Probe) -> RoundTrip:
+        prompt = self._prompt(probe, self._after_result(probe), f"There are {probe.result}")
+        decoding = Decoding(False, MAX_ANSWER_TOKENS, stop_when=lambda text, _: probe.result in text or is_call(text))
+        [answer] = self._decoder.decode([prompt], decoding)
+        return RoundTrip(
+            question=probe.question,
+            call=probe.call.model_dump_json(),
+            result=probe.result,
+            answer=answer.text,
+            used_result=probe.result in answer.text and not is_call(answer.text),
+        )
+
+    def _prompt(self, probe: Probe, text: str, expected: str | None = None) -> Prompt:
+        return self._decoder.encode(Request.asking(probe.question, TOOLS, "required", False), text, expected or "")
+
+    def _prompt_text(self, messages: Sequence[Message]) -> str:
+        if self._is_bare:
+            text = self._prompts.render(self._prompts.instructed(messages, self._bare_list))
+        else:
+            text = self._prompts.render(self._prompts.as_taken(read_history(messages)), _LISTED)
+        opened = MARKER.findall(text.rstrip()[-64:])[-1:]
+        if opened and text.rstrip().endswith(opened[0]) and (markers := reasoning_markers(opened[0])):
+            return f"{text}\n{markers[1]}\n\n"
+        return text + ("{}\n\n{}\n\n".format(*self._thought) if self._thought else "")
+
+    def _written(self, probe: Probe) -> str | None:
+        if self._is_bare:
+            return json.dumps(probe.call.model_dump())
+        if not self._prompts.is_native:
+            return None
+        turn = as_message([probe.call], as_strings=self._guide.call_format.takes_string_arguments)
+        text = self._prompts.render([*_chat(probe), turn], _LISTED, add_generation_prompt=False)
+        reply = reply_in(text.rpartition(probe.question)[2], self._guide.call_format)
+        return reply[max(reply.find(self._guide.call_format.opening.partition("{{")[0]), 0) :]
+
+    def _after_result(self, probe: Probe) -> str:
+        if self._is_bare or not self._prompts.is_native:
+            return ""
+        try:
+            return self._prompt_text(
+                [*_chat(probe), as_message([probe.call]), {"role": "tool", "content": probe.result}]
+            )
+        except TemplateLimitError:
+            raise
+        except TemplateError:
+            return ""
+
+
+def _is_lost(text: str, tokens: int) -> bool:
+    """The reply copies the list, repeats itself or is prose, so there is no call to wait for."""
+    is_plain = not _NAMES.search(text) and not MARKUP.search(MARKER.sub("", text, 1))
+    is_prose = is_plain and tokens >= MAX_PROSE_TOKENS and len(text.split()) > 2
+    return is_prose or "description" in text or bool(re.search(r"(\S{3,})\1\1$", text))
+
+
+_GUIDED = Decoding(max_new_tokens=MAX_CALL_TOKENS, explain=True)
+_FREE = Decoding(constrained=False, max_new_tokens=MAX_CALL_TOKENS, stop_when=_is_lost)
+
+
+def reasoning_markers(text: str) -> tuple[str, str] | None:
+    """If the text opens a block of reasoning, such as `<think>`: that marker, and the one that closes it."""
+    found = MARKER.match(text.lstrip())
+    if not found or not REASONING_MARKER.search(found[0]) or not re.fullmatch(r".\w[\w:]*.", found[0]):
+        return None
+    return found[0], f"{found[0][0]}/{found[0][1:]}"
 
 
 def run_trial(model: LanguageModel, template: str, tools: Sequence[Tool] | None) -> ToolTrial:
-    expected: dict[str, ToolCall | None] = {**_EXPECTED}
-    if tools:
-        expected = {f"Call {tool.name} with example arguments.": None for tool in tools[:CASES]}
-    requests = [Request.asking(question, tools or _TOOLS) for question in expected]
-    try:
-        decoder = ToolDecoder(model, template, spares_memory=True)
-        prompts = decoder.guide.prompts
-        limit = MAX_NEW_TOKENS_WITH_GIVEN_TOOLS if tools or prompts.is_native else MAX_NEW_TOKENS
-        limit += MAX_REASONING_TOKENS if prompts.call_format.reasoning else 0
-        guided = decoder.complete(requests, Decoding(max_new_tokens=limit, explain=True))
-        free = decoder.complete(requests, Decoding(constrained=False, max_new_tokens=limit))
-        made = [pair for pair in zip(requests, guided, strict=True) if pair[1].tool_calls]
-        round_trip = _round_trip(decoder, *made[min(1, len(made) - 1)], limit) if made else None
-    except InvalidInputError as error:
-        return ToolTrial(skipped=str(error))
-    return ToolTrial(
-        cases=list(map(_case, expected, expected.values(), free, guided)),
-        call_format=prompts.call_format.shape if prompts.is_native else None,
-        round_trip=round_trip,
-    )
+    from chatplate_workers.tooldec.examination import examine_tools
+
+    trial: ToolTrial = examine_tools(model, Template(name="template", source=template), "given", tools=tools)[
+        "tool_trial"
+    ]
+    return trial
 
 
-def _round_trip(decoder: ToolDecoder, request: Request, called: Completion, limit: int) -> RoundTrip:
-    turns = decoder.guide.prompts.with_results(called.tool_calls[:1], [RESULT])
-    [answer] = decoder.complete(
-        [Request([*request.messages, *turns], request.tools, "auto")], Decoding(max_new_tokens=limit)
-    )
-    return RoundTrip(
-        question=request.messages[0]["content"],
-        call=called.tool_calls[0].model_dump_json(),
-        result=RESULT,
-        answer=_written(answer),
-        used_result=RESULT in (answer.content or "").replace(",", "") and not answer.tool_calls and not answer.error,
-    )
+def try_given_tools(decoder: ToolDecoder, tools: Sequence[Tool]) -> list[TrialCase]:
+    """No right answer is known for these, so they bear on no verdict."""
+    questions = [f"Call {tool.name} with example arguments." for tool in tools[: len(PROBES)]]
+    requests = [Request.asking(question, tools, "required") for question in questions]
+    limit = MAX_TOKENS_WITH_GIVEN_TOOLS + MAX_REASONING_TOKENS * bool(decoder.guide.call_format.reasoning)
+    guided = decoder.complete(requests, replace(_GUIDED, max_new_tokens=limit))
+    free = decoder.complete(requests, Decoding(constrained=False, max_new_tokens=limit))
+    return [_case(question, None, *pair) for question, *pair in zip(questions, free, guided, strict=True)]
+
+
+def _chat(probe: Probe) -> list[Message]:
+    return [{"role": "user", "content": probe.question}]
 
 
 def _case(question: str, expected: ToolCall | None, free: Completion, guided: Completion) -> TrialCase:
@@ -79,16 +273,12 @@ def _case(question: str, expected: ToolCall | None, free: Completion, guided: Co
 
     return TrialCase(
         question=question,
-        unconstrained=_written(free),
+        unconstrained=free.text,
         unconstrained_valid=bool(free.tool_calls),
-        constrained=_written(guided),
+        constrained=guided.text,
         constrained_valid=bool(guided.tool_calls),
         expected_call=expected.model_dump() if expected else None,
         unconstrained_right=is_right(free),
         constrained_right=is_right(guided),
         removed_probability=round(guided.removed_probability, 3),
     )
-
-
-def _written(completion: Completion) -> str:
-    return " ".join(call.model_dump_json() for call in completion.tool_calls) or completion.content or ""

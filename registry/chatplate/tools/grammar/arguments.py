@@ -6,10 +6,10 @@ from typing import Any
 
 from chatplate.tools.alternatives import Schema, alternatives
 from chatplate.tools.call_format import CallFormat, Notation, Pairs
+from chatplate.tools.grammar.lark import ANY_TEXT, Lark, holding, pattern, quoted
+from chatplate.tools.grammar.schema_forms import closed, for_json_grammar, is_plain_pattern, members
 from chatplate.tools.parse import string_endings
 from chatplate.tools.schemas import Tool
-from chatplate_workers.tooldec.lark import ANY_TEXT, Lark, holding, pattern, quoted
-from chatplate_workers.tooldec.schema_forms import closed, for_json_grammar, is_plain_pattern, members
 
 _FREE_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _FORMATS = {

@@ -39,7 +39,10 @@ def _subschemas(schema: Any) -> Iterator[Schema]:
 
 def is_plain_pattern(expression: str) -> bool:
     """llguidance's patterns have no look-around, back-references or word boundaries."""
-    return not any(piece in expression for piece in ("(?=", "(?!", "(?<", "\\b", "\\B", "\\1", "\\2", "\\Z", "(?P="))
+    return not any(
+        piece in expression
+        for piece in ("(?=", "(?!", "(?<", "\\b", "\\B", "\\1", "\\2", "\\Z", "(?P=", "\\k<", "\\c", "[^]", "[]")
+    )
 
 
 def unenforced_keywords(tool: Tool, call_format: CallFormat) -> list[str]:

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from llguidance import LLMatcher
-
 from chatplate.errors import InvalidInputError
 from chatplate.tools.call_format import ARGUMENTS, ID, INDEX, NAME, SLOT, CallFormat
+from chatplate.tools.grammar.arguments import Arguments
+from chatplate.tools.grammar.lark import ANY_TEXT, Lark, holding, quoted
+from chatplate.tools.prompting import ToolPrompts
+from chatplate.tools.requests import Request
 from chatplate.tools.schemas import Tool
-from chatplate_workers.tooldec.arguments import Arguments
-from chatplate_workers.tooldec.lark import ANY_TEXT, Lark, holding, quoted
 
 MAX_CALLS = 16  # in one turn
 _SLOTS = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,2}/"}
@@ -22,6 +22,15 @@ class ReplyRules:
     allows_parallel: bool
     starts_in_reasoning: bool
     may_start_with_space: bool  # the prompt ends where a space belongs to the reply's first token
+
+    @classmethod
+    def of(cls, request: Request, prompts: ToolPrompts, prompt: str, control_tokens: Collection[str]) -> "ReplyRules":
+        return cls(
+            allows_text=request.choice == "auto",
+            allows_parallel=prompts.allows_parallel(request),
+            starts_in_reasoning=prompts.call_format.is_reasoning_after(prompt),
+            may_start_with_space=not prompt[-1:].isspace() and not prompt.endswith(tuple(control_tokens)),
+        )
 
 
 def reply_grammar(
@@ -50,7 +59,7 @@ def reply_grammar(
             reply = f"{thought} {reply}"
         elif not rules.allows_text:  # else it is text like any other
             reply = lark.rule(reply, f"{_BLANK} {lark.text(opener)} {thought} {reply}", f"{lark.text(closer)} {reply}")
-    return LLMatcher.grammar_from_lark(lark.source(reply))
+    return lark.source(reply)
 
 
 def _with_slots(lark: Lark, text: str, arguments: str = "") -> str:
@@ -87,4 +96,4 @@ def _free_text(lark: Lark, marker: str, stop_ids: Collection[int]) -> tuple[str,
 
 
 def no_grammar(culprit: str, cause: str) -> InvalidInputError:
-    return InvalidInputError(f"No grammar can be built for {culprit}: {cause}. Mend the schema.", code="invalid_tools")
+    return InvalidInputError(f"No grammar can be built for {culprit}: {cause}. Fix the schema.", code="invalid_tools")

@@ -1,0 +1,1 @@
+"""How `tools_verdict` is fitted and scored."""

@@ -1,0 +1,47 @@
+"""Regenerates the weights behind `tools_verdict`, and says how often it is right.
+
+python -m benchmarks.tool_verdicts [--held-out]
+"""
+
+import argparse
+import json
+from collections import Counter
+from importlib.resources import files
+
+from benchmarks.tool_verdicts import cases
+from benchmarks.tool_verdicts.fit import fit
+from chatplate_workers.tooldec.verdict import Decision, fitted_weights
+
+OUTCOMES = ["verified", "mismatch", "not_trained"]
+PENALTY = 0.02
+
+
+def fitted(chosen):
+    return fit([cases.measure(case)["features"] for case in chosen], [case.truth for case in chosen], OUTCOMES, PENALTY)
+
+
+def score(label, chosen, weights_for):
+    counts = Counter()
+    for case in chosen:
+        decision = Decision(cases.measure(case)["features"], weights_for(case))
+        said = decision.verdict if case.source else "mismatch" if decision.is_tool_trained else "not_trained"
+        counts[case.truth, "right" if said == case.truth else str(said)] += 1
+        if said != case.truth:
+            print(f"  {case.model_name}, {case.name}: {said} ({decision.confidence:.2f}), in truth {case.truth}")
+    print(f"{label}:", "; ".join(f"{truth}: {said} {count}" for (truth, said), count in sorted(counts.items())))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--held-out", action="store_true", help="score the held-out cases, and fit nothing")
+    if parser.parse_args().held_out:
+        return score("Held out", cases.held_out(), lambda _: fitted_weights())
+    tuning = cases.tuning()
+    weights = fitted(tuning)
+    files("chatplate_workers.tooldec").joinpath("weights.json").write_text(json.dumps(weights, indent=2) + "\n")
+    score("Fitted", tuning, lambda _: weights)
+    without = {one: fitted([case for case in tuning if case.model != one]) for one in {case.model for case in tuning}}
+    return score("With its model left out", tuning, lambda case: without[case.model])
+
+
+main()

@@ -1,0 +1,1 @@
+"""The text of a grammar for llguidance, made without it."""

@@ -1,0 +1,47 @@
+"""The few numbers on which the verdict about one template's tools rests."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from chatplate.chat.formats import MARKER
+from chatplate_workers.runtime.vocabulary import Vocabulary
+from chatplate_workers.tooldec.trial import ABOUT_TOOLS, Tester, Trial, tool_tokens, tries_to_call
+
+Features = dict[str, float]
+LEAST_KEPT = -12  # nats; below this, a call is simply not the model's
+
+
+def baseline_features(baseline: Trial) -> Features:
+    """For a template that writes no tools, so that every call is in another syntax."""
+    calls = fmean(tries_to_call(text, baseline.prompt) for text in baseline.free)
+    return {"bias": 1, "other_syntax": calls, "other_syntax_bare": calls}
+
+
+def template_features(tester: Tester, baseline: Trial, vocabulary: Vocabulary) -> Features:
+    """`bare` is after the baseline's list of tools, where a model cannot be following the template's example."""
+    trial, tokens = tester.trial, tool_tokens(vocabulary)
+    told, bare = ([tester.syntax_of(text, one.prompt) for text in one.free] for one in (trial, baseline))
+    may_be_copying = tester.shows_syntax and "own" in told and not {"own", "opened"} & set(bare)
+    written = trial.prompt + trial.after_result
+    has_own_markers = any(ABOUT_TOOLS.search(marker) for marker in set(MARKER.findall(written)) - tokens)
+    uses_tokens = any(token in text for token in tokens for text in [*baseline.free, *trial.free])
+
+    def rate(syntaxes: Sequence[str | None], *kinds: str) -> float:
+        return fmean(one in kinds for one in syntaxes)
+
+    return {
+        "bias": 1,
+        "own_syntax": rate(told, "own"),
+        "own_syntax_unshown": max(rate(told, "own") * (not tester.shows_syntax), rate(bare, "own", "opened")),
+        # It costs forward passes, so it is measured only where nothing else tells training from copying.
+        "rival_margin": tester.rival_margin() if may_be_copying else 0,
+        "other_syntax": rate(told, "other"),
+        "other_syntax_bare": rate(bare, "other"),
+        "kept_probability": 1 - trial.removed_probability,
+        "kept_log_probability": fmean(1 - max(one, LEAST_KEPT) / LEAST_KEPT for one in trial.kept or [LEAST_KEPT]),
+        "right_calls": trial.right_calls,
+        "used_result": bool(trial.used_result),
+        "drops_part": trial.written is not None and not trial.is_whole,
+        # The model writes its vocabulary's tool tokens, and the template has text in place of some of them.
+        "replaces_tokens": uses_tokens and has_own_markers and any(token not in written for token in tokens),
+    }
