@@ -184,7 +184,7 @@ def test_a_proposal_is_followed_and_a_changed_one_must_be_read_before_its_approv
     change(site, Proposal, 1, state="sending", hub_error="The Hub answered 500.", sent_at=now(), attempts=1, due_at=due)
     state = page.get_by_role("region", name="State")
     expect(state).to_contain_text(re.compile(f"looking.*The Hub answered 500.*{due:%H:%M:%S} UTC.*until", re.S))
-    expect(state).not_to_contain_text("is sending it")
+    expect(state).not_to_contain_text(re.compile("sending", re.I))
     audit(page)
     press(page, "Look now")
     expect(state).not_to_contain_text(f"{due:%H:%M:%S}")

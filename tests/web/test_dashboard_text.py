@@ -89,6 +89,21 @@ def test_a_path_into_json_leads_to_the_line_of_its_value(document, data, line_en
     assert "HERE" in text.split(line_end)[json_text.line_of(text, [*path, "absent"]) - 1]
 
 
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("\ufeff[\r\n// a tool\r\n]", 2, "no comments"),
+        ("```json\n[]\n```", 1, "Markdown fence"),
+        ('[\n"a"\n"b"]', 3, "a comma or a closing bracket is missing"),
+        ("{\r'a': 1}", 2, "double quotes"),
+    ],
+)
+def test_a_fault_in_json_is_said_plainly_at_its_line(text, line, cause):
+    with pytest.raises(json_text.JsonError, match=cause) as raised:
+        json_text.parse(text)
+    assert raised.value.line == line
+
+
 def test_each_format_with_special_tokens_is_in_the_catalogue():
     assert special_tokens._by_format().keys() <= formats().keys()
     assert special_tokens.of_format("alpaca-no-preamble")["eos_token"] == "</s>"

@@ -22,6 +22,8 @@ _FAULTS = {
     "Invalid control": "a string is not closed, or holds a line end or a tab. Write those as \\n and \\t",
     "Unterminated": "a string is not closed",
 }
+# By the character at the fault.
+_STRAYS = dict.fromkeys("/#", "it allows no comments") | {"`": "remove the Markdown fence around it"}
 
 
 class JsonError(InvalidInputError):
@@ -35,6 +37,8 @@ def parse(text: str) -> Any:
         return json.loads(text := text.removeprefix(BOM))
     except json.JSONDecodeError as error:
         fault = next((ours for start, ours in _FAULTS.items() if error.msg.startswith(start)), error.msg)
+        if not error.msg.startswith("Invalid") and error.pos < len(text):
+            fault = _STRAYS.get(text[error.pos], fault)
         raise JsonError(f"This is not valid JSON: {fault}.", _line_at(text, error.pos)) from None
     except (RecursionError, ValueError):
         raise JsonError("This JSON nests too deeply, or holds too long a number. Make it simpler.") from None

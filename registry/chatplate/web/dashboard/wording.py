@@ -8,6 +8,7 @@ from chatplate.db.models import Proposal, now
 from chatplate.report_text import columns_of as columns_of
 from chatplate.report_text import origin_label as origin_label
 from chatplate.report_text import percent as percent
+from chatplate.schemas import Wait
 
 
 class Term(NamedTuple):
@@ -92,6 +93,11 @@ def ago(moment: datetime) -> str:
         if (count := int(age.total_seconds() // seconds)) > 0:
             return f"{counted(count, unit)} ago"
     return "just now"
+
+
+def label_of(proposal: Proposal, wait: Wait | None) -> str:
+    """It stays `sending` after a call that the Hub did not confirm, though the bot then only looks."""
+    return "Looking" if proposal.state == "sending" and wait and wait.until else PROPOSAL_STATES[proposal.state].label
 
 
 def meaning_of(proposal: Proposal) -> str:
