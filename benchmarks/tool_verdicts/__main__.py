@@ -17,7 +17,10 @@ PENALTY = 0.02
 
 
 def fitted(chosen):
-    return fit([cases.measure(case)["features"] for case in chosen], [case.truth for case in chosen], OUTCOMES, PENALTY)
+    rows = [(cases.measure(case)["features"], case.truth) for case in chosen]
+    # Some models call only after a list of tools like their own, so each such case counts without the baseline too.
+    rows += [(row | {"other_syntax_bare": 0}, truth) for row, truth in rows if row["other_syntax"] > 1 / 2]
+    return fit(*zip(*rows, strict=True), OUTCOMES, PENALTY)
 
 
 def score(label, chosen, weights_for):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chatplate.chat.catalogue import find_template, formats
@@ -13,7 +14,6 @@ from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.tooldec.examination import examine_tools
 from chatplate_workers.tooldec.probes import PROBES, TOOLS, bare_list
 from chatplate_workers.tooldec.trial import is_call, reasoning_markers
-from tests.support import tiny
 from tests.support.tool_formats import GRANITE, ToolFormat
 
 CHATML = find_template("chatml")
@@ -25,27 +25,40 @@ def template(tool_format, name=None, before=""):
     return Template(name=name or tool_format.name, source=before + tool_format.source)
 
 
-def teach(base, folder):
-    """It is too small to generalise, so it learns the probes themselves."""
+def teach(base, folder, source, chats, steps):
+    """It is too small to generalise, so it learns the probes themselves, from the first reply on."""
     tokenizer, network = AutoTokenizer.from_pretrained(base), AutoModelForCausalLM.from_pretrained(base)
-
-    def example(chooser):
-        probe = chooser.choice(PROBES)
-        messages = [{"role": "user", "content": probe.question}, as_message([probe.call])]
-        messages += [{"role": "tool", "content": probe.result}, {"role": "assistant", "content": probe.result}]
-        offered = [tool.as_openai() for tool in TOOLS]
-        ids = tokenizer.apply_chat_template(messages, tools=offered, chat_template=TAUGHT.source, return_dict=False)
-        return ids, ids
-
-    tiny._train(network, example, 90, 8e-3)
+    options = {"tools": [tool.as_openai() for tool in TOOLS], "chat_template": source, "return_dict": False}
+    examples = []
+    for chat in chats:
+        first = [message["role"] for message in chat].index("assistant")
+        ids, prompt = (tokenizer.apply_chat_template(one, **options) for one in (chat, chat[:first]))
+        examples.append((torch.tensor([ids]), len(ids) - len(prompt)))
+    optimizer = torch.optim.AdamW(network.parameters(), lr=4e-3, weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.2, steps)
+    for _ in range(steps):
+        for ids, count in examples:
+            logits = network(input_ids=ids[:, :-1], logits_to_keep=count).logits[0]
+            torch.nn.functional.cross_entropy(logits, ids[0, -count:]).backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return load_model(open_folder(folder))
 
 
+def said(role, content):
+    return {"role": role, "content": content}
+
+
 @pytest.fixture(scope="module")
-def taught(tiny_chatml, tmp_path_factory):
-    return teach(tiny_chatml, tmp_path_factory.mktemp("tiny-tools"))
+def taught(tiny_base, tmp_path_factory):
+    chats = [
+        [said("user", one.question), as_message([one.call]), said("tool", one.result), said("assistant", one.result)]
+        for one in PROBES
+    ]
+    return teach(tiny_base, tmp_path_factory.mktemp("tiny-tools"), TAUGHT.source, chats, 160)
 
 
 def inferred(model, served=CHATML, origin="catalogue", fetch=False, **options):
@@ -63,8 +76,8 @@ def test_a_template_is_judged_on_calls_and_results(taught, tool_format, verdict)
     assert "template" not in fields
 
 
-def test_a_model_with_no_tool_training(tiny_chatml, hub):
-    model = load_model(open_folder(tiny_chatml))
+def test_a_model_with_no_tool_training(tiny_base, hub):
+    model = load_model(open_folder(tiny_base))
     assert examine_tools(model, template(TAUGHT), "given")["tools_verdict"] == "not_trained"
     fields = inferred(model, published=[template(TAUGHT)], fetch=True)
     assert (fields["tools_verdict"], fields["hold_reason"], fields.get("template")) == (None, None, None)
@@ -113,25 +126,12 @@ def test_a_reference_is_kept_byte_for_byte_with_its_licence(taught, hub):
 
 
 def test_a_model_that_reasons_gets_a_template_that_knows_it(tiny_base, tmp_path):
-    reasoning = formats()["chatml"].model_copy(
-        update={"assistant": ("<|im_start|>assistant\n<think>\n\n</think>\n\n", "<|im_end|>\n")}
-    )
-    tokenizer, network = AutoTokenizer.from_pretrained(tiny_base), AutoModelForCausalLM.from_pretrained(tiny_base)
-
-    def example(chooser):
-        listed = bare_list(has_tool_tokens=False)
-        messages = [{"role": "system", "content": listed}, {"role": "user", "content": PROBES[0].question}]
-        messages.append({"role": "assistant", "content": "It is so."})
-        ids = tokenizer.apply_chat_template(messages, chat_template=reasoning.template().source, return_dict=False)
-        return ids, ids
-
-    tiny._train(network, example, 25, 1e-2)
-    network.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
+    chat = [said("system", bare_list(has_tool_tokens=False)), said("user", PROBES[0].question)]
+    model = teach(tiny_base, tmp_path, CHATML.source, [[*chat, said("assistant", "<think>Hm.</think>It is so.")]], 60)
     whole = Template(
         name="reasons", source=CHATML.source.replace("{{- content -}}", "{{- content.split('</think>')[-1] -}}")
     )
-    assert inferred(load_model(open_folder(tmp_path)), published=[whole])["template"] == whole
+    assert inferred(model, published=[whole])["template"] == whole
 
 
 @pytest.mark.parametrize(
