@@ -1,6 +1,8 @@
 """The commonest local commands read the store directly, and answer as the REST API does."""
 
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -31,6 +33,25 @@ def filled():
         client.templates.yank("mine@2", "Wrong.")
         client.tools.push("set", [{"name": "f"}])
     return registry
+
+
+def test_these_commands_import_nothing_slow(filled, tmp_path):
+    (listed := tmp_path / "models.txt").write_text("owner/model\n")
+    commands = [
+        "lookup owner/model",
+        f"lock {listed}",
+        "templates show mine --json",
+        "templates list",
+        "tools show set",
+    ]
+    script = (
+        "import sys\nfrom chatplate.cli.main import main\n"
+        "for command in sys.argv[1:]: assert not main(command.split(), standalone_mode=False)\n"
+        "print(*sys.modules, file=sys.stderr)"
+    )
+    result = subprocess.run([sys.executable, "-c", script, *commands], capture_output=True, text=True, check=True)
+    slow = {"sqlalchemy", "flask", "httpx2", "jsonschema", "huggingface_hub", "asyncio", "chatplate.chat.sandbox"}
+    assert slow & set(result.stderr.split()) == set()
 
 
 def test_direct_reads_answer_as_the_routes_do(filled):

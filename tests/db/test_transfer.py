@@ -103,7 +103,7 @@ def test_a_store_of_an_earlier_release_opens_whole(settings, schema):
     assert [row["model"] for row in get("models?q=b&verdict=verified")["items"]] == ["A/B"]
     assert "Because." in get("pull-requests/1")["description"]
     with registry.store.write() as session:
-        assert (proposals.claim_next(session), proposals.get(session, 1).number) == (1, 17)
+        assert (proposals.due(session, 9), proposals.get(session, 1).number) == ([1], 17)
 
 
 def contents(store):

@@ -64,6 +64,12 @@ def test_a_chunked_body_has_the_same_limit(service, extra, status):
     assert service.api.get("/templates").status_code == 200  # the connection is not left half read
 
 
+def test_a_refused_upload_that_stalls_is_hung_up_on(service):
+    with start_render(service, "{", MAX_REQUEST_BYTES + 1, "10.0.0.1") as connection, connection.makefile() as answer:
+        connection.settimeout(60)
+        assert answer.read().startswith("HTTP/1.1 413")
+
+
 def test_odd_paths_and_headers_reach_the_app_as_they_were_sent(service):
     assert "é" in service.api.get("/templates/%C3%A9/versions").json()["detail"]
     assert service.api.get("/templates/%FF%00/versions").status_code == 404

@@ -46,7 +46,6 @@ def serve(host: str, port: int, processes: int, no_workers: bool, no_token: bool
         commands["scheduler"] = ["chatplate", "scheduler"]
     drop_write_token(readers := dict(os.environ), registry.settings)
     environments = {name: os.environ if name == "hub worker" else readers for name in commands}
-    queue.prepare_embedded(registry.celery, registry.settings)
     with registry.store.read() as session:
         is_new = not jobs.any_exist(session)
     if example and is_new:

@@ -1,7 +1,5 @@
 """A lookup's answer, with all that an operator needs to serve the model."""
 
-import json
-import shlex
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -11,11 +9,13 @@ from chatplate.chat.checks.findings import refusal_for
 from chatplate.chat.template import Template
 from chatplate.db.plain import Reader, Source, query
 from chatplate.errors import InvalidInputError
+from chatplate.packaging import Packaging
 from chatplate.report import BosRule, ToolsVerdict, Verdict
 from chatplate.schemas import Facts, Lookup, LookupRequest, Original, Usage
 from chatplate.services import history
 from chatplate.services.facts import facts_of
 from chatplate.services.history import Standing, histories
+from chatplate.snippets import Snippets
 from chatplate.tools.call_format import CallFormat
 from chatplate.tools.response_template import response_template
 
@@ -36,6 +36,7 @@ class _Served(_Tested):
     stop_tokens: list[str]
     stop_token_ids: list[int | None] | None = None
     bos: BosRule | None = None
+    packaging: Packaging = Packaging()
 
 
 def look_up(store: Reader, hub_id: str, revision: str | None, *, signed_in: bool) -> Lookup:
@@ -117,7 +118,7 @@ def _answer(store: Reader, row: Standing, served: _Tested, original: Original | 
     calls = facts.call_format
     return lookup.model_copy(
         update={
-            **dict(served),
+            **{key: value for key, value in served if key != "packaging"},
             "status": "shipped" if row.subject == "shipped" else "verified",
             "capabilities": facts.capabilities,
             "call_format": calls,
@@ -134,21 +135,5 @@ def _response_template(call_format: CallFormat, stops: tuple[str, ...]) -> dict[
 
 def _usage(row: Standing, served: _Served) -> Usage:
     """Each expects the template as chat_template.jinja, from `/template/raw`."""
-    model, commit = row.hub_id, row.commit
-    stops = list(zip(served.stop_tokens, served.stop_token_ids or [None] * len(served.stop_tokens), strict=True))
-    ids, texts = [token for _, token in stops if token is not None], [text for text, token in stops if token is None]
-    stopping = [f"eos_token_id={ids}"] * bool(ids) + [f"stop_strings={texts!r}, tokenizer=tokenizer"] * bool(texts)
-    request = f'\n# and in each request: "stop": {json.dumps(served.stop_tokens)}'
-    return Usage(
-        transformers=(
-            f"tokenizer = AutoTokenizer.from_pretrained({model!r}, revision={commit!r})\n"
-            "tokenizer.chat_template = Path('chat_template.jinja').read_text(encoding='utf-8')\n"
-            "inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors='pt')\n"
-            f"model.generate({', '.join(['**inputs', *stopping, 'max_new_tokens=256'])})"
-        ),
-        vllm=(
-            f"vllm serve {shlex.join([model, '--revision', commit])} --chat-template chat_template.jinja\n"
-            f"# and in each request: {json.dumps({'stop_token_ids': ids, 'stop': texts})[1:-1]}"
-        ),
-        llama_cpp=f"llama-server --model model.gguf --jinja --chat-template-file chat_template.jinja{request}",
-    )
+    lines = Snippets(row.hub_id, row.commit, served.stop_tokens, served.stop_token_ids, served.packaging)
+    return Usage(transformers=lines.transformers(), vllm=lines.vllm(), llama_cpp=lines.llama_cpp())

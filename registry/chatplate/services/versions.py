@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import ColumnElement, delete, exists, func, or_, select, true
+from sqlalchemy import delete, exists, func, select
 from sqlalchemy.orm import Session, defer
 
 from chatplate.chat import catalogue
@@ -14,6 +14,7 @@ from chatplate.db.store import lock_or_create
 from chatplate.errors import ConflictError, InvalidInputError, NotFoundError
 from chatplate.services import audit, lookups, version_reads
 from chatplate.services.paging import Cursor, Page, paged
+from chatplate.services.search import ranked
 from chatplate.services.version_reads import CATALOGUE_PREFIX, NAME, TAG, is_users_name
 
 VersionT = TypeVar("VersionT", bound=Version)
@@ -79,24 +80,16 @@ class Shelf(Generic[VersionT]):
         return page
 
     def latest(self, session: Session, cursor: Cursor, search: str = "") -> Page[VersionT]:
-        """Under each name, the latest version that is not yanked."""
+        """Under each name, the latest version that is not yanked. With `search`, the best matches first."""
+        if search:
+            return ranked(session, self.versions, search, cursor)
         versions, names = self.versions, self.names
         usable = (versions.name == names.name) & versions.yanked_at.is_(None)
-        page = paged(
-            session,
-            select(names).where(exists().where(usable, self._mentions(search))),
-            cursor,
-            names.name,
-            among=select(names),
-        )
+        page = paged(session, select(names).where(exists().where(usable)), cursor, names.name, among=select(names))
         ids = [row.id for row in version_reads.latest(session, self.kind, [row.name for row in page.items])]
         rows = session.scalars(select(versions).where(versions.id.in_(ids)).options(defer(versions.source)))
         by_name = {row.name: row for row in rows}
         return Page([by_name[row.name] for row in page.items if row.name in by_name], page.next_page)
-
-    def _mentions(self, search: str) -> ColumnElement[bool]:
-        columns = (self.versions.name, self.versions.author, self.versions.message, self.versions.provenance)
-        return or_(*(column.icontains(search, autoescape=True) for column in columns)) if search else true()
 
     def set_yanked(
         self, session: Session, reference: str, actor: str, *, yanked: bool, reason: str | None = None

@@ -54,7 +54,7 @@ def metrics() -> Response:
     gauge("checkpoints", "Public checkpoints with each verdict.", "verdict", lookups.coverage(store))
     gauge("workers", "Workers that are alive.", "queue", alive_by_queue)
 
-    bot = bot_controls.status(store, registry().settings)
+    bot = bot_controls.status(store, registry().settings, signed_in=signed_in())
     oldest = store.scalar(select(func.min(Job.created_at)).where(counted, Job.state == JobState.QUEUED))
     for name, meaning, value in (
         (

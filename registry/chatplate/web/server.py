@@ -96,6 +96,7 @@ class Server:
                     await self._wait_for_turn(address, held)
                     threads = self._slow_threads
             except (HTTPException, RateLimitError, UnavailableError) as error:
+                error.__traceback__ = error.__context__ = None  # these hold the upload, and so the connection, open
                 environ[context.REFUSAL] = error  # the app words it, as JSON or as a page
             return await asyncio.get_running_loop().run_in_executor(threads, self._cache.reply, environ)
 
