@@ -1,12 +1,14 @@
 """Tags, yanks, diffs, the lookup's details, and what guards them."""
 
 import pytest
+from llguidance import LLMatcher
 
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template, sha256_of
 from chatplate.db.models import Job, now
 from chatplate.report import VERIFIER_VERSION, Report
 from chatplate.services import jobs, leases, sightings, verifications
+from chatplate.services.publishing import publish_tools
 from chatplate.services.registry import Registry
 from chatplate.settings import Settings
 from chatplate.web import lookup_cache
@@ -203,6 +205,19 @@ def test_render_and_check_need_no_token(client):
     assert problem(post("render", messages=HELLO)) == (422, "invalid_input")
     assert post("check", source=NO_PROMPT).json["findings"][0]["code"] == "generation_prompt_ignored"
     assert post("check", source=NO_PROMPT, fix=True).json["findings"] == []
+
+
+def test_a_grammar_is_made_for_given_or_published_tools():
+    client = create_app(registry := Registry()).test_client()
+    publish_tools(registry.store, "set", [{"name": "f"}], "test")
+
+    def post(**body):
+        return client.post("/api/v1/grammar", json={"source": WITH_CALLS, "tools": "set", **body})
+
+    assert post().json == post(tools=[{"name": "f"}]).json
+    assert LLMatcher.validate_grammar(post().json["grammar"]) == ""
+    assert "<[7]>" in post(control_tokens={"<call>": 7}).json["grammar"]
+    assert [problem(post(tool_choice="g"))[0], problem(post(tools="missing"))[0]] == [422, 404]
 
 
 def test_costly_routes_are_rate_limited_for_each_caller(registry, bearer):

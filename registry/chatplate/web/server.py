@@ -7,6 +7,7 @@ one for each kind of lookup and probe, one for slow work such as running a templ
 import asyncio
 import gc
 import io
+import os
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -80,6 +81,10 @@ class Server:
                 async with asyncio.timeout(LINGER_SECONDS):
                     while not (await upload.read())[1]:
                         pass
+
+    def __rsgi_del__(self) -> None:
+        """granian has stopped serving. Its threads may still call Python, and would panic while that shuts down."""
+        os._exit(0)
 
     async def _reply(self, environ: WSGIEnvironment, upload: Any) -> Reply:
         own = next((pool for start, pool in self._own_threads.items() if environ["PATH_INFO"].startswith(start)), None)
