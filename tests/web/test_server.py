@@ -74,6 +74,9 @@ def test_odd_paths_and_headers_reach_the_app_as_they_were_sent(service):
     assert "é" in service.api.get("/templates/%C3%A9/versions").json()["detail"]
     assert service.api.get("/templates/%FF%00/versions").status_code == 404
     assert service.api.get("/templates", headers={"User-Agent": b"caf\xe9"}).status_code == 200
+    with socket.create_connection(("127.0.0.1", httpx2.URL(service.url).port)) as connection:
+        connection.sendall("GET /api/v1/templates?q=语 HTTP/1.1\r\nHost: here\r\n\r\n".encode())
+        assert connection.recv(12) == b"HTTP/1.1 400"
     head = service.api.head("/templates/chatml/versions/1/raw")
     assert (head.content, int(head.headers["Content-Length"]) > 0) == (b"", True)
     etag = service.api.get("/models/owner/model/template").headers["ETag"]
@@ -118,7 +121,7 @@ def test_a_request_past_a_limit_is_told_which(limit, stalls, expected, monkeypat
         return await asyncio.Event().wait() if stalls else (b"{}", True)
 
     scope = SimpleNamespace(method="POST", path="/api/v1/render", query_string="", headers={}, scheme="http")
-    vars(scope).update(client="[::1]:1", server="[::1]:2", http_version="1.1")
+    vars(scope).update(client="[::1]:1", server="[::1]:2", http_version="1.1", authority=None)
     protocol = SimpleNamespace(reader=lambda: SimpleNamespace(read=read), write_bytes=lambda *one: replies.append(one))
     asyncio.run(application.__rsgi__(scope, protocol))
     assert [(status, json.loads(body)["code"]) for status, _, body in replies] == [expected]

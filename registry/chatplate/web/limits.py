@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from importlib.util import find_spec
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
 from flask import current_app, request
 
-from chatplate.errors import RateLimitError, summarize
+from chatplate.errors import InvalidInputError, RateLimitError, summarize
 from chatplate.settings import Settings
 from chatplate.web import context
 from chatplate.web.api.spec import View
@@ -33,6 +34,8 @@ class RateLimiter:
         self._own = self._shared = FixedWindowRateLimiter(MemoryStorage())
         self._shared_from = 0.0
         if (url := settings.broker_url or "").startswith(("redis://", "rediss://")):
+            if not find_spec("redis"):
+                raise InvalidInputError("CHATPLATE_BROKER_URL is Redis. Install Chatplate with its redis extra.")
             timeouts: dict[str, Any] = dict.fromkeys(
                 ("socket_timeout", "socket_connect_timeout"), REDIS_TIMEOUT_SECONDS
             )
