@@ -11,9 +11,11 @@ from chatplate.chat.template import Template
 from chatplate.hub.checkpoint import open_folder
 from chatplate.tools.calls import as_message
 from chatplate_workers.runtime.loading import load_model
+from chatplate_workers.tooldec.decoder import ToolDecoder
 from chatplate_workers.tooldec.examination import examine_tools
 from chatplate_workers.tooldec.probes import PROBES, TOOLS, bare_list
-from chatplate_workers.tooldec.trial import is_call, reasoning_markers
+from chatplate_workers.tooldec.signs import is_call, reasoning_markers
+from chatplate_workers.tooldec.trial import Tester as TemplateTester
 from tests.support.tool_formats import GRANITE, ToolFormat
 
 CHATML = find_template("chatml")
@@ -146,6 +148,17 @@ def test_a_model_that_reasons_gets_a_template_that_knows_it(tiny_base, tmp_path)
 )
 def test_a_call_in_any_syntax_is_told_from_prose_and_from_a_copy_of_the_list(text, expected):
     assert is_call(text) == expected
+
+
+def test_a_vendors_own_call_counts_as_its_own_syntax(taught, test_data):
+    decoder, failures = ToolDecoder(taught, CHATML.source, spares_memory=True), []
+    for name in ("Cohere2MoE", "Reka-Edge", "Qwen3.5-4B", "GLM-4.6", "openai-gpt-oss-120b", "LFM2.5-Instruct"):
+        source = (test_data / f"templates/llama.cpp/{name}.jinja").read_text(encoding="utf-8")
+        tester = TemplateTester(decoder.under(source))
+        if (call := tester.trial.written) and not tester.is_own_call(call):
+            failures.append((name, call))
+        assert tester.syntax_of("<zap>get_temperature<with>Oslo</zap>", tester.trial.prompt) == "other"
+    assert not failures
 
 
 def test_reasoning_markers():

@@ -13,7 +13,8 @@ from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.tooldec.decoder import ToolDecoder
 from chatplate_workers.tooldec.examiner import Examiner
 from chatplate_workers.tooldec.explanation import report_fields
-from chatplate_workers.tooldec.trial import reasoning_markers, tool_tokens, try_given_tools, writes_tools
+from chatplate_workers.tooldec.signs import reasoning_markers, tool_tokens
+from chatplate_workers.tooldec.trial import try_given_tools, writes_tools
 from chatplate_workers.tooldec.whole_templates import WholeTemplate, agreeing, catalogued, fetch_references
 
 if TYPE_CHECKING:
@@ -55,6 +56,9 @@ def examine_tools(
             if fetch:
                 search.try_references(cache)
             served, notes = search.choose(), search.notes
+            added, before = (model.vocabulary.shape_of(one.template.source) for one in (served, given))
+            if added.default_system_prompt not in ("", before.default_system_prompt):
+                notes.append(f"The weights say nothing of its default system prompt: {added.default_system_prompt!r}.")
         fields = report_fields(examiner, served, notes, replaceable=replaceable)
     except InvalidInputError as error:
         failure = {"tools_verdict": ToolsVerdict.INCONCLUSIVE, "tools_reasons": [f"Tools could not be tried. {error}"]}

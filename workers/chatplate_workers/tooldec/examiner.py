@@ -10,7 +10,8 @@ from chatplate.report import ToolsVerdict
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.tooldec.decoder import ToolDecoder
 from chatplate_workers.tooldec.features import baseline_features, template_features
-from chatplate_workers.tooldec.trial import Tester, Trial, reasoning_markers
+from chatplate_workers.tooldec.signs import reasoning_markers
+from chatplate_workers.tooldec.trial import Tester, Trial
 from chatplate_workers.tooldec.verdict import Decision, fitted_weights
 from chatplate_workers.tooldec.whole_templates import WholeTemplate
 
@@ -27,6 +28,11 @@ class Tried:
     @property
     def is_verified(self) -> bool:
         return self.decision.verdict == ToolsVerdict.VERIFIED
+
+    @property
+    def is_sure(self) -> bool:
+        """Verified, and not by calls that it may have copied from the prompt."""
+        return self.is_verified and self.decision.features["own_syntax_unshown"] > 0
 
     @property
     def probability(self) -> float:
@@ -71,14 +77,14 @@ class Examiner:
         return sum(tester.syntax_of(text, self.baseline.prompt) in ("own", "opened") for text in self.baseline.free)
 
     def try_all(self, wholes: Iterable[WholeTemplate]) -> None:
-        """Those in the syntax of the baseline's calls go first. Once one is verified, other syntaxes are skipped."""
+        """Those in the syntax of the baseline's calls go first. Once one is sure, other syntaxes are skipped."""
         testers = []
         for whole in wholes:
             with suppress(InvalidInputError):
                 tester = self.tester(whole.template.source)
                 testers += [(whole, tester)] * tester.trial.is_whole
         for whole, tester in sorted(testers, key=lambda pair: -self._likeness(pair[1])):
-            confirmed = [one.trial.written for one in self.tried if one.is_verified and one.trial.written]
+            confirmed = [one.trial.written for one in self.tried if one.is_sure and one.trial.written]
             is_beaten = confirmed and not any(map(tester.is_own_call, confirmed))
             is_worth_it = tester.trial.key in self._measured or (len(self._measured) < MAX_MEASURED and not is_beaten)
             with suppress(InvalidInputError):  # such as a token that the weights lack

@@ -7,7 +7,8 @@ from typing import Any
 from chatplate.report import ToolCandidate, ToolsVerdict, ToolTrial
 from chatplate_workers.tooldec.examiner import Examiner, Tried
 from chatplate_workers.tooldec.probes import PROBES
-from chatplate_workers.tooldec.trial import Trial, tries_to_call
+from chatplate_workers.tooldec.signs import tries_to_call
+from chatplate_workers.tooldec.trial import Trial
 from chatplate_workers.tooldec.whole_templates import WholeTemplate
 
 HOLD_REASON = "The model makes tool calls, and the weights confirmed no template's way of writing them."

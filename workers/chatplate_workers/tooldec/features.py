@@ -5,7 +5,8 @@ from statistics import fmean
 
 from chatplate.chat.formats import MARKER
 from chatplate_workers.runtime.vocabulary import Vocabulary
-from chatplate_workers.tooldec.trial import ABOUT_TOOLS, Tester, Trial, tool_tokens, tries_to_call
+from chatplate_workers.tooldec.signs import ABOUT_TOOLS, tool_tokens, tries_to_call
+from chatplate_workers.tooldec.trial import Tester, Trial
 
 Features = dict[str, float]
 LEAST_KEPT = -12  # nats; below this, a call is simply not the model's

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
 
-from chatplate.chat.formats import MARKER, REASONING_MARKER
+from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.template import Message, Template
 from chatplate.errors import TemplateError, TemplateLimitError
@@ -19,21 +19,19 @@ from chatplate.tools.history import read_history
 from chatplate.tools.requests import Request
 from chatplate.tools.schemas import Tool
 from chatplate_workers.runtime.model import LanguageModel
-from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.tooldec.decoder import Prompt, ToolDecoder
 from chatplate_workers.tooldec.probes import PROBES, TOOLS, Probe, bare_list
 from chatplate_workers.tooldec.reply import Decoding
 from chatplate_workers.tooldec.rivals import is_shown, rival_margin
+from chatplate_workers.tooldec.signs import MARKUP, NAMES, call_marker, is_call, is_lost, reasoning_markers, tool_tokens
 
 MAX_CALL_TOKENS = 64
-MAX_PROSE_TOKENS = 10  # with no sign of a call; the reply is then given up
 MAX_ANSWER_TOKENS = 24
 MAX_TOKENS_WITH_GIVEN_TOOLS = 160
 MAX_REASONING_TOKENS = 512
-ABOUT_TOOLS = re.compile("tool|func|call|result|observ", re.IGNORECASE)
-MARKUP = re.compile(r"[<\[{`]")
-_NAMES = re.compile("|".join(tool.name for tool in TOOLS))
 _LISTED = [tool.as_openai() for tool in TOOLS]
+_GUIDED = Decoding(max_new_tokens=MAX_CALL_TOKENS, explain=True)
+_FREE = Decoding(constrained=False, max_new_tokens=MAX_CALL_TOKENS, stop_when=is_lost)
 
 
 @dataclass
@@ -83,29 +81,6 @@ def writes_tools(source: str, variables: Mapping[str, str]) -> bool:
     return any(first.call.name in output.text for output in render_all(source, chats))
 
 
-def tool_tokens(vocabulary: Vocabulary) -> set[str]:
-    """Those that were added to the vocabulary for tool use, to go by their spelling."""
-    return set(filter(ABOUT_TOOLS.search, (vocabulary.decode([token]) for token in vocabulary.control_ids)))
-
-
-def is_call(text: str) -> bool:
-    """In any syntax: it names a tool among markup, not in prose, and does not just copy the list."""
-    if not (name := _NAMES.search(text)) or "description" in text:
-        return False
-    before, after = text[: name.start()], text[name.end() :]
-    return bool(MARKUP.search(before) or (len(before.split()) <= 2 and MARKUP.search(after.replace("(", "{", 1))))
-
-
-def call_marker(text: str, prompt: str) -> str | None:
-    """A marker such as `<tool_call>` that a reply opens with, and that it did not copy from its prompt."""
-    found = MARKER.match(text.lstrip())
-    return found[0] if found and ABOUT_TOOLS.search(found[0]) and found[0] not in prompt else None
-
-
-def tries_to_call(text: str, prompt: str) -> bool:
-    return is_call(text) or bool(call_marker(text, prompt))
-
-
 class Tester:
     """`thought` is an empty block of reasoning, for a model that would reason before each call."""
 
@@ -139,8 +114,10 @@ class Tester:
 
     def _kept(self, guided: Completion) -> float:
         """Only the call's syntax and the end of the turn count: a wrong name or key says little of the template."""
-        syntax = re.sub(rf"{_NAMES.pattern}|city|Oslo", "\0", self.trial.written or "")
-        steps = [step for step in guided.steps if step.text.strip() in syntax or step is guided.steps[-1]]
+        syntax = re.sub(rf"{NAMES.pattern}|city|Oslo", "\0", self.trial.written or "")
+        *steps, end = guided.steps
+        steps = [step for step in steps if step.text.strip() in syntax]
+        steps += [] if (end.overruled or "").isspace() else [end]  # the grammar leaves out blank space after a call
         return sum(math.log(max(step.allowed, 1e-4)) for step in steps)
 
     @property
@@ -157,21 +134,23 @@ class Tester:
         request, call_format = Request([], TOOLS, "auto", parallel=True), self._guide.call_format
         matcher, prompt = self._guide.matcher(request, self.trial.prompt), self.trial.prompt
         ending = call_format.end * (call_format.end in self._guide.stop_texts)
-        ids = self._guide.vocabulary.encode(prompt + text + ending)[len(self._guide.vocabulary.encode(prompt)) :]
+        ids = self._guide.vocabulary.encode(prompt + text.rstrip() + ending)[
+            len(self._guide.vocabulary.encode(prompt)) :
+        ]
         is_allowed = matcher and matcher.consume_tokens(ids) and matcher.is_accepting()
         is_wrapped = MARKUP.search(text.partition(call_format.trigger)[0]) if call_format.trigger else False
         return bool(is_allowed and not is_wrapped and self._guide.read(request, prompt, text, finished=True).tool_calls)
 
     def syntax_of(self, text: str, prompt: str) -> Literal["own", "opened", "other"] | None:
-        """A call with a wrong name or argument has a syntax too. `opened` is the template's marker, and no call."""
+        """A wrong name or argument is still `own`. `opened` is only the template's marker, or other blank space."""
         if self.is_own_call(text):
             return "own"
         if is_call(text):
-            fault = self._guide.read(Request([], TOOLS), self.trial.prompt, text, finished=True).error
-            is_only_wrong = (
-                fault and "malformed" not in fault and text.lstrip().startswith(self._guide.call_format.trigger)
-            )
-            return "own" if is_only_wrong else "other"
+            read = self._guide.read(Request([], TOOLS), self.trial.prompt, text, finished=True)
+            is_readable = read.tool_calls or (read.error and "malformed" not in read.error)
+            if not is_readable or not text.lstrip().startswith(self._guide.call_format.trigger):
+                return "other"
+            return "own" if read.error else "opened"
         if marker := call_marker(text, prompt):
             return "opened" if marker in (self.trial.written or self.trial.prompt) else "other"
         return None
@@ -199,6 +178,8 @@ class Tester:
         opened = MARKER.findall(text.rstrip()[-64:])[-1:]
         if opened and text.rstrip().endswith(opened[0]) and (markers := reasoning_markers(opened[0])):
             return f"{text}\n{markers[1]}\n\n"
+        if (reasoning := self._guide.call_format.reasoning) and self._guide.call_format.is_reasoning_after(text):
+            return text + reasoning[1]
         return text + ("{}\n\n{}\n\n".format(*self._thought) if self._thought else "")
 
     def _written(self, probe: Probe) -> str | None:
@@ -222,25 +203,6 @@ class Tester:
             raise
         except TemplateError:
             return ""
-
-
-def _is_lost(text: str, tokens: int) -> bool:
-    """The reply copies the list, repeats itself or is prose, so there is no call to wait for."""
-    is_plain = not _NAMES.search(text) and not MARKUP.search(MARKER.sub("", text, 1))
-    is_prose = is_plain and tokens >= MAX_PROSE_TOKENS and len(text.split()) > 2
-    return is_prose or "description" in text or bool(re.search(r"(\S{3,})\1\1$", text))
-
-
-_GUIDED = Decoding(max_new_tokens=MAX_CALL_TOKENS, explain=True)
-_FREE = Decoding(constrained=False, max_new_tokens=MAX_CALL_TOKENS, stop_when=_is_lost)
-
-
-def reasoning_markers(text: str) -> tuple[str, str] | None:
-    """If the text opens a block of reasoning, such as `<think>`: that marker, and the one that closes it."""
-    found = MARKER.match(text.lstrip())
-    if not found or not REASONING_MARKER.search(found[0]) or not re.fullmatch(r".\w[\w:]*.", found[0]):
-        return None
-    return found[0], f"{found[0][0]}/{found[0][1:]}"
 
 
 def run_trial(model: LanguageModel, template: str, tools: Sequence[Tool] | None) -> ToolTrial:
