@@ -1,6 +1,7 @@
-"""`python -m benchmarks.conversions`: how many templates `convert` reaches, and whether transformers and Ollama agree."""
+"""`python -m benchmarks.conversions`: what `convert` reaches, as transformers and Ollama judge it."""
 
 import tempfile
+from importlib.metadata import distribution
 from pathlib import Path
 
 import click
@@ -17,10 +18,17 @@ from tests.support import conversions, runtimes
 from tests.support.gguf_files import write_gguf
 
 
+def rendering_a_plain_chat(paths):
+    sources = {path.stem: path.read_text(encoding="utf-8") for path in sorted(paths)}
+    return {name: source for name, source in sources.items() if Prober(source, None).text(EXCHANGE)}
+
+
 def collections():
-    vendors = {path.stem: path.read_text(encoding="utf-8") for path in sorted(DATA.glob("templates/*/*.jinja"))}
+    vendors = list(DATA.glob("templates/*/*.jinja"))
+    installed = distribution("trl").locate_file("trl/chat_templates").glob("*.jinja")
     yield "catalogue", {name: one.template().source for name, one in formats().items()}
-    yield "vendors", {name: one for name, one in vendors.items() if Prober(one, None).text(EXCHANGE)}
+    yield "vendors", rendering_a_plain_chat(vendors)
+    yield "TRL's others", rendering_a_plain_chat(one for one in installed if one.name not in {v.name for v in vendors})
 
 
 def count(label, attempt):

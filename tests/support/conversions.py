@@ -24,7 +24,10 @@ def chat(*texts):
     return [{"role": roles[text[0]], "content": text} for text in texts]
 
 
-PLAIN = [chat("u:One", "a:Two"), chat("s:Be terse.", "u:Três?", "a:四\n\nfive", "u:Six", "a:Seven", "u:Eight", "a:Nine")]
+PLAIN = [
+    chat("u:One", "a:Two"),
+    chat("s:Be terse.", "u:Três?", "a:四\n\nfive", "u:Six", "a:Seven", "u:Eight", "a:Nine"),
+]
 WITH_CALLS = [
     *chat("u:High tide?"),
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
@@ -39,7 +42,11 @@ def rendered(source, messages, **options):
     for attempt in (messages, in_parts):
         try:
             texts, spans = render_jinja_template(
-                [attempt], chat_template=source, return_assistant_tokens_mask="generation" in source, **TOKENS, **options
+                [attempt],
+                chat_template=source,
+                return_assistant_tokens_mask="generation" in source,
+                **TOKENS,
+                **options,
             )
         except Exception:
             continue
@@ -63,8 +70,12 @@ def assert_right_mask(source, converted):
     assert not text.startswith(prompt) or start >= len(prompt), "the mask holds some of the prompt"
     assert not text[text.index("a:Two") + 5 :].strip() or text[text.index("a:Two") + 5 : end].strip(), "no stop"
     # Messages that quote the format's own delimiters move nothing.
-    quotation = re.sub(r"</?think>|<\|?channel\|?>|\b[ua]:|\[BEGIN FINAL RESPONSE\]", "", text[text.index("u:One") :]) + "."
+    quotation = (
+        re.sub(r"</?think>|<\|?channel\|?>|\b[ua]:|\[BEGIN FINAL RESPONSE\]", "", text[text.index("u:One") :]) + "."
+    )
     quoting = chat(f"u:{quotation}", f"a:{quotation}")
+    if rendered(source, quoting, tools=tools) is None:  # the template escapes them
+        return
     other, [(other_start, other_end)] = rendered(converted, quoting, tools=tools)
     assert other[other_start:other_end] == text[start:end].replace("a:Two", f"a:{quotation}"), "a quotation moved it"
 
