@@ -5,14 +5,13 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO
 
 from chatplate.errors import InvalidInputError, summarize
 
-MAX_FILE_BYTES = 64 * 2**20  # also of one line of a training set
+MAX_FILE_BYTES = 64 * 2**20  # also of one line
 BOM = "\ufeff"
 
 Content = bytes | Callable[[BinaryIO], object]  # a function writes what is too large for memory
@@ -50,9 +49,9 @@ def read_exactly(path: Path, label: str | None = None) -> str:
     return _read(path, label, "utf-8", "")
 
 
-def read_lines(path: Path, errors: str = "strict") -> Iterator[tuple[int, str]]:
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers, one at a time."""
-    with _reading(str(path)), path.open(encoding="utf-8-sig", errors=errors) as file:
+    with _reading(str(path)), path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_FILE_BYTES), ""), 1):
             if len(line) == MAX_FILE_BYTES:
                 raise InvalidInputError(
@@ -76,7 +75,7 @@ def read_json(path: Path, label: str | None = None) -> Any:
     except (ValueError, RecursionError) as error:
         where = f", at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         raise InvalidInputError(
-            f"{label or path} is not valid JSON{where}: {json_fault(error)}. Mend it and try again."
+            f"{label or path} is not valid JSON{where}: {json_fault(error)}. Fix it and try again."
         ) from error
 
 
@@ -89,35 +88,7 @@ def read_document(path: Path) -> Any:
     try:
         return load_yaml(read_text(path))
     except ValueError as error:
-        raise InvalidInputError(f"{path} is not valid YAML: {summarize(error)}. Mend it and try again.") from error
-
-
-class Rows(NamedTuple):
-    unit: Literal["line", "row"]  # what the numbers count
-    texts: Iterator[tuple[int, str]]
-
-
-def read_rows(path: Path, is_row: Callable[[list[Any]], bool] = lambda _: False) -> Rows:
-    """JSON Lines, which stream, or one JSON list, whatever the file's name. Each row is left to be parsed alone.
-
-    `is_row` tells a list that is one row from a list of rows. Bytes that are not UTF-8 come as lone surrogates.
-    """
-    lines = read_lines(path, "surrogateescape")
-    if (first := next(lines, None)) is None:
-        raise InvalidInputError(f"{path} is empty. Put a row of JSON on each line.")
-    start = first[1].strip()
-    if not start.startswith(("{", "[")):
-        raise InvalidInputError(
-            f"{path} is not JSON in UTF-8: it starts with {start[:20]!r}. Save it so, with a row on each line."
-        )
-    with suppress(ValueError, RecursionError):
-        if start.startswith("{") or is_row(json.loads(start)):
-            return Rows("line", chain([first], lines))
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InvalidInputError(f"{path} is a JSON list of over {MAX_FILE_BYTES >> 20} MiB. Put a row on each line.")
-    if not (document := read_json(path)):
-        raise InvalidInputError(f"{path} is an empty list. Add its rows.")
-    return Rows("row", enumerate(map(json.dumps, [document] if is_row(document) else document), 1))
+        raise InvalidInputError(f"{path} is not valid YAML: {summarize(error)}. Fix it and try again.") from error
 
 
 def replace_files(files: Mapping[Path, Content], within: Path | None = None) -> None:

@@ -14,7 +14,8 @@ from chatplate.errors import ChatplateError
 
 _COMMANDS = {
     **{
-        name: f"chatplate.cli.{name}:{name}" for name in ("apply", "check", "convert", "jobs", "prs", "render", "serve")
+        name: f"chatplate.cli.{name}:{name}"
+        for name in ("apply", "check", "convert", "grammar", "jobs", "prs", "render", "serve")
     },
     **{name: f"chatplate.cli.versions:{name}" for name in ("templates", "tools")},
     **{name: f"chatplate.cli.lookups:{name}" for name in ("lock", "lookup")},
