@@ -23,11 +23,14 @@ def proposal_states(service):
     return [item["state"] for item in service.api.get("/pull-requests").json()["items"]]
 
 
-def test_from_a_checkpoint_with_no_template_to_a_lookup_and_a_pull_request(granite_stripped, hub, tmp_path):
+def test_from_a_checkpoint_with_no_template_to_a_lookup_and_a_pull_request(granite, granite_stripped, hub, tmp_path):
+    own = (granite / "chat_template.jinja").read_text()
+    hub.add({"chat_template.jinja": own.encode()}, "ibm-granite/granite-4.0-350m")  # the format's reference repository
     repo = hub.add(granite_stripped, "someone/anonymous")
     with Service(tmp_path, CHATPLATE_BOT_MODE="auto") as service:
         job = service.wait_for_job(service.post("/verifications", model=repo.id).json()["id"])
-        assert (job["state"], job["verdict"], job["template"]["name"]) == ("done", "verified", "granite")
+        assert (job["state"], job["verdict"], job["candidates"][0]["name"]) == ("done", "verified", "granite")
+        assert (job["tools_verdict"], job["template"]["source"]) == ("verified", own)
         assert [case["constrained_valid"] for case in job["tool_trial"]["cases"]] == [True] * 3
 
         lookup = service.api.get(f"/models/{repo.id}/template").json()

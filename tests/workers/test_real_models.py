@@ -80,7 +80,8 @@ def test_call_makes_the_right_call(real_chat, tmp_path):
     (tools := tmp_path / "tools.json").write_text(json.dumps([WEATHER]))
     result = chatplate("call", real_chat, "--tools", tools, "What is the weather in Paris?", "--json")
     assert result.exit_code == 0
-    assert json.loads(result.stdout)["tool_calls"] == [{"name": "get_weather", "arguments": {"city": "Paris"}}]
+    [call] = json.loads(result.stdout)["tool_calls"]
+    assert (call["name"], call["arguments"]) == ("get_weather", {"city": "Paris"})
 
 
 def test_a_reply_only_fine_tune_is_identified_only_with_its_base(real_base, tmp_path):

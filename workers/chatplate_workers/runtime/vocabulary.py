@@ -17,7 +17,7 @@ SPACES = (" ", "\u0120", "\u2581")  # as plain, byte-level BPE and sentencepiece
 class Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, *, has_processor: bool = False) -> None:
         self.has_processor = has_processor
-        self._reads_only_parts = cache(self._fails_on_strings)
+        self.reads_only_parts = self._reads_only_parts = cache(self._fails_on_strings)
         self.tokenizer = tokenizer
         self.bos_id: int | None = tokenizer.bos_token_id
         self.eos_id: int | None = tokenizer.eos_token_id
@@ -51,13 +51,13 @@ class Vocabulary:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
-        messages = as_parts(messages) if self._reads_only_parts(source) else messages
+        messages = as_parts(messages) if self.reads_only_parts(source) else messages
         return render(
             source, messages, tools=tools, add_generation_prompt=add_generation_prompt, variables=self.special_tokens
         )
 
     def shape_of(self, source: str) -> Shape:
-        return shape_of(source, self.special_tokens, in_parts=self._reads_only_parts(source))
+        return shape_of(source, self.special_tokens, in_parts=self.reads_only_parts(source))
 
     def _fails_on_strings(self, source: str) -> bool:
         """A processor's template may expect each message as a list of texts and images."""

@@ -1,5 +1,6 @@
 """One examination of a checkpoint's weights, from loading them to the report. This is where torch comes in."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from chatplate.report import BosRule, Verdict
 from chatplate_workers.runtime.loading import is_quantized, load_base, load_model
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.runtime.placement import out_of_memory
-from chatplate_workers.tooldec.trial import run_trial
+from chatplate_workers.tooldec.examination import examine_tools
 from chatplate_workers.verify import explanation
 from chatplate_workers.verify.alignment import UnrelatedBaseError, WeightDelta
 from chatplate_workers.verify.candidates import gather, make_candidate
@@ -52,6 +53,26 @@ def _examine(
     conclusion = verifier.verify(tested, standing) if tested and standing else verifier.infer()
     # After a refusal of the tested template, the reader wants to know what to use in its place.
     instead = verifier.infer() if conclusion.verdict == Verdict.MISMATCH else None
+    tools: dict[str, Any] = {}
+    if options.tool_trial and conclusion.verdict != Verdict.NOT_CHAT and (candidate := conclusion.verified or tested):
+        options.progress("Trying tool calls", 0.82)
+        tools = examine_tools(
+            model,
+            candidate.template,
+            candidate.origin,
+            verified=conclusion.verified is not None,
+            replaceable=tested is None,
+            parents=metadata.parent_templates,
+            published=options.published,
+            yanked=options.yanked,
+            tools=options.tools,
+            cache=checkpoint.cache,
+        )
+    served = conclusion
+    if "template" in tools:  # a whole template, whose plain chats are the verified ones
+        served = replace(
+            conclusion, verified=make_candidate(tools["template"], tools["template_origin"], model.vocabulary)
+        )
     return {
         "verdict": conclusion.verdict,
         "confidence": round(conclusion.confidence, 4),
@@ -60,7 +81,8 @@ def _examine(
         "candidates": explanation.ranking(verifier, conclusion.verified),
         "contest": compare(model, verifier, conclusion, tested, standing),
         "samples": conclusion.generation.samples if conclusion.generation else [],
-        **_verified_fields(model, verifier, conclusion, options),
+        **_verified_fields(model, verifier, served),
+        **tools,
     }
 
 
@@ -90,18 +112,12 @@ def _compare_with_parent(
     return None
 
 
-def _verified_fields(
-    model: LanguageModel, verifier: Verifier, conclusion: Conclusion, options: Options
-) -> dict[str, Any]:
+def _verified_fields(model: LanguageModel, verifier: Verifier, conclusion: Conclusion) -> dict[str, Any]:
     candidate, generation, vocabulary = conclusion.verified, conclusion.generation, model.vocabulary
     if not (candidate and generation):
         return {}
     others = model.eos_ids.intersection(reply[-1] for reply in generation.replies) - {candidate.stop.token_id}
     stops = {candidate.stop.text: candidate.stop.token_id} | {vocabulary.decode([one]): one for one in sorted(others)}
-    trial = None
-    if options.tool_trial:
-        options.progress("Trying tool calls", 0.82)
-        trial = run_trial(model, candidate.template.source, options.tools)
     bos = vocabulary.special_tokens.get("bos_token")
     return {
         "template": candidate.template,
@@ -115,5 +131,4 @@ def _verified_fields(
         ),
         "unconfigured_stop_tokens": [text for text, token in stops.items() if token not in model.configured_stop_ids],
         "undetermined": list(explanation.undetermined(verifier, conclusion, vocabulary)),
-        "tool_trial": trial,
     }

@@ -190,8 +190,8 @@ def undetermined(verifier: Verifier, conclusion: Conclusion, vocabulary: Vocabul
         yield "Whether it was trained with a default system prompt. This template adds none."
     elif not candidate.delimiters.preamble:
         yield f"The default system prompt, {candidate.system_prompt[:300]!r}. The weights do not confirm its words."
-    if candidate.origin in ("given", "shipped", "parent", "registry"):
-        yield "What this template does with tools, or for particular inputs. Only plain chats were tested."
+    if candidate.origin in ("given", "shipped", "parent", "registry", "reference"):
+        yield "What this template does for particular inputs. Only a few chats were tested."
     yield "How a system message is written. It is taken from the template."
     if not any(sample.stopped for sample in generation.samples):
         yield f"The stop. The model did not write {candidate.stop.text!r} in any sample, so limit a reply's length."
