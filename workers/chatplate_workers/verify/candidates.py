@@ -111,7 +111,8 @@ def from_template(
 def from_format(chat_format: ChatFormat, origin: Origin, vocabulary: Vocabulary) -> Candidate | None:
     template = chat_format.template()
     if origin != "catalogue":  # named for its content, so that two formats never share a name
-        template = Template(name=f"{origin}-{template.sha256[:8]}", source=template.source)
+        prefix = "extracted" if origin == "dictated" else origin
+        template = Template(name=f"{prefix}-{template.sha256[:8]}", source=template.source)
     if candidate := from_template(template, origin, vocabulary, chat_format.stop):
         candidate.source_format = chat_format
     return candidate

@@ -62,8 +62,11 @@ class Search:
     def run(self, progress: Progress) -> Decision:
         if promising := self._promising():
             progress("Letting the model write out its format", 0.45)
+            # Extraction can take a question for a reply. A known format with its roles swapped is that mistake.
+            swapped = {(one.format.assistant[0].strip(), one.format.user[0].strip()) for one in self.screened}
             for chat_format in extract(self._model, promising[0].delimiters.first_user):
-                promising += self._pool.add(tokenizations(chat_format, "dictated", self._model.vocabulary))
+                if (chat_format.user[0].strip(), chat_format.assistant[0].strip()) not in swapped:
+                    promising += self._pool.add(tokenizations(chat_format, "dictated", self._model.vocabulary))
         nominated = [one for one in self._pool if one.is_claimed or one.comes_from("parent", "given", "shipped")]
         self._measure([*nominated, *promising])
         stops = [its.likelihood.stop for one, its in self.measured.items() if one.stop.is_artificial]
