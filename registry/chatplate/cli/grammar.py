@@ -35,8 +35,8 @@ def grammar(
         resolve_tools(tools),
         tool_choice,
         parallel=parallel,
-        variables=table and table.special_tokens,
-        control_tokens=table and table.control_tokens,
+        variables=table.special_tokens if table else None,
+        control_tokens=table.control_tokens if table else None,
     )
     unenforced = [f"The grammar cannot enforce {key}. Check finished calls for it." for key in exported.unenforced]
     for warning in [*exported.warnings, *unenforced]:

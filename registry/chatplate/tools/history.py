@@ -58,7 +58,7 @@ def _read_message(given: object, earlier_calls: int) -> Message:
 def _text(content: Any, *, is_result: bool) -> str:
     if isinstance(content, str):
         return content
-    parts = content if isinstance(content, list) and content else [None]
+    parts: list[Any] = content if isinstance(content, list) and content else [None]
     if all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts):
         return "".join(str(part.get("text", "")) for part in parts)
     if is_result:
