@@ -245,10 +245,6 @@ def due(session: Session, limit: int) -> Sequence[int]:
     return session.scalars(select(Proposal.id).where(_is_due(session)).order_by(Proposal.due_at).limit(limit)).all()
 
 
-def claim_next(session: Session) -> int | None:
-    return next(iter(due(session, 1)), None)
-
-
 def claim(session: Session, proposal_id: int) -> bool:
     """False when the message that names it is a double, or early. Should this worker die, it is due again soon."""
     claimed = update(Proposal).where(Proposal.id == proposal_id, _is_due(session)).values(due_at=now() + LEASE)

@@ -100,7 +100,3 @@ def length(app: "Celery", queue: str) -> int:
     with app.connection_for_write() as connection:
         declared: Any = app.amqp.queues[queue](connection.default_channel).queue_declare()
     return int(declared.message_count)
-
-
-def prepare_embedded(app: "Celery", settings: Settings) -> None:
-    """Nothing is left to prepare."""
