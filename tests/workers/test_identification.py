@@ -210,7 +210,7 @@ def test_verify_tells_the_trained_template_from_near_misses(tiny_chatml, tmp_pat
 def test_write_adds_a_template_that_transformers_then_uses(checkpoint_copy):
     result = chatplate("infer", checkpoint_copy, "--write")
     assert result.exit_code == 0
-    assert all(heading in result.stdout for heading in ("verified", "Evidence", "Candidates", "Tool trial"))
+    assert all(heading in result.stdout for heading in ("verified", "Evidence", "Candidates", "Tool use"))
     assert "Scoring" in result.stderr
     tokenizer = AutoTokenizer.from_pretrained(checkpoint_copy)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
