@@ -37,7 +37,7 @@ class Guide:
         self, vocabulary: Vocabulary, template: str, eos_ids: Collection[int], size: int = 0, *, native: bool = True
     ) -> None:
         self.vocabulary = vocabulary
-        in_parts = vocabulary._reads_only_parts(template)
+        in_parts = vocabulary.reads_only_parts(template)
         self.prompts = ToolPrompts(template, vocabulary.special_tokens, native=native, in_parts=in_parts)
         self.call_format = self.prompts.call_format
         self._size = max(size, len(vocabulary.tokenizer))

@@ -10,15 +10,14 @@ from typing import Literal
 
 from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat, render_all
-from chatplate.chat.template import Message, Template
+from chatplate.chat.template import Message
 from chatplate.errors import TemplateError, TemplateLimitError
-from chatplate.report import RoundTrip, ToolTrial, TrialCase
+from chatplate.report import RoundTrip, TrialCase
 from chatplate.tools.calls import Completion, ToolCall, as_message
 from chatplate.tools.derive import reply_in
 from chatplate.tools.history import read_history
 from chatplate.tools.requests import Request
 from chatplate.tools.schemas import Tool
-from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.tooldec.decoder import Prompt, ToolDecoder
 from chatplate_workers.tooldec.probes import PROBES, TOOLS, Probe, bare_list
 from chatplate_workers.tooldec.reply import Decoding
@@ -203,15 +202,6 @@ class Tester:
             raise
         except TemplateError:
             return ""
-
-
-def run_trial(model: LanguageModel, template: str, tools: Sequence[Tool] | None) -> ToolTrial:
-    from chatplate_workers.tooldec.examination import examine_tools
-
-    trial: ToolTrial = examine_tools(model, Template(name="template", source=template), "given", tools=tools)[
-        "tool_trial"
-    ]
-    return trial
 
 
 def try_given_tools(decoder: ToolDecoder, tools: Sequence[Tool]) -> list[TrialCase]:
