@@ -73,6 +73,7 @@ def test_untrusted_text_stays_text_on_every_page(registry):
     token = ReadToken(text=MARKUP, kind="marker", surprise=1, expected=MARKUP)
     reading = Reading(candidate=MARKUP, origin="card", strength=-1, tokens=[token])
     texts = dict.fromkeys(("question", "unconstrained", "constrained"), MARKUP)
+    rates = dict.fromkeys(("own_syntax", "removed_probability", "right_calls"), 0.5)
     job = record(
         registry,
         template=Template(name="card-1", source=source),
@@ -80,8 +81,14 @@ def test_untrusted_text_stays_text_on_every_page(registry):
         reasons=[MARKUP, f"`{MARKUP}`"],
         candidates=[CandidateResult(name=MARKUP, origin="card", score=-1, objection=MARKUP)],
         contest=Contest(measure="score", leader=reading, rival=reading),
-        samples=[Sample(prompt=MARKUP, reply=MARKUP, stopped=True)],
-        tool_trial=ToolTrial(cases=[TrialCase(**texts, unconstrained_valid=False, constrained_valid=True)]),
+        samples=[Sample(prompt=MARKUP, reply=MARKUP, stopped=True, template=MARKUP)],
+        tools_verdict="mismatch",
+        tools_reasons=[MARKUP],
+        template_credit={"author": MARKUP, "licence": MARKUP, "provenance": MARKUP},
+        tool_trial=ToolTrial(
+            candidates=[{"name": MARKUP, "call": MARKUP, **rates}],
+            cases=[TrialCase(**texts, unconstrained_valid=False, constrained_valid=True)],
+        ),
     )
     admin = Visitor(registry, "admin")
     admin.send("/pull-requests/opt-out", target="someone", reason=MARKUP)
