@@ -35,3 +35,12 @@ def test_a_tokenizer_that_takes_all_memory_fails_in_its_own_process(hub):
     model = public_models.load(hub.add(CONFIG | {"tokenizer.json": tokenizer.to_str().encode()}).id, None)
     with pytest.raises(InvalidInputError, match="too much time or memory"):
         model.tokens(Output("a" * 20_000))
+
+
+def test_a_gguf_repository_gives_the_template_that_the_hub_has_read_from_its_header(hub):
+    repo = hub.add({"model-Q4_0.gguf": b"never fetched"})
+    listed = repo.listed() | {"gguf": {"total": 5, "chat_template": "{{ messages }}", "bos_token": "<bos>"}}
+    repo.listed = lambda: listed
+    model = public_models.load(repo.id, None)
+    assert (model.templates, model.table.special_tokens) == ({"default": "{{ messages }}"}, {"bos_token": "<bos>"})
+    assert not [path for _, path in hub.requests if "/resolve/" in path]
