@@ -1,6 +1,7 @@
 """A stranger's model, loaded for the playground."""
 
 import json
+from functools import wraps
 
 import pytest
 from tokenizers import Tokenizer, models, normalizers
@@ -8,6 +9,7 @@ from tokenizers import Tokenizer, models, normalizers
 from chatplate.chat.sandbox import Output
 from chatplate.errors import InvalidInputError
 from chatplate.hub import public_models
+from tests.support.hub import StandInHub
 
 CONFIG = {"tokenizer_config.json": json.dumps({"chat_template": "{{ messages }}", "eos_token": "<end>"}).encode()}
 
@@ -37,10 +39,11 @@ def test_a_tokenizer_that_takes_all_memory_fails_in_its_own_process(hub):
         model.tokens(Output("a" * 20_000))
 
 
-def test_a_gguf_repository_gives_the_template_that_the_hub_has_read_from_its_header(hub):
+def test_a_gguf_repository_gives_the_template_that_the_hub_has_read_from_its_header(monkeypatch, request):
+    info, header = StandInHub.info, {"total": 5, "chat_template": "{{ messages }}", "bos_token": "<bos>"}
+    monkeypatch.setattr(StandInHub, "info", wraps(info)(lambda hub, **route: info(hub, **route) | {"gguf": header}))
+    hub = request.getfixturevalue("hub")
     repo = hub.add({"model-Q4_0.gguf": b"never fetched"})
-    listed = repo.listed() | {"gguf": {"total": 5, "chat_template": "{{ messages }}", "bos_token": "<bos>"}}
-    repo.listed = lambda: listed
     model = public_models.load(repo.id, None)
     assert (model.templates, model.table.special_tokens) == ({"default": "{{ messages }}"}, {"bos_token": "<bos>"})
     assert not [path for _, path in hub.requests if "/resolve/" in path]
