@@ -27,31 +27,33 @@ class BoundedCache:
         self._lock = threading.Lock()
 
     def download(self, api: HfApi, repo_id: str, commit: str, file: str) -> Path:
-        shelf = self._folder / sha256_of(f"{repo_id}@{commit}")[:24]
+        folder = self._folder / sha256_of(f"{repo_id}@{commit}")[:24]
         with self._lock:
-            shelf.mkdir(parents=True, exist_ok=True)
-            shelf.touch()
-            self._in_use.add(shelf)
-        if isinstance(cached := try_to_load_from_cache(repo_id, file, shelf, commit), str):
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.touch()
+            self._in_use.add(folder)
+        if isinstance(cached := try_to_load_from_cache(repo_id, file, folder, commit), str):
             return Path(cached)
-        size = api.hf_hub_download(repo_id, file, revision=commit, cache_dir=shelf, dry_run=True).file_size
+        size = api.hf_hub_download(repo_id, file, revision=commit, cache_dir=folder, dry_run=True).file_size
         with self._lock:
-            self._make_room(shelf, size or 0, repo_id)
-        return Path(api.hf_hub_download(repo_id, file, revision=commit, cache_dir=shelf))
+            self._make_room(folder, size or 0, repo_id)
+        return Path(api.hf_hub_download(repo_id, file, revision=commit, cache_dir=folder))
 
     @cached_property
     def _sizes(self) -> dict[Path, int]:
         """Oldest first. A download counts in full from when it starts."""
-        shelves = sorted(self._folder.iterdir(), key=lambda shelf: shelf.stat().st_mtime)
+        folders = sorted(self._folder.iterdir(), key=lambda folder: folder.stat().st_mtime)
         for partial in self._folder.rglob("*.incomplete"):  # left by a job that was killed
             partial.unlink()
-        return {shelf: sum(file.lstat().st_size for file in shelf.rglob("*") if not file.is_dir()) for shelf in shelves}
+        return {
+            folder: sum(file.lstat().st_size for file in folder.rglob("*") if not file.is_dir()) for folder in folders
+        }
 
     @cached_property
     def _room(self) -> int:
         return min(self._budget, sum(self._sizes.values()) + shutil.disk_usage(self._folder).free - KEPT_FREE_BYTES)
 
-    def _make_room(self, shelf: Path, size: int, repo_id: str) -> None:
+    def _make_room(self, folder: Path, size: int, repo_id: str) -> None:
         sizes = self._sizes
         needed = size + sum(sizes.get(one, 0) for one in self._in_use)
         if needed > self._budget:
@@ -61,7 +63,7 @@ class BoundedCache:
             )
         if needed > self._room:
             raise UnavailableError(f"The worker's disk is too full for {repo_id}. Free some space.")
-        sizes[shelf] = sizes.get(shelf, 0) + size
+        sizes[folder] = sizes.get(folder, 0) + size
         excess = sum(sizes.values()) - self._room
         for old in [one for one in sizes if one not in self._in_use]:
             if excess <= 0:
