@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -15,18 +16,20 @@ from chatplate.settings import Settings
 from tests.docs.pages import blocks_of
 from tests.support import servers
 from tests.support.commands import chatplate
+from tests.support.gguf_files import write_gguf
 from tests.support.records import record
 
 # The examples of the other pages install, deploy or measure, or need a service in a certain state.
-RUN = ["README.md", *(f"docs/{name}.md" for name in ("commands", "templates", "tooldec", "client", "api"))]
+NAMES = ("commands", "templates", "datasets", "applying", "tooldec", "client", "api")
+RUN = ["README.md", *(f"docs/{name}.md" for name in NAMES)]
 NOT_RUN = re.compile(r"(make|pip|git|cd|docker) |chatplate (serve|worker|scheduler)\b")  # tests/e2e runs the service
 CHATML = find_template("chatml").source
 CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "It is so."}]
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch, tiny_chatml):
-    """The working directory, with the files that the examples name."""
+def folder(tmp_path, tiny_chatml):
+    """The files that the examples name. Each page runs in a copy."""
     folder = tmp_path / "work"
     for name in ("my-finetune", "my-checkpoint"):
         shutil.copytree(tiny_chatml, folder / name)
@@ -35,7 +38,7 @@ def folder(tmp_path, monkeypatch, tiny_chatml):
     (folder / "my-checkpoint/generation_config.json").write_text('{"eos_token_id": [0, 2]}')
     (folder / "chat.json").write_text(json.dumps(CHAT[:1]))
     (folder / "train.jsonl").write_text(json.dumps({"messages": CHAT}))
-    monkeypatch.chdir(folder)
+    write_gguf(folder / "model.gguf")
     return folder
 
 
@@ -81,12 +84,13 @@ def run(command, service):
     return result.stdout
 
 
-def test_the_examples_run(service, folder, subtests):
+def test_the_examples_run(service, folder, tmp_path, monkeypatch, subtests):
     for page in RUN:
+        monkeypatch.chdir(shutil.copytree(folder, tmp_path / Path(page).stem))
         names = {}
         for block in blocks_of(page):
             if file := re.match(r"# (\S+\.\w+)\n", block.text):
-                (folder / file[1]).write_text(block.text)
+                Path(file[1]).write_text(block.text)
             elif block.language == "python":
                 with subtests.test(f"{page}: {block.text}"):
                     exec(block.text, names)
@@ -95,7 +99,9 @@ def test_the_examples_run(service, folder, subtests):
                     printed = "" if NOT_RUN.match(command) else run(command, service)
                     if verdict := re.search(r"^verified ", block.text, re.MULTILINE):
                         assert printed.startswith(verdict[0])
-    assert (folder / "my-finetune/chat_template.jinja").read_text() == CHATML
-    assert json.loads((folder / "prompts.jsonl").read_text())["prompt"].endswith("It is so.<|im_end|>\n")
+    assert (tmp_path / "commands/my-finetune/chat_template.jinja").read_text() == CHATML
+    assert json.loads((tmp_path / "datasets/prompts.jsonl").read_text())["prompt"].endswith("It is so.<|im_end|>\n")
+    assert "endgeneration" in (tmp_path / "README/my-checkpoint/chat_template.jinja").read_text()
+    assert 'PARAMETER stop "<|im_end|>"' in (tmp_path / "applying/Modelfile").read_text()
     with Client() as client:
         assert client.lookup("owner/name").template.source == CHATML
