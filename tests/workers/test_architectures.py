@@ -101,10 +101,10 @@ def test_predicting_decoding_and_aligning(model_type, tokenizer, tmp_path, monke
     ids = list(range(300, 320))
     other = [*ids[:12], 9, 8, 7, 6, 5]
     queries = [Query(ids, [5, 19]), Query(other, [5, 14]), Query(ids[1:], [9])]
-    for query, found in zip(queries, model.predict(queries, delta.overlap_sensor), strict=True):
+    for query, found in zip(queries, model.predict(queries, delta.record_overlap), strict=True):
         expected = {at: float(plain(query.ids).log_softmax(-1)[at - 1, query.ids[at]]) for at in query.positions}
         assert found.log_probs == pytest.approx(expected, abs=5e-3)
-        assert min(found.sensed) > 0
+        assert min(found.recorded) > 0
     # Padding must not reach a gradient: a format aligns the same beside a longer one as alone.
     short, long = (
         from_format(formats()[name], "catalogue", model.vocabulary) for name in ("openbuddy", "deepseek-chat")

@@ -51,9 +51,12 @@ def test_a_model_that_never_learned_its_delimiters_has_its_own_template_verified
     tested = [make_candidate(template, "given", model.vocabulary) for template in templates]
     for candidate in tested:
         candidate.claimed = True
-    standing = pool.add(tested)
+    representatives = pool.add(tested)
     verifier = Verifier(model, pool, None, Options())  # one search serves both
-    assert [verifier.verify(*pair).verdict for pair in zip(tested, standing, strict=True)] == ["verified", "mismatch"]
+    assert [verifier.verify(*pair).verdict for pair in zip(tested, representatives, strict=True)] == [
+        "verified",
+        "mismatch",
+    ]
 
 
 def test_a_barely_trained_lora_that_keeps_its_parents_format_gets_its_parents_template(real_chat, tmp_path):

@@ -66,7 +66,7 @@ class Checkpoint:
         """The object in a JSON file; empty when the checkpoint has no such file."""
         content = read_json(self.path(file), f"{file} in {self.name}") if file in self.files else {}
         if not isinstance(content, dict):
-            raise InvalidInputError(f"{file} in {self.name} must hold a JSON object. Mend the file.")
+            raise InvalidInputError(f"{file} in {self.name} must hold a JSON object. Fix the file.")
         return content
 
     @property

@@ -22,7 +22,7 @@ TOP_TOKENS = 16
 _BY_PLACE = ("attention_layers", "attn_temperature_tuning", "attention_chunk_size", "alibi", "index_topk")
 
 # Given a batch's shape, it yields a tensor of that shape, and fills it while the forward pass runs.
-Sensor = Callable[[torch.Size], AbstractContextManager[torch.Tensor]]
+Recorder = Callable[[torch.Size], AbstractContextManager[torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Query:
 @dataclass(frozen=True)
 class Prediction:
     log_probs: dict[int, float]  # by position, of the token that stands there
-    favourites: dict[int, dict[int, float]]  # by position, the likeliest tokens and their probabilities
-    sensed: list[float]  # the sensor's reading at each token
+    top_tokens: dict[int, dict[int, float]]  # by position, the likeliest tokens and their probabilities
+    recorded: list[float]  # the recorder's reading at each token
 
 
 class LanguageModel:
@@ -111,9 +111,9 @@ class LanguageModel:
         return int(min(filter(None, [self.context_length, switch, *windows])))
 
     def distributions(
-        self, queries: Sequence[Query], sensor: Sensor | None = None
+        self, queries: Sequence[Query], recorder: Recorder | None = None
     ) -> Iterator[tuple[int, torch.Tensor, list[float]]]:
-        """In any order, each query's index, the log-probabilities at its positions, and the sensor's readings."""
+        """In any order, each query's index, the log-probabilities at its positions, and the recorder's readings."""
         is_packed = all(len(query.ids) <= self.packing_limit for query in queries)
         # Alike queries go together: by prefix, so that much is shared, or by length, so that little is padding.
         order = sorted(enumerate(queries), key=lambda one: list(one[1].ids) if is_packed else [-len(one[1].ids)])
@@ -134,9 +134,9 @@ class LanguageModel:
             group = [query for _, query in members]
             sequences = [query.ids for query in group]
             batch = packed(sequences, self.dtype) if is_packed else padded(sequences)
-            with sensor(batch.inputs["input_ids"].shape) if sensor else nullcontext() as sensed:
+            with recorder(batch.inputs["input_ids"].shape) if recorder else nullcontext() as recorded:
                 parts = self.logits(group, batch).log_softmax(-1).split([len(query.positions) for query in group])
-            readings = [] if sensed is None else sensed.flatten().tolist()
+            readings = [] if recorded is None else recorded.flatten().tolist()
             return [
                 (part, readings and [readings[at] for at in places])
                 for part, places in zip(parts, batch.places, strict=True)
@@ -145,17 +145,17 @@ class LanguageModel:
         for members, results in run_in_batches(order, run, size):
             yield from ((index, *result) for (index, _), result in zip(members, results, strict=True))
 
-    def predict(self, queries: Sequence[Query], sensor: Sensor | None = None) -> list[Prediction]:
+    def predict(self, queries: Sequence[Query], recorder: Recorder | None = None) -> list[Prediction]:
         predictions = {}
-        for index, log_probs, sensed in self.distributions(queries, sensor):
+        for index, log_probs, recorded in self.distributions(queries, recorder):
             ids, positions = queries[index].ids, queries[index].positions
             actual = log_probs[range(len(positions)), [ids[at] for at in positions]].clamp_min(-100)
             top = log_probs.topk(min(TOP_TOKENS, self.size))
-            favourites = map(dict, map(zip, top.indices.tolist(), top.values.exp().tolist()))
+            top_tokens = map(dict, map(zip, top.indices.tolist(), top.values.exp().tolist()))
             predictions[index] = Prediction(
                 dict(zip(positions, actual.tolist(), strict=True)),
-                dict(zip(positions, favourites, strict=True)),
-                sensed,
+                dict(zip(positions, top_tokens, strict=True)),
+                recorded,
             )
         return [predictions[index] for index in range(len(queries))]
 

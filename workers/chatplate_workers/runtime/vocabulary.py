@@ -17,7 +17,7 @@ SPACES = (" ", "\u0120", "\u2581")  # as plain, byte-level BPE and sentencepiece
 class Vocabulary:
     def __init__(self, tokenizer: PreTrainedTokenizerFast, *, has_processor: bool = False) -> None:
         self.has_processor = has_processor
-        self.reads_only_parts = self._reads_only_parts = cache(self._fails_on_strings)
+        self.reads_only_parts = cache(self._fails_on_strings)
         self.tokenizer = tokenizer
         self.bos_id: int | None = tokenizer.bos_token_id
         self.eos_id: int | None = tokenizer.eos_token_id

@@ -131,7 +131,7 @@ class WeightDelta:
             yield
 
     @contextmanager
-    def overlap_sensor(self, shape: torch.Size) -> Iterator[torch.Tensor]:
+    def record_overlap(self, shape: torch.Size) -> Iterator[torch.Tensor]:
         """How much of each token's whitened input lies in the delta's row space. It screens with no backward pass."""
         total, names = torch.zeros(shape, device=self.model.device), list(self._deltas)[: len(self._deltas) // 2 + 1]
 

@@ -130,7 +130,7 @@ def tokenizations(chat_format: ChatFormat, origin: Origin, vocabulary: Vocabular
 
 
 class Pool:
-    """Candidates by key. The first with a key stands for the rest."""
+    """Candidates by their token ids. The first with those ids represents the rest."""
 
     def __init__(self) -> None:
         self._by_key: dict[tuple[int, ...], Candidate] = {}
@@ -139,14 +139,14 @@ class Pool:
         return iter(list(self._by_key.values()))
 
     def add(self, candidates: Iterable[Candidate | None]) -> list[Candidate]:
-        """Returns those that stand for them."""
-        standing = []
+        """Returns their representatives."""
+        representatives = []
         for candidate in filter(None, candidates):
             kept = self._by_key.setdefault(candidate.key, candidate)
             if all((one.origin, one.name) != (candidate.origin, candidate.name) for one in kept.members):
                 kept.equivalents.append(candidate)
-            standing.append(kept)
-        return list(dict.fromkeys(standing))
+            representatives.append(kept)
+        return list(dict.fromkeys(representatives))
 
 
 def gather(vocabulary: Vocabulary, metadata: Metadata, published: Sequence[Template]) -> Pool:

@@ -15,17 +15,23 @@ def compare(
     verifier: Verifier,
     conclusion: Conclusion,
     tested: Candidate | None,
-    standing: Candidate | None,
+    representative: Candidate | None,
 ) -> Contest | None:
     """After a `mismatch`, the rival is the tested template."""
     if conclusion.verdict == Verdict.NOT_CHAT or not (ranked := verifier.ranked):
         return None
-    leader = standing if standing and conclusion.verified else ranked[0]
+    leader = representative if representative and conclusion.verified else ranked[0]
     rival = next((one for one in ranked if one is not leader), None)
     first = _read(model, conclusion.verified or leader, verifier.probabilities[leader])
     second = rival and _read(model, rival, verifier.probabilities[rival])
-    if tested and standing in ranked and standing and conclusion.verdict == Verdict.MISMATCH and standing is not leader:
-        second = _read(model, tested, verifier.probabilities[standing])
+    if (
+        tested
+        and representative in ranked
+        and representative
+        and conclusion.verdict == Verdict.MISMATCH
+        and representative is not leader
+    ):
+        second = _read(model, tested, verifier.probabilities[representative])
     return Contest(measure="probability", leader=first, rival=second)
 
 
@@ -42,9 +48,9 @@ def _read(model: LanguageModel, candidate: Candidate, probability: float) -> Rea
         if layout.parts[at] not in ("question", "reply"):
             token.kind = "control" if ids[at] in vocabulary.control_ids else "marker"
         if at in scored:
-            favourite = next(iter(prediction.favourites[at]))
+            likeliest = next(iter(prediction.top_tokens[at]))
             token.surprise = round(abs(prediction.log_probs[at]), 3)
-            token.expected = None if favourite == ids[at] else vocabulary.decode_after(ids[:at], [favourite])
+            token.expected = None if likeliest == ids[at] else vocabulary.decode_after(ids[:at], [likeliest])
         tokens.append(token)
     name, origin = candidate.name, candidate.origin
     return Reading(candidate=name, origin=origin, strength=round(probability, 4), skipped_tokens=start, tokens=tokens)

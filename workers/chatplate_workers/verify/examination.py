@@ -17,12 +17,16 @@ from chatplate_workers.verify import explanation
 from chatplate_workers.verify.alignment import UnrelatedBaseError, WeightDelta
 from chatplate_workers.verify.candidates import gather, make_candidate
 from chatplate_workers.verify.comparison import compare
-from chatplate_workers.verify.metadata import Metadata, Options, Subject
+from chatplate_workers.verify.metadata import Metadata, Options, TemplateUnderTest
 from chatplate_workers.verify.verdict import Conclusion, Verifier
 
 
 def examine(
-    checkpoint: Checkpoint, subject: Subject | None, metadata: Metadata, options: Options, model: LanguageModel | None
+    checkpoint: Checkpoint,
+    subject: TemplateUnderTest | None,
+    metadata: Metadata,
+    options: Options,
+    model: LanguageModel | None,
 ) -> dict[str, Any]:
     """The report's fields."""
     try:
@@ -33,7 +37,11 @@ def examine(
 
 
 def _examine(
-    checkpoint: Checkpoint, model: LanguageModel, subject: Subject | None, metadata: Metadata, options: Options
+    checkpoint: Checkpoint,
+    model: LanguageModel,
+    subject: TemplateUnderTest | None,
+    metadata: Metadata,
+    options: Options,
 ) -> dict[str, Any]:
     try:
         tested = make_candidate(subject.template, subject.origin, model.vocabulary) if subject else None
@@ -44,13 +52,13 @@ def _examine(
     notes += [f"The file that was run is {checkpoint.gguf_file}."] if checkpoint.gguf_file else []
     delta = _compare_with_parent(checkpoint, model, metadata, options, notes)
     pool = gather(model.vocabulary, metadata, options.published)
-    standing = None
+    representative = None
     if tested:
         tested.claimed = True  # as a card's claim is, so that the fit covers both
-        [standing] = pool.add([tested])
+        [representative] = pool.add([tested])
     options.progress(f"Scoring {len(list(pool))} formats", 0.3)
     verifier = Verifier(model, pool, delta if delta and delta.layers else None, options)
-    conclusion = verifier.verify(tested, standing) if tested and standing else verifier.infer()
+    conclusion = verifier.verify(tested, representative) if tested and representative else verifier.infer()
     # After a refusal of the tested template, the reader wants to know what to use in its place.
     instead = verifier.infer() if conclusion.verdict == Verdict.MISMATCH else None
     tools: dict[str, Any] = {}
@@ -77,9 +85,9 @@ def _examine(
         "verdict": conclusion.verdict,
         "confidence": round(conclusion.confidence, 4),
         "base_model": delta and metadata.parents[0].name,
-        "reasons": [*explanation.reasons(verifier, conclusion, instead, standing), *notes],
+        "reasons": [*explanation.reasons(verifier, conclusion, instead, representative), *notes],
         "candidates": explanation.ranking(verifier, conclusion.verified),
-        "contest": compare(model, verifier, conclusion, tested, standing),
+        "contest": compare(model, verifier, conclusion, tested, representative),
         "samples": conclusion.generation.samples if conclusion.generation else [],
         **_verified_fields(model, verifier, served),
         **tools,

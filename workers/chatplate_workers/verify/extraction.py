@@ -79,8 +79,8 @@ def _continue(model: LanguageModel, groups: Sequence[Sequence[str]]) -> list[str
         closes = [not re.search(r"\w$|^\s*[,.!?']$", vocabulary.decode([token])) for token in written[:-1]]
         count = max((index + 1 for index, is_closing in enumerate(closes) if is_closing), default=0)
         text = vocabulary.decode_after(prompts[group * width], written[:count])
-        favourites = zip(steps[count].indices[group].tolist(), steps[count].values[group].tolist(), strict=True)
-        wants_space = sum(p if vocabulary.starts_with_space(token) else -p for token, p in favourites) > 0
+        top_tokens = zip(steps[count].indices[group].tolist(), steps[count].values[group].tolist(), strict=True)
+        wants_space = sum(p if vocabulary.starts_with_space(token) else -p for token, p in top_tokens) > 0
         is_open = bool(text) and not text[-1].isspace() and written[count - 1] not in vocabulary.control_ids
         texts.append(text + " " * (wants_space and is_open))
     return texts

@@ -13,10 +13,10 @@ def security_fault(candidate: Candidate) -> str | None:
     return next((f"it has a security finding, {one.code}. {one.message.removesuffix('.')}" for one in findings), None)
 
 
-def structural_fault(candidate: Candidate, standing: Candidate, vocabulary: Vocabulary) -> str | None:
-    """`standing` stands for it in the pool. What a catalogue format with the same key does is no fault."""
+def structural_fault(candidate: Candidate, representative: Candidate, vocabulary: Vocabulary) -> str | None:
+    """`representative` has its token ids in the pool. What a catalogue format with those ids does is no fault."""
     shape, parts = candidate.shape, candidate.delimiters
-    listed = [one.shape for one in standing.members if one.origin == "catalogue"]
+    listed = [one.shape for one in representative.members if one.origin == "catalogue"]
     if vocabulary.encode(shape.opening)[:2] == [vocabulary.bos_id] * 2:
         return "it writes the BOS token twice"
     if _without_numbers(parts.user.strip()) not in _without_numbers(shape.opening):

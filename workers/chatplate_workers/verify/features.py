@@ -4,6 +4,7 @@ Priors are shared. Of the rest, those named `delta_` are used with a base model,
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
@@ -126,6 +127,11 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
     return rows
 
 
+def _prompt_shows_stop(candidate: Candidate) -> bool:
+    """A base model can copy such a stop, or count on to it, as from <SPECIAL_11> to <SPECIAL_12>."""
+    return any(word in "".join(candidate.delimiters.prompt) for word in re.findall("[A-Za-z]+", candidate.stop.text))
+
+
 def _without_base(measured: Measured) -> dict[Outcome, Features]:
     starts = {one: its.first_token for one, its in measured.items() if its.first_token}
     most_information = max(start.mutual_information for start in starts.values())
@@ -150,8 +156,7 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
     # Any model can copy the next user's header from the first, so only a closing of its own counts as a stop.
     stops = {one: its.likelihood.stop for one, its in measured.items() if one.delimiters.closing.strip()}
     plain = [one for one in starts if one.stops_with_eos and one.origin == "catalogue"]
-    # A base model copies a stop from the end of the user's turn, but it cannot guess one that it has not been shown.
-    unshown = [one for one in stops if one.stop.is_artificial and one.stop.text not in "".join(one.delimiters.prompt)]
+    unshown = [one for one in stops if one.stop.is_artificial and not _prompt_shows_stop(one)]
     surest_header = max(math.exp(2 * sum(its.likelihood.header)) for its in measured.values())
     rows["other"] = {"other_bias": 1, "other_header": surest_header}
     # Instruction tuning in any format makes a model less apt to repeat a message, or to start with blank space.

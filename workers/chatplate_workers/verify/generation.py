@@ -83,7 +83,7 @@ def gives_same_replies(model: LanguageModel, candidate: Candidate, generation: G
     if not queries or not all(model.can_read(query.ids) for query in queries):
         return False
     return all(
-        next(iter(favourites)) == query.ids[at]
+        next(iter(top_tokens)) == query.ids[at]
         for query, prediction in zip(queries, model.predict(queries), strict=True)
-        for at, favourites in prediction.favourites.items()
+        for at, top_tokens in prediction.top_tokens.items()
     )

@@ -31,7 +31,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Subject:
+class TemplateUnderTest:
     template: Template
     origin: Literal["given", "shipped"]
 

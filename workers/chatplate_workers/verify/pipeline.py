@@ -8,7 +8,7 @@ from chatplate.errors import InvalidInputError, UnsupportedModelError
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.hub.packaging import packaging_of
 from chatplate.report import VERIFIER_VERSION, Report, Verdict
-from chatplate_workers.verify.metadata import Options, Subject, read_metadata
+from chatplate_workers.verify.metadata import Options, TemplateUnderTest, read_metadata
 
 if TYPE_CHECKING:
     from chatplate_workers.runtime.model import LanguageModel
@@ -38,9 +38,9 @@ def verify(checkpoint: Checkpoint, template: Template | None, options: Options) 
     """Tests the given template, or else the one that the checkpoint ships."""
     checkpoint.require_config()
     if template:
-        subject = Subject(template, "given")
+        subject = TemplateUnderTest(template, "given")
     elif source := checkpoint.shipped_template:
-        subject = Subject(Template(name="shipped", source=source), "shipped")
+        subject = TemplateUnderTest(Template(name="shipped", source=source), "shipped")
     else:
         raise InvalidInputError(
             f"{checkpoint.name} ships no template. Give one with --template, or find one with `infer`.",
@@ -61,7 +61,7 @@ def readable_template(checkpoint: Checkpoint) -> str | None:
 
 
 def _examine(
-    checkpoint: Checkpoint, subject: Subject | None, options: Options, model: "LanguageModel | None"
+    checkpoint: Checkpoint, subject: TemplateUnderTest | None, options: Options, model: "LanguageModel | None"
 ) -> Report:
     origin = subject.origin if subject else "inferred"
     metadata = None

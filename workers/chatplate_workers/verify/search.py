@@ -37,9 +37,9 @@ def screen(model: LanguageModel, candidates: Sequence[Candidate], delta: WeightD
     layouts = [lay_out(model.vocabulary, replace(one.delimiters, preamble=""), SCREEN) for one in candidates]
     queries = [Query(layout.ids, layout.positions("header")) for layout in layouts]
     results = []
-    predictions = model.predict(queries, delta.overlap_sensor if delta else None)
+    predictions = model.predict(queries, delta.record_overlap if delta else None)
     for layout, prediction in zip(layouts, predictions, strict=True):
-        overlaps = [prediction.sensed[at] for at in layout.positions("header") if delta]
+        overlaps = [prediction.recorded[at] for at in layout.positions("header") if delta]
         tokens = sorted({layout.ids[at] for at in layout.positions("user", "header")})
         results.append(Screening(sum(prediction.log_probs.values()), fmean(overlaps or [0]), tokens))
     return results

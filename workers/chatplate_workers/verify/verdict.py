@@ -70,58 +70,60 @@ class Verifier:
             return Conclusion(Verdict.INCONCLUSIVE, conclusion.confidence, objections[0])
         return conclusion
 
-    def verify(self, tested: Candidate, standing: Candidate) -> Conclusion:
-        """`standing` stands for the tested template in the pool."""
+    def verify(self, tested: Candidate, representative: Candidate) -> Conclusion:
+        """`representative` is the candidate in the pool that has the tested template's token ids."""
         if self.probabilities["not_chat"] >= THRESHOLD:
             return self.infer()
-        if fault := security_fault(tested) or structural_fault(tested, standing, self._model.vocabulary):
+        if fault := security_fault(tested) or structural_fault(tested, representative, self._model.vocabulary):
             return _mismatch(1, fault)
-        if standing not in self.search.measured:
+        if representative not in self.search.measured:
             return _mismatch(1, "its prompt is too long for the model, or has a token that the weights lack")
         best = max(self.search.measured, key=self.decision.evidence)
-        gap = self.decision.evidence(best) - self.decision.evidence(standing)
-        probability = self.probabilities[standing]
+        gap = self.decision.evidence(best) - self.decision.evidence(representative)
+        probability = self.probabilities[representative]
         # The weights must speak against it by more than its prior could make up, and for a plausible rival.
         is_refuted = gap >= math.log(THRESHOLD / (1 - THRESHOLD)) and probability <= (1 - THRESHOLD) ** 2
         if is_refuted and self.leader and self.probabilities[self.leader] > 1 - THRESHOLD:
             return _mismatch(1 - probability, f"the model does clearly better under {describe(self.leader)}")
-        conclusion = self._confirm(standing, tested, [])
-        if not conclusion.verified and self.leader and self.leader is not standing:
+        conclusion = self._confirm(representative, tested, [])
+        if not conclusion.verified and self.leader and self.leader is not representative:
             ours, theirs = self._generate(tested), self._generate(self.leader)
             if len(ours.faults) - len(theirs.faults) > len(ours.samples) / 2:
                 cause = f"the model {ours.faults[0]}, which it does not under {describe(self.leader)}"
                 return _mismatch(1 - probability, cause, ours)
         return conclusion
 
-    def _confirm(self, standing: Candidate, template: Candidate, passed_over: list[str]) -> Conclusion:
+    def _confirm(self, representative: Candidate, template: Candidate, passed_over: list[str]) -> Conclusion:
         """The one way to `verified`."""
-        confidence = self.probabilities[standing]
-        rivals = [one for one in self.search.measured if one is not standing and _differs_in_blank(one, standing)]
+        confidence = self.probabilities[representative]
+        rivals = [
+            one for one in self.search.measured if one is not representative and _differs_in_blank(one, representative)
+        ]
         # An edit has to stand out by itself: nobody wrote it down, and the model did not write it out.
-        may_pool = confidence < THRESHOLD and (standing.is_listed or standing.comes_from("dictated"))
+        may_pool = confidence < THRESHOLD and (representative.is_listed or representative.comes_from("dictated"))
         rivals = [one for one in rivals if may_pool and self.probabilities[one] > (1 - THRESHOLD) ** 2]
         if confidence + sum(map(self.probabilities.__getitem__, rivals)) < THRESHOLD or confidence < 1 - THRESHOLD:
-            return Conclusion(Verdict.INCONCLUSIVE, confidence, self._doubt(standing))
+            return Conclusion(Verdict.INCONCLUSIVE, confidence, self._doubt(representative))
         self._options.progress(f"Letting the model answer in {template.name}", 0.72)
         generation = self._generate(template)
         if generation.is_all_faulty or not generation.samples:
             cause = f"the model {generation.faults[0]}" if generation.samples else "a chat is too long for the model"
-            reason = f"The best fit is {describe(standing)}, but under it {cause}."
+            reason = f"The best fit is {describe(representative)}, but under it {cause}."
             return Conclusion(Verdict.INCONCLUSIVE, confidence, reason, generation=generation)
         alike = [one for one in rivals if gives_same_replies(self._model, one, generation)]
         confidence += sum(map(self.probabilities.__getitem__, alike))
         if confidence < THRESHOLD:
-            reason = f"The best fit is {describe(standing)}, but the weights do not settle its blank space."
+            reason = f"The best fit is {describe(representative)}, but the weights do not settle its blank space."
             return Conclusion(Verdict.INCONCLUSIVE, confidence, reason, generation=generation)
         return Conclusion(Verdict.VERIFIED, confidence, "", template, generation, alike, passed_over)
 
-    def _choose_template(self, standing: Candidate) -> tuple[Candidate | None, list[str]]:
+    def _choose_template(self, representative: Candidate) -> tuple[Candidate | None, list[str]]:
         """Of those that write this format, the first that may be served, and what bars those before it."""
         vocabulary, objections = self._model.vocabulary, []
-        is_yanked = {one: (one.name, one.template.sha256) in self._options.yanked for one in standing.members}
+        is_yanked = {one: (one.name, one.template.sha256) in self._options.yanked for one in representative.members}
         # The same delimiters, and nothing else of a template that is barred.
-        clean = from_format(standing.format, "edited", vocabulary)
-        members = [one for one in standing.members if one.origin not in ("given", "shipped")]
+        clean = from_format(representative.format, "edited", vocabulary)
+        members = [one for one in representative.members if one.origin not in ("given", "shipped")]
 
         def system_tokens(one: Candidate) -> int:
             """Special tokens for a system turn would not be in the vocabulary if the format had no such turn."""
@@ -130,19 +132,19 @@ class Verifier:
         members.sort(
             key=lambda one: (one.origin != "parent", not one.claimed, one.origin != "catalogue", -system_tokens(one))
         )
-        for one in [*members, *([clean] if clean and clean.key == standing.key else [])]:
+        for one in [*members, *([clean] if clean and clean.key == representative.key else [])]:
             if is_yanked.get(one):
                 objections.append(f"{one.name} fits, but it is yanked.")
-            elif fault := security_fault(one) or structural_fault(one, standing, vocabulary):
+            elif fault := security_fault(one) or structural_fault(one, representative, vocabulary):
                 objections.append(f"{one.name} fits, but {fault}.")
             elif one.origin == "registry" and one.system_prompt.strip() and not one.delimiters.preamble:
                 objections.append(f"{one.name} fits, but nothing supports its default system prompt.")
             elif one.origin not in ("dictated", "edited") or not any(is_yanked.values()):
                 return one, objections
-        return None, objections or [f"No template that may be served writes {describe(standing)}."]
+        return None, objections or [f"No template that may be served writes {describe(representative)}."]
 
-    def _doubt(self, standing: Candidate) -> str:
-        reason = f"No format stands out: {describe(standing)} has a probability of {self.probabilities[standing]:.0%}."
+    def _doubt(self, representative: Candidate) -> str:
+        reason = f"No format stands out: {describe(representative)} has a probability of {self.probabilities[representative]:.0%}."
         if self.has_base:
             return f"{reason} A card that spells out the format may settle it."
         return f"{reason} A comparison with its base model (--base, or base_model in the card) may settle it."
