@@ -14,7 +14,7 @@ MAX_SECONDS = 60
 
 
 class OverBudgetError(ValueError):
-    """Its message is a clause that names the limit."""
+    """A document has used up its budget. The message is a clause that names the limit."""
 
 
 class Budget:
@@ -29,14 +29,14 @@ class Budget:
             raise OverBudgetError(f"written out in full, it would have over {self._characters:,} characters")
 
     def seconds_left(self) -> float:
-        """Raises when there are none."""
+        """Returns the CPU time that is left, or raises OverBudgetError."""
         if (left := self._deadline - time.thread_time()) <= 0:
             raise self.out_of_time()
         return left
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For work that is slow, but cannot grow faster than the document."""
+        """Stops the clock, for work that is slow but grows no faster than the document."""
         started = time.thread_time()
         yield
         self._deadline += time.thread_time() - started

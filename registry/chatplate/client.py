@@ -36,7 +36,7 @@ _ERRORS: dict[int, type[errors.ChatplateError]] = {
 
 
 class Client:
-    """Of `url`, else CHATPLATE_URL, else this machine's own store. A failure raises a ChatplateError.
+    """A client of the registry at `url`, else CHATPLATE_URL, else this machine's store. It raises ChatplateError.
 
     On a local SQLite store, the commonest reads call the functions that their routes call. The rest go through the
     REST API, which then runs in this process.
@@ -87,7 +87,7 @@ class Client:
             raise errors.InvalidInputError("The registry's URL (CHATPLATE_URL) is malformed. Correct it.") from error
 
     def send(self, method: str, path: Sequence[object], body: object = None, **query: Any) -> "httpx2.Response":
-        """Any route. Each part of the path stays one part, whatever it holds."""
+        """Calls any route. Each part of the path is quoted, so it stays one part."""
         import httpx2
 
         try:
@@ -123,7 +123,7 @@ class Client:
             page = listing.next_page
 
     def lookup(self, model: str, revision: str | None = None) -> schemas.Lookup:
-        """Raises NotFoundError when there is no verdict."""
+        """Returns a model's verdict and verified template. Raises NotFoundError when there is no verdict."""
         if not is_hub_id(model) or "/" not in model:
             raise errors.InvalidInputError(f"{model[:200]!r} is not a Hub id. Write it as owner/name.")
         if self._reads_directly:
@@ -133,7 +133,7 @@ class Client:
         return self.ask(schemas.Lookup, "GET", ["models", *model.split("/"), "template"], revision=revision)
 
     def lookup_many(self, models: Sequence[str]) -> list[schemas.Lookup]:
-        """Of `owner/name[@revision]`, in order. One with no verdict has the status `unknown`."""
+        """Looks up each `owner/name[@revision]`, in order. One with no verdict has the status `unknown`."""
         batches = (models[start : start + schemas.MAX_LOOKUPS] for start in range(0, len(models), schemas.MAX_LOOKUPS))
         return [one for batch in batches for one in self._look_up_batch(batch)]
 
@@ -156,7 +156,7 @@ class Client:
         return self.ask(schemas.JobStatus, "POST", ["verifications"], {"model": model, **options})
 
     def wait(self, job_id: str, timeout: float = 3600) -> schemas.JobStatus:
-        """Until it is done or has failed."""
+        """Polls a verification until it is done or has failed."""
         deadline = time.monotonic() + timeout
         while (job := self.ask(schemas.JobStatus, "GET", ["verifications", job_id])).state in ("queued", "running"):
             if time.monotonic() > deadline:
@@ -165,7 +165,7 @@ class Client:
         return job
 
     def render(self, template: str, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
-        """With a published template. `chatplate.render` needs no registry."""
+        """Renders messages with a published template. `chatplate.render` needs no registry."""
         return self.ask(
             schemas.Rendered, "POST", ["render"], {"template": template, "messages": messages, **options}
         ).prompt
@@ -185,7 +185,7 @@ class Shelf(Generic[ModelT, DiffT]):
         self._client, self._kind, self._detail, self._diff = client, kind, detail, diff
 
     def push(self, name: str, content: object, **credit: str | None) -> tuple[ModelT, bool]:
-        """Jinja source, or a list of tools, with an author, message and licence. Also whether the version is new."""
+        """Publishes Jinja source or a list of tools. Returns the version, and whether it is new."""
         body = {"source" if self._kind == "templates" else "tools": content, **credit}
         response = self._client.send("POST", [self._kind, name, "versions"], body)
         return self._detail.model_validate_json(response.content), response.status_code == 201
@@ -252,7 +252,7 @@ def _failure(response: "httpx2.Response") -> errors.ChatplateError:
 
 
 def _local_transport(settings: Settings) -> "httpx2.BaseTransport":
-    """The API in this process. Whoever can open the store is its admin already."""
+    """Runs the API in this process, as an admin: whoever can open the store is one already."""
     import httpx2
 
     from chatplate.services.registry import Registry

@@ -40,12 +40,12 @@ def _read(path: Path, label: str | None, encoding: str, newline: str | None) -> 
 
 
 def read_text(path: Path, label: str | None = None) -> str:
-    """`label` names the file in errors, where its path on this machine is not the reader's business."""
+    """Reads UTF-8 text, less any BOM. `label` names the file in errors, in place of its path."""
     return _read(path, label, "utf-8-sig", None)
 
 
 def read_exactly(path: Path, label: str | None = None) -> str:
-    """With its BOM and its own line ends."""
+    """Reads UTF-8 text, keeping its BOM and its line ends."""
     return _read(path, label, "utf-8", "")
 
 
@@ -62,7 +62,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def json_fault(error: ValueError | RecursionError) -> str:
-    """With the text at the fault, since Python's words for it do not show a comment, a fence or a last comma."""
+    """Describes a JSON error with the text around it, which shows a comment, a fence or a trailing comma."""
     if not isinstance(error, json.JSONDecodeError):
         return summarize(error)
     near = " ".join(error.doc[max(error.pos - 20, 0) : error.pos + 20].split())
@@ -80,7 +80,7 @@ def read_json(path: Path, label: str | None = None) -> Any:
 
 
 def read_document(path: Path) -> Any:
-    """JSON, or YAML that holds only what JSON can."""
+    """Reads JSON, or YAML that holds only what JSON can."""
     if path.suffix.lower() not in (".yaml", ".yml"):
         return read_json(path)
     from chatplate.plain_yaml import load_yaml

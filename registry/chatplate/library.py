@@ -36,7 +36,7 @@ def render(
 
 
 def load_tokenizer(model: str, revision: str | None = None) -> "TokenTable":
-    """Of a folder or a Hub id, without transformers: for `check_template`, special tokens and token ids."""
+    """Reads the tokenizer of a folder or a Hub id without transformers, for `check_template` and token ids."""
     from chatplate.hub.adapters import with_base
     from chatplate.hub.checkpoint import open_checkpoint
 
@@ -75,7 +75,7 @@ def attach(
 
 
 def _commit_of(tokenizer: Any, model: str) -> str | None:
-    """transformers does not keep it. But its files lie in the Hub cache's folder for that commit."""
+    """The commit that a tokenizer was loaded from. transformers does not keep it, but the Hub cache's paths do."""
     from huggingface_hub import constants
 
     folder = f"models--{model.replace('/', '--')}"

@@ -32,7 +32,7 @@ class _Formatter(logging.Formatter):
 
 
 def start_logging(settings: Settings) -> None:
-    """Facts go in `extra`, so that a message's text stays fixed."""
+    """Sets up the log. Callers put values in `extra`, so that a message's text stays fixed."""
     handler = logging.StreamHandler()
     is_json = settings.log_format == "json" if settings.log_format else not sys.stderr.isatty()
     handler.setFormatter(_Formatter(as_json=is_json))

@@ -37,7 +37,7 @@ class Lock(BaseModel):
     models: list[Pin]
 
     def faults(self, asked: Sequence[str]) -> Iterator[str]:
-        """Against its own hashes and the list, with no network."""
+        """Checks the lock against its own hashes and the list of models, with no network."""
         pinned, listed = Counter(pin.asked.lower() for pin in self.models), set(map(str.lower, asked))
         yield from (f"{line} is in the list, but not in the lock." for line in asked if line.lower() not in pinned)
         yield from (f"{line} is in the lock twice. Run `chatplate lock`." for line in pinned if pinned[line] > 1)
@@ -48,7 +48,7 @@ class Lock(BaseModel):
                 yield fault
 
     def notes(self) -> Iterator[str]:
-        """What the check cannot vouch for, such as a cache that would give other weights than the pinned ones."""
+        """Yields warnings that are no faults, such as a Hub cache that holds another commit than the pinned one."""
         from huggingface_hub import try_to_load_from_cache
 
         if self.version == 1:
@@ -74,7 +74,7 @@ def _fault(pin: Pin, version: int) -> str | None:
 
 
 def _refusal(pin: Pin) -> str | None:
-    """A lock can be older than the checks, and no registry is asked about it."""
+    """Why a pinned template is unsafe. The lock may be older than the security checks, so they run again."""
     refusal = pin.template and _refusal_of_source(pin.template)
     return f"{pin.model}: {refusal} Verify it again, and run `chatplate lock`." if refusal else None
 
@@ -87,7 +87,7 @@ def _refusal_of_source(source: str) -> str | None:
 
 
 def read_model_list(path: Path) -> list[str]:
-    """One `owner/name[@revision]` a line. `#` starts a comment."""
+    """Reads one `owner/name[@revision]` a line. `#` starts a comment."""
     asked: dict[str, str] = {}
     for number, line in read_lines(path):
         if entry := without_address(line.partition("#")[0].strip()):

@@ -12,7 +12,7 @@ _COLLECTION_TAGS = ("tag:yaml.org,2002:map", "tag:yaml.org,2002:seq")
 
 
 def load_yaml(text: str, *, lenient: bool = False) -> Any:
-    """Raises ValueError with the cause. `lenient` lets the last of two equal keys win, as trainers and the Hub do."""
+    """Parses YAML, or raises ValueError. `lenient` lets the last of two equal keys win, as trainers and the Hub do."""
     if not text.strip():
         raise ValueError("it is empty")
     try:
@@ -37,7 +37,7 @@ class _Reader(CoreLoader):  # type: ignore[misc]
         return super().compose_node(parent, index)
 
     def plain(self, node: yaml.Node) -> Any:
-        """An alias is charged each time that it is written out."""
+        """Converts a node to JSON data. An alias is charged to the budget each time that it is expanded."""
         is_scalar = isinstance(node, yaml.ScalarNode)
         self._budget.spend(_NODE_CHARACTERS + is_scalar * len(node.value))
         if is_scalar:
@@ -50,7 +50,7 @@ class _Reader(CoreLoader):  # type: ignore[misc]
         return self._mapping(node) if isinstance(node, yaml.MappingNode) else list(map(self.plain, node.value))
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
-        """JSON's keys are text, so they stay as they are written. `<<` merges, as most readers still let it."""
+        """Converts a mapping. Keys stay text, as in JSON, and `<<` merges, as most readers still let it."""
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in node.value:

@@ -7,12 +7,12 @@ from chatplate.report import CandidateResult
 
 
 def percent(probability: float) -> str:
-    """Never rounded to certainty, one way or the other."""
+    """Formats a probability, which is never rounded to 0% or 100%."""
     return ">99%" if probability >= 0.995 else f"{probability:.0%}" if probability >= 0.01 else "<1%"
 
 
 def origin_label(origin: str) -> str:
-    """Stored reports and versions keep `dictated`, so only its label changes."""
+    """The word that users see for an origin: the stored value `dictated` is shown as `extracted`."""
     return "extracted" if origin == "dictated" else origin
 
 
@@ -43,5 +43,5 @@ _COLUMNS = (
 
 
 def columns_of(candidates: Sequence[CandidateResult]) -> list[Column]:
-    """Those that hold anything, which depends on the verifier's version and on whether it had a base model."""
+    """The table's columns that hold a value, which depends on the verifier's version and on a base model."""
     return [column for column in _COLUMNS if any(map(column.text, candidates))]

@@ -15,7 +15,7 @@ _VLLM_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # vLLM's default, and the l
 
 @dataclass(frozen=True)
 class Snippets:
-    """Unless it says otherwise, a snippet expects the template as chat_template.jinja in the working directory."""
+    """Code that runs a model with its template. Most expect chat_template.jinja in the working directory."""
 
     model: str
     revision: str | None
@@ -27,7 +27,7 @@ class Snippets:
         return self._script(["from pathlib import Path"], [_read_template(f'"{TEMPLATE_FILE}"')])
 
     def pull_request(self, number: int | None) -> str:
-        """The verified commit's weights, with the pull request's template. Its branch may hold older weights."""
+        """Python that runs the verified commit's weights with a pull request's template. Its branch may be older."""
         download = (
             f'template = hf_hub_download({_literal(self.model)}, "{TEMPLATE_FILE}", revision="refs/pr/{number or "N"}")'
         )
@@ -37,7 +37,7 @@ class Snippets:
         )
 
     def attach(self, registry_url: str | None = None) -> str:
-        """Takes the template from a registry, and needs no file."""
+        """Python that takes the template from a registry, and needs no file."""
         client = f", client=chatplate.Client({_literal(registry_url)})" if registry_url else ""
         named = f"{_literal(self.model)}, {_literal(self.revision)}"
         return self._script(["import chatplate"], [f"chatplate.attach(tokenizer, {named}{client})"])
@@ -62,7 +62,7 @@ class Snippets:
         return f"vllm serve {served} --chat-template {TEMPLATE_FILE}\n{_in_each_request(request)}"
 
     def llama_cpp(self) -> str:
-        """Without --special, llama.cpp leaves control tokens out of the text in which it looks for stops."""
+        """A llama-server command. It needs --special to find a stop that is a control token."""
         file = self.packaging.gguf_file
         model = self._local_path(file) if file else "model.gguf"
         merged = "merged into its base and " * bool(self.packaging.adapter_base)
@@ -74,12 +74,12 @@ class Snippets:
         return "\n".join(lines)
 
     def _stops(self) -> tuple[list[int], list[str]]:
-        """The ids of those that are one token, and the others' text."""
+        """Returns the ids of the stops that are one token, and the text of the others."""
         stops = list(zip(self.stop_tokens, self.stop_token_ids or [None] * len(self.stop_tokens), strict=True))
         return [token for _, token in stops if token is not None], [text for text, token in stops if token is None]
 
     def _local_path(self, file: str | None = None) -> str:
-        """As a word of the shell, which downloads it first if it is on the Hub."""
+        """A shell word for the model's path, which downloads it first if it is on the Hub."""
         if self.revision:
             return f'"$(hf download {_join(self.model, file, "--revision", self.revision)} --quiet)"'
         is_in_folder = file and PurePosixPath(self.model).name != file
@@ -119,7 +119,7 @@ def _read_template(path: str) -> str:
 
 
 def _literal(value: object) -> str:
-    """For strings, and lists and objects of them, JSON is Python too."""
+    """A Python literal. For strings, and lists and objects of them, JSON is Python too."""
     return json.dumps(value, ensure_ascii=False)
 
 

@@ -37,7 +37,9 @@ def llama_server(line, folder):
     """Runs a shell's line that starts llama-server."""
     program("llama-server")
     port = free_port()
-    with _serving(["sh", "-c", line], folder, port, "/health", LLAMA_ARG_PORT=str(port), LLAMA_ARG_THREADS="1") as client:
+    with _serving(
+        ["sh", "-c", line], folder, port, "/health", LLAMA_ARG_PORT=str(port), LLAMA_ARG_THREADS="1"
+    ) as client:
         yield client
 
 

@@ -27,7 +27,7 @@ Span = tuple[int, int]
 
 
 class _Words:
-    """Each is tokenized after `anchor`, since some tokenizers add a space to the start of a text."""
+    """A cache of token ids by word. Words follow `anchor`, since some tokenizers add a space to a text's start."""
 
     def __init__(self, tokenizer: "Tokenizer", anchor: str) -> None:
         self._tokenizer, self._anchor = tokenizer, anchor
@@ -62,7 +62,7 @@ class _Words:
         return encodings
 
     def count(self, word: str, place: int, *, wholly: bool) -> int:
-        """How many of its tokens lie before a character: wholly, or at least in part."""
+        """Counts a word's tokens that lie before a character: wholly, or at least in part."""
         if word not in self._offsets:
             self._keep_offsets(word, self._tokenizer.encode(self._anchor + word, add_special_tokens=False))
         search = bisect_right if wholly else bisect_left
@@ -74,6 +74,8 @@ class _Words:
 
 
 class Encoded:
+    """One prompt's tokens, as cached words."""
+
     def __init__(self, words: list[str], first: _Words, later: _Words) -> None:
         self._words, self._caches = words, (first, later)
         self._ids = [first.ids[words[0]], *map(later.ids.__getitem__, words[1:])]
@@ -87,7 +89,7 @@ class Encoded:
         return list(chain.from_iterable(self._ids))
 
     def token_ranges(self, spans: Sequence[Span]) -> list[range]:
-        """Of the tokens that overlap each span of characters. No token is in two."""
+        """Returns the range of tokens that overlap each span of characters. No token is in two."""
         places = [0, *accumulate(map(len, self._words[:-1]))] if spans else []
 
         def count(index: int, place: int, wholly: bool) -> int:
@@ -109,7 +111,7 @@ class CachedEncoder:
         self._word: re.Pattern[str] | None = None
 
     def encode(self, texts: Sequence[str]) -> list[Encoded]:
-        """A template writes its own special tokens, so the tokenizer adds none."""
+        """Tokenizes prompts with add_special_tokens=False, since a template writes its own."""
         if texts and not self._word:
             word, sample = _word_pattern(self._tokenizer), [texts[0], _SAMPLE + texts[0] + _SAMPLE]
             by_word, at_once = ([one.ids for one in self._encode(sample, pattern)] for pattern in (word, _WHOLE_TEXT))
@@ -124,7 +126,7 @@ class CachedEncoder:
 
 
 def _word_pattern(tokenizer: "Tokenizer") -> re.Pattern[str]:
-    """A word ends at a space, or at a mark after a letter or digit, if no token reaches across such a place.
+    """The pattern that splits text at spaces and punctuation, wherever no token reaches across them.
 
     Nothing is cut inside a tag, such as <|im_end|>.
     """

@@ -44,7 +44,7 @@ def is_message(value: Any) -> bool:
 
 
 def decode_cell(text: str) -> Any:
-    """A list that is stored as text: as JSON, or as pandas and datasets print it into a CSV file."""
+    """Parses a list that is stored as text: as JSON, or as pandas and datasets print it into a CSV file."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -54,7 +54,7 @@ def decode_cell(text: str) -> Any:
 
 
 def read_rows(path: Path, label: str) -> Iterator[Row]:
-    """Bytes that are not UTF-8 come as lone surrogates, so that only their row fails."""
+    """Yields a file's rows. Bytes that are not UTF-8 come as lone surrogates, so that only their row fails."""
     suffix = suffix_of(path.name)
     if suffix in (".yaml", ".yml"):
         document = read_document(path)
@@ -107,7 +107,7 @@ def _json_rows(file: TextIO, label: str, is_named_lines: bool) -> Iterator[Row]:
 
 
 def _is_json_lines(start: str, is_named_lines: bool, *, is_whole: bool) -> bool:
-    """By the file's content. Its name decides only where it has one line, or the first lines are broken."""
+    """Whether the content is JSON Lines. The file's name decides only for one line, or when the first are broken."""
     first, *later = re.split(r"\n\s*", start, maxsplit=2)
     with suppress(ValueError, RecursionError):
         if start[0] == "[" and not is_message(_DECODER.raw_decode(start[1:].lstrip())[0]):
@@ -137,7 +137,7 @@ def _numbered(values: Iterable[tuple[Any, bool]], may_be_one: bool) -> Iterator[
 
 
 class _JsonStream:
-    """Values that follow one another, and the items of lists, decoded from a window on the file."""
+    """Decodes consecutive JSON values, and the items of lists, without holding the whole file."""
 
     def __init__(self, head: str, file: TextIO, label: str) -> None:
         self._text, self._file, self._label = head, file, label
@@ -240,7 +240,7 @@ def _arrow_rows(file: io.BufferedReader, label: str, *, is_parquet: bool) -> Ite
 
 
 def _arrow_reader(kind: Any) -> Callable[[Any], Any]:
-    """Undoes what columns do to JSON. A struct has the keys of every row, with null for those that a row lacked."""
+    """Returns a converter from an Arrow type to JSON. It drops a struct's nulls, which are keys that the row lacked."""
     from pyarrow import types
 
     if getattr(kind, "extension_name", None) == "arrow.json":

@@ -33,7 +33,7 @@ class ColumnsError(InvalidInputError):
 
 
 def parse_columns(pairs: list[str]) -> dict[str, str]:
-    """From FIELD=COLUMN."""
+    """Parses the FIELD=COLUMN pairs of --columns."""
     columns = {}
     for field, _, column in (map(str.strip, pair.partition("=")) for pair in pairs):
         if (field := _SYNONYMS.get(field.lower(), field.lower())) not in FIELDS or not column:
@@ -43,7 +43,7 @@ def parse_columns(pairs: list[str]) -> dict[str, str]:
 
 
 def chats_in(value: Any, columns: Mapping[str, str], given: Chat) -> list[Chat]:
-    """One chat, or the two of a preference. What `given` sets comes before the row's own options."""
+    """Returns a row's chat, or the two of a preference pair. Options in `given` override the row's own."""
     row = _named(value, columns) if isinstance(value, dict) else {"messages": value}
     readings = list(_readings(row))
     if not readings:
@@ -62,7 +62,7 @@ def chats_in(value: Any, columns: Mapping[str, str], given: Chat) -> list[Chat]:
 
 
 def _named(row: _Row, columns: Mapping[str, str]) -> _Row:
-    """Names ignore letter case and blank space around them."""
+    """The row under the standard column names. Letter case and blank space around a name are ignored."""
     plain = {key.strip().lower(): value for key, value in row.items()} | row
     if not columns:
         return plain
@@ -84,7 +84,7 @@ def _is_absent(value: Any) -> bool:
 
 
 def _readings(row: _Row) -> Iterator[tuple[str, list[list[Message]]]]:
-    """Each way to read the row, after the option that would choose it."""
+    """Yields each way to read the row as chats, with the --columns value that would choose it."""
     if None not in (pair := (row.get("chosen"), row.get("rejected"))) and any(
         isinstance(one, str | list | dict) and one for one in pair
     ):
@@ -114,7 +114,7 @@ def _has_only_known(row: _Row) -> bool:
 
 
 def _preferred(row: _Row, key: str) -> list[Message]:
-    """The prompt comes first, unless the chat holds it already."""
+    """The messages of `chosen` or `rejected`, with the prompt first unless they hold it already."""
     whole = _as_messages(row[key])
     if prompt := next((name for name in ("prompt", "instruction") if not _is_absent(row.get(name))), None):
         if not whole or _as_messages(row[prompt]) or whole[0]["role"] == "assistant":
@@ -222,7 +222,7 @@ def _is_sharegpt(row: _Row) -> bool:
 
 
 def _typed(row: _Row, key: str, kind: Any) -> Any:
-    """A CSV file has every value as text."""
+    """An option's value as this type. Text is decoded, since a CSV file has nothing else."""
     if _is_absent(value := row.get(key)):
         return None
     if isinstance(value, str) and kind is not str:

@@ -34,7 +34,7 @@ class Dataset:
     columns: Mapping[str, str] = field(default_factory=dict)  # the column of each field that is not under its own name
 
     def chats(self, given: Chat) -> Chats:
-        """`given` has the options and variables for all of them."""
+        """Streams the rows as chats, with the options and variables of `given`."""
         rows = self._rows()
         if not (first := list(islice(rows, SAMPLED_ROWS))):
             raise InvalidInputError(f"{self.name} is empty: it has no rows. Add some, or name another file.")
@@ -70,7 +70,7 @@ class Dataset:
 
 
 def parse_chat(document: Any, given: Chat) -> Chat:
-    """From a list of messages, or one row in any shape."""
+    """Reads one chat from a list of messages, or from a row in any supported shape."""
     chat, *others = chats_in(document, {}, given)
     if others:
         raise InvalidInputError("`chosen` and `rejected` are two chats. Give one of them.")

@@ -45,7 +45,7 @@ def choose_template(templates: Mapping[str, str], name: str | None, *, has_tools
 
 
 def render(source: str, messages: Sequence[Message], **options: Any) -> str:
-    """The options are those of `Chat`."""
+    """Renders messages to a prompt. The options are those of `Chat`."""
     return render_chat(source, Chat(messages, **options)).text
 
 
@@ -58,7 +58,7 @@ def render_chat(source: str, chat: Chat) -> Output:
 
 
 def render_all(source: str, chats: Iterable[Chat], mode: sandbox.Mode = "jinja2", **watch: Any) -> Iterator[Output]:
-    """Streams in batches. A chat that fails gives an output with its error, and the rest go on."""
+    """Renders many chats, in batches. A chat that fails gives an output with its error, and the rest go on."""
     remaining, started = iter(chats), deque[Iterator[Output]]()
     with ThreadPoolExecutor(sandbox.MAX_CHILDREN) as threads:
         while batch := [_prepare(source, chat) for chat in islice(remaining, BATCH_CHATS)]:

@@ -55,7 +55,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Outline:
-    """What a template holds, whether or not a render gets there."""
+    """The literals, names and switches in a template's source, whether or not a render reaches them."""
 
     literals: Places
     names: Sequence[str]
@@ -81,7 +81,7 @@ class _Child:
         self.source: str | None = None
 
     def exchange(self, source: str, request: bytes) -> bytes:
-        """The reply, or nothing when the child died or ran out of time. `request` is a JSON object with no source."""
+        """Sends a request, which is JSON with no source. The reply is empty if the child died or ran out of time."""
         assert self.process.stdin
         assert self.process.stdout
         if source != self.source:  # sending a long one takes longer than rendering a chat with it
@@ -99,7 +99,7 @@ class _Child:
 
 
 class _Pool:
-    """Children start when they are needed. One that had the same template last is taken first."""
+    """Child processes, started on demand. The one that last compiled a template is preferred for it."""
 
     def __init__(self) -> None:
         self.idle: list[_Child] = []
@@ -142,14 +142,14 @@ _pool = _Pool()
 
 
 def _is_spent(answers: list[dict[str, Any]]) -> bool:
-    """Deep recursion fails quickly and cleanly. After any other limit the child is not used again."""
+    """Whether the child passed a limit and must be replaced. Deep recursion fails cleanly, so it does not count."""
     return answers[-1].get("limit") not in (None, "depth")
 
 
 def run(
     source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode = "jinja2", threads: Executor | None = None
 ) -> Iterator[Output]:
-    """A job has `variables`, and may pin the time as `now`. The limits hold for each job.
+    """Renders jobs, each under the limits. A job has `variables`, and may pin the time as `now`.
 
     With `threads`, a child starts on them at once. Otherwise none does until an output is wanted.
     """

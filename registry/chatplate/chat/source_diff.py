@@ -7,7 +7,7 @@ SURE_LINES = 20  # a shorter match may be a block that merely recurs
 
 
 class HalvingMatcher(SequenceMatcher[str]):
-    """difflib reads all that is left for each edit. Splitting at a match near the middle halves that instead."""
+    """A faster SequenceMatcher for long texts: it splits at a match near the middle, which halves each search."""
 
     def find_longest_match(self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None) -> Match:
         if ahi and ahi - alo > 2 * WINDOW_LINES:

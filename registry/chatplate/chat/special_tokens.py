@@ -12,5 +12,5 @@ def _by_format() -> dict[str, dict[str, str]]:
 
 
 def of_format(name: str) -> dict[str, str]:
-    """Empty where only a tokenizer can tell."""
+    """The special tokens by name, such as bos_token. Empty where they depend on the tokenizer."""
     return _by_format().get(name.removesuffix("-no-preamble"), {})

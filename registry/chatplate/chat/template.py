@@ -14,7 +14,7 @@ def sha256_of(text: str) -> str:
 
 
 def has_unstorable_characters(text: str) -> bool:
-    """PostgreSQL cannot hold a NUL, and UTF-8 cannot hold a lone surrogate."""
+    """Whether it holds a NUL, which PostgreSQL refuses, or a lone surrogate, which UTF-8 does."""
     return bool(re.search("[\0\ud800-\udfff]", text))
 
 

@@ -21,6 +21,8 @@ class Token:
 
 @dataclass(frozen=True)
 class TokenTable:
+    """A tokenizer's special tokens, vocabulary and stop tokens."""
+
     name: str
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     control_tokens: Mapping[str, int] = field(default_factory=dict)  # added to the vocabulary as markers
@@ -35,14 +37,14 @@ class TokenTable:
     is_gguf: bool = False
 
     def stop_id_of(self, text: str) -> int | None:
-        """Only a control token can be made a stop: an ordinary one would end replies that merely hold it."""
+        """The id to put in eos_token_id, or None: an ordinary token would end replies that merely hold it."""
         return self.id_of(text) if text in self.control_tokens or text == self.special_tokens.get("eos_token") else None
 
     def id_of(self, text: str) -> int | None:
         return self.control_tokens.get(text, self.vocabulary.get(text))
 
     def encode(self, prompts: Sequence[Output]) -> list[dict[str, list[int]]]:
-        """Under the names that transformers gives them."""
+        """Returns `input_ids` and `assistant_masks` for each prompt, as transformers does."""
         return [
             {"input_ids": encoding.ids, "assistant_masks": _mask(encoding, prompt)}
             for encoding, prompt in zip(self._encode(prompts), prompts, strict=True)
@@ -58,7 +60,7 @@ class TokenTable:
         ]
 
     def _encode(self, prompts: Sequence[Output]) -> "list[Encoding]":
-        """A template writes its own special tokens, so the tokenizer adds none."""
+        """Tokenizes prompts with add_special_tokens=False, since a template writes its own."""
         if self.load_encoder is None:
             raise InvalidInputError(f"Token ids need a tokenizer.json, and {self.name} has none. Use --tokenizer.")
         texts = [prompt.text for prompt in prompts]
@@ -67,7 +69,7 @@ class TokenTable:
 
 
 def _mask(encoding: "Encoding", prompt: Output) -> list[int]:
-    """A token is in the loss if it overlaps a `generation` block."""
+    """The assistant mask: 1 for each token that overlaps a `generation` block."""
     if not prompt.spans:
         return [0] * len(encoding)
     mask, span = [], 0

@@ -26,7 +26,7 @@ def github_commands(results: Sequence[TargetResult], *, with_notes: bool) -> Ite
 
 
 def _escaped(text: str, escapes: dict[str, str]) -> str:
-    """A template's own words must not start a command of their own."""
+    """Escapes text for a workflow command, so that a template's words cannot start one of their own."""
     return printable(text.translate(str.maketrans(escapes)))
 
 
@@ -49,7 +49,7 @@ def sarif_log(results: Sequence[TargetResult]) -> dict[str, Any]:
 
 
 def _annotations(results: Sequence[TargetResult]) -> Iterator[tuple[Finding, str, int, str]]:
-    """Each with its file, or none for a template that is not local, its line in that file, and its text."""
+    """Yields (finding, file, line, text). The file is empty for a template that is not local."""
     for result in results:
         for finding in result.findings:
             file, line, text = finding.file or result.file, finding.line or 1, f"{finding.message} {finding.remedy}"

@@ -33,7 +33,7 @@ class _Plan:
 def fix_target(
     target: Target, given: TokenTable | None, ignored: Container[str], output: Path | None
 ) -> tuple[Target, list[TargetResult]]:
-    """The target as it is on disk afterwards, and its results, so that a fix which was not written hides nothing."""
+    """Fixes a target and checks it again as it is on disk, so that a fix which was not written hides nothing."""
     target = _read_again(target)  # an earlier argument may have stood for the same files
     in_use = [*target.files.in_use, *target.processor_copies]
     repairs = {copy: repair(copy.source, given or target.tokenizer, ignored) for copy in in_use}
@@ -78,7 +78,7 @@ def _fix(copy: Copy, plan: _Plan, *, is_first: bool) -> Fix | None:
 
 
 def _stop_ids(target: Target, repairs: Mapping[Copy, Repair]) -> list[int]:
-    """Those of the templates' stops, if generation does not end at them and the delimiters are beyond doubt."""
+    """The ids to add to eos_token_id: the templates' stop tokens, where those are beyond doubt."""
     if (table := target.tokenizer) is None:
         return []
     results = [one.result for one in repairs.values()]
@@ -106,7 +106,7 @@ def _fix_gguf(path: Path, plan: _Plan, output: Path | None) -> None:
 
 
 def _fix_file(plan: _Plan) -> None:
-    """A template file, or a JSON file that is in no checkpoint."""
+    """Writes the fixes to a template file, or to a JSON file that is in no checkpoint."""
     texts: dict[Path, str] = {}
     for copy, one in plan.repairs.items():
         if one.mended and copy.path and copy.is_whole_file:
@@ -131,7 +131,7 @@ def _fix_folder(target: Target, checkpoint: Checkpoint, plan: _Plan, ignored: Co
 
 
 def _template_edits(target: Target, checkpoint: Checkpoint, plan: _Plan, ignored: Container[str]) -> dict[str, bytes]:
-    """A copy that disagrees gives way to the one in use, unless that has errors: then it may be the only sound one."""
+    """The edited template files. A copy that disagrees is overwritten, unless the one in use has errors."""
     files: dict[str, bytes] = {}
     apart = target.processor_copies
     for copy in apart:

@@ -45,7 +45,7 @@ class TargetResult(CheckResult):
     data_summary: DataSummary | None = None
 
     def fails(self, severities: Container[Severity]) -> bool:
-        """A fault that --fix could not write its fix for is still in use, whatever its severity."""
+        """Whether it has a finding of these severities, or a fix that --fix could not write."""
         return any(one.severity in severities for one in self.findings) or bool(self.fix and not self.fix.written)
 
 
@@ -70,14 +70,14 @@ class Target:
 
     @property
     def processor_copies(self) -> list[Copy]:
-        """A processor reads these first. Where they differ, they are what writes a multimodal model's images."""
+        """A multimodal model's differing templates in its processor's files, which write its images."""
         if not (self.files.checkpoint and is_multimodal(self.files.checkpoint)):
             return []
         return [one for one in self._unlike_copies if not one.is_whole_file and one.file != TOKENIZER_CONFIG]
 
     @property
     def subjects(self) -> list[Copy]:
-        """The copies to check. One that was named comes first, even if transformers would pass it over."""
+        """The templates to check. One that was named comes first, even if transformers would pass it over."""
         named = [copy for copy in self._unlike_copies if copy.file == self.named]
         return list(dict.fromkeys([*named, *self.files.in_use, *self.processor_copies]))
 
@@ -107,7 +107,7 @@ class Target:
 
 
 def find_targets(reference: str) -> list[Target]:
-    """One of a checkpoint's files stands for all its text files. A folder stands for its GGUF files too."""
+    """The targets for one argument: a checkpoint's file stands for all its text files, a folder for its GGUF too."""
     path = Path(os.path.expanduser(reference))
     folder = folder_of(path) if os.path.isfile(path) else None
     try:
@@ -135,7 +135,7 @@ def _targets(reference: str, path: Path, folder: Path | None) -> list[Target]:
 
 
 def distinct_targets(references: Iterable[str]) -> list[Target]:
-    """A pre-commit hook names several files of one checkpoint, which is checked once."""
+    """The targets for all arguments, each checkpoint once: a pre-commit hook names several of its files."""
     targets: dict[object, Target] = {}
     for place, target in enumerate(target for reference in references for target in find_targets(reference)):
         checkpoint = target.files.checkpoint
@@ -153,7 +153,7 @@ def gguf_target(path: Path, original: TemplateFiles | None = None) -> Target:
 
 
 def check_target(target: Target, given: TokenTable | None) -> list[TargetResult]:
-    """A result for each template. What concerns them all goes with the first."""
+    """Returns a result for each template. Findings about the whole checkpoint go with the first."""
     results: list[TargetResult] = []
     for copy in target.subjects:
         part = copy.file if copy.name == "default" else copy.name
@@ -167,7 +167,7 @@ def check_target(target: Target, given: TokenTable | None) -> list[TargetResult]
 
 
 def check_data_of(target: Target, given: TokenTable | None, data: DataCheck, result: TargetResult) -> None:
-    """Adds to the target's first result."""
+    """Checks a training set under the target's templates, and adds the findings to `result`."""
     if target.files.copies and not any(one.code in ("syntax_error", "template_limit") for one in result.findings):
         found, result.data_summary = data(target.files.templates, given or target.tokenizer)
         result.data_chats = result.data_summary.chats

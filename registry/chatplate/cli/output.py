@@ -14,12 +14,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 def printable(text: str) -> str:
-    """Model output and checkpoints' text must not reach the terminal as escape sequences."""
+    """Escapes control characters, so that untrusted text cannot send escape sequences to the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def echo_exactly(text: str) -> None:
-    """Its own bytes, unless they would go to a terminal."""
+    """Writes text byte for byte, with no newline added. On a terminal, control characters are escaped."""
     click.echo(printable(text) if sys.stdout.isatty() else text.encode(), nl=False)
 
 

@@ -25,7 +25,7 @@ _FILE_SUFFIXES = (".jinja", ".j2", ".json", ".gguf")
 
 
 def find_template_files(reference: str, revision: str | None = None) -> TemplateFiles:
-    """A file, NAME[@VERSION] in the registry or the catalogue, or a model that ships a template."""
+    """Finds TEMPLATE: a file, NAME[@VERSION] in the registry or the catalogue, or a model that ships one."""
     if revision and ("/" not in reference or os.path.exists(_path(reference))):
         raise InvalidInputError(f"Only a model on the Hub has revisions, and {reference} is none. Drop --revision.")
     if named := _named_template(reference):
@@ -34,7 +34,7 @@ def find_template_files(reference: str, revision: str | None = None) -> Template
 
 
 def resolve_template(reference: str) -> Template:
-    """As `find_template_files`, for the one template that plain chats use."""
+    """Finds TEMPLATE, and returns the one that it has for chats without tools."""
     if named := _named_template(reference):
         return named
     templates, path = _shipped(reference).templates, _path(reference)
@@ -43,7 +43,7 @@ def resolve_template(reference: str) -> Template:
 
 
 def plain_name(templates: Mapping[str, str]) -> str:
-    """The name of the one for plain chats."""
+    """The name of the template for chats without tools."""
     return "default" if "default" in templates else next(iter(templates))
 
 
@@ -62,7 +62,7 @@ def resolve_tokenizer(reference: str) -> "TokenTable":
 
 
 def resolve_tools(reference: str) -> "list[Tool]":
-    """A file, or NAME[@VERSION] in the registry."""
+    """Reads tools from a file, or from NAME[@VERSION] in the registry."""
     from chatplate.tools.schemas import parse_tools
 
     is_name = "/" not in reference and not os.path.exists(_path(reference))
@@ -91,7 +91,7 @@ def _named_template(reference: str) -> Template | None:
 
 
 def _published(read: "Callable[[Client], RowT]") -> RowT | None:
-    """From CHATPLATE_URL, or from this machine's store if it has one. These commands never create it."""
+    """Reads from CHATPLATE_URL, or from this machine's store if there is one. None when it is not found."""
     from chatplate.settings import load_settings
 
     if not ((settings := load_settings()).url or settings.has_store()):

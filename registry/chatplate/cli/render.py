@@ -98,7 +98,7 @@ def render(
 
 
 def _read_list(path: Path | None, key: str) -> list[dict[str, Any]] | None:
-    """As it is written: any change would change the prompt."""
+    """Reads tools or documents with no normalizing, since any change would change the prompt."""
     if path is None:
         return None
     document = read_document(path)

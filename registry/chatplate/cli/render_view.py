@@ -19,7 +19,7 @@ WRITTEN_ROWS = 256  # at a time
 
 
 def show(prompt: Output, table: TokenTable | None, *, as_json: bool) -> None:
-    """With a table, its tokens are shown too."""
+    """Prints one prompt, or its tokens if a table is given."""
     if as_json:
         shown = _row(prompt)
         if table:
@@ -36,7 +36,7 @@ def show(prompt: Output, table: TokenTable | None, *, as_json: bool) -> None:
 
 
 def stream(prompts: Iterator[tuple[int, Output]], table: TokenTable | None) -> None:
-    """A line of JSON for each. Exits with 1 if any has failed."""
+    """Prints a line of JSON for each prompt. Exits with 1 if any has failed."""
     failures, encoder = 0, CachedEncoder(table.load_encoder()) if table and table.load_encoder else None
     while batch := list(islice(_until_runaway(prompts), WRITTEN_ROWS)):
         encodings = encoder.encode([output.text for _, output in batch]) if encoder else [None] * len(batch)
@@ -56,7 +56,7 @@ def _row(prompt: Output) -> dict[str, Any]:
 
 
 def _tokens(prompt: Output, encoded: Encoded | None) -> dict[str, list[int]]:
-    """Under the names that transformers gives them."""
+    """Returns `input_ids` and `assistant_masks`, as transformers does."""
     if encoded is None:
         return {}
     mask = [0] * len(encoded)

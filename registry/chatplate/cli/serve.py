@@ -68,7 +68,7 @@ def serve(host: str, port: int, processes: int, no_workers: bool, no_token: bool
 
 
 def _offer_first_token(registry: "Registry") -> None:
-    """Output that is no terminal is a log, which others may read."""
+    """Makes and shows the first admin token, but only on a terminal: other output may go to a log."""
     from chatplate.services import tokens
 
     with registry.store.write() as session:

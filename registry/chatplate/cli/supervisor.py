@@ -21,7 +21,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def free_address(host: str, port: int) -> str:
-    """The host's IP address. granian shares ports, so a second server would split the first one's requests."""
+    """Returns the host's IP address if the port is free. granian would share one that is in use."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         socket.create_server(address, family=family).close()

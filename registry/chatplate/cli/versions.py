@@ -218,7 +218,7 @@ def import_templates(model: str, revision: str | None, name: str | None, as_json
 
 
 def _import_local(model: str, revision: str | None, name: str | None) -> "list[Version]":
-    """Read here and pushed, so that neither the Hub nor the registry learns its path."""
+    """Reads local files and pushes their templates, so that neither the Hub nor the registry learns the path."""
     from chatplate.hub.checkpoint import open_checkpoint
     from chatplate.hub.lineage import read_card
     from chatplate.hub.template_files import in_checkpoint, in_file

@@ -35,7 +35,7 @@ Source: TypeAlias = "Reader | Session"
 
 
 class Reader(ABC):
-    """A store, as these reads need it. They write only what they have worked out and can use again."""
+    """Runs SQL on a store. These reads write only to cache what they have computed."""
 
     may_wait = True  # false on an event loop, where nothing may be worked out
 
@@ -47,7 +47,7 @@ class Reader(ABC):
 
 
 def query(source: Source, sql: str, *values: object) -> list[Row]:
-    """Each `?` takes a value, or the items of a list. A column whose name ends in `_at` comes as a time in UTC."""
+    """Runs SQL, where `?` takes a value or a list's items. A column whose name ends in `_at` comes as a time in UTC."""
     marks = [", ".join("?" * len(one)) or "NULL" if isinstance(one, list) else "?" for one in values]
     sql = "".join(part + mark for part, mark in zip(sql.split("?"), [*marks, ""], strict=True))
     flat = tuple(item for one in values for item in (one if isinstance(one, list) else [one]))
@@ -84,7 +84,7 @@ def run_on_sqlite(connection: sqlite3.Connection, sql: str, values: tuple[object
 
 
 def store_failure(error: BaseException) -> UnavailableError:
-    """For whoever runs the store, since PostgreSQL's errors may name its host."""
+    """A database error in our words. Show it only to the operator, since it may name the database's host."""
     cause = summarize(getattr(error, "orig", None) or error)
     return UnavailableError(f"The store failed: {cause}. Check that it is up, and that its disk has free space.")
 
@@ -108,7 +108,7 @@ class SqliteReader(Reader):
 
 
 def open_sqlite(url: str, *, may_wait: bool = True) -> SqliteReader | None:
-    """None where the store is not SQLite, or has to be made or migrated first."""
+    """Opens a SQLite store without SQLAlchemy. None if it is not SQLite, or has to be made or migrated first."""
     if url.startswith("sqlite:///") and "?" not in url and (path := Path(unquote(url[10:]))).is_file():
         with suppress(sqlite3.Error, UnavailableError):  # opening the whole store explains what is wrong
             connection = sqlite3.connect(path, SQLITE_TIMEOUT_SECONDS if may_wait else 0, check_same_thread=False)

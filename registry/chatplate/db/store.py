@@ -56,7 +56,7 @@ class Store(Reader):
             return run_on(connection, sql, values)
 
     def snapshot(self) -> Connection:
-        """All its reads see the store as it was at the first."""
+        """A connection whose reads all see the store as it was at the first."""
         connection = self.engine.connect()
         is_postgresql = connection.dialect.name == "postgresql"
         return connection.execution_options(isolation_level="REPEATABLE READ") if is_postgresql else connection

@@ -13,7 +13,7 @@ from chatplate.hub.template_files import TemplateFiles, in_checkpoint
 
 
 def with_base(checkpoint: Checkpoint) -> TemplateFiles:
-    """As `in_checkpoint`. What comes from the base has no path: it is not the adapter's to edit."""
+    """A checkpoint's templates, or for an adapter with none its base model's, which cannot be edited."""
     own = in_checkpoint(checkpoint)
     if not checkpoint.is_adapter:
         return own

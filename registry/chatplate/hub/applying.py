@@ -33,7 +33,7 @@ class Plan:
 
 
 def plan(target: str, templates: Mapping[str, str], output: Path | None = None) -> Plan:
-    """`templates` are by name, with a default. `output` is where a GGUF file's edited copy goes."""
+    """Checks templates, given by name, and plans the edit. `output` is where a GGUF file's edited copy goes."""
     if not os.path.exists(os.path.expanduser(target)):
         raise NotFoundError(f"There is no folder or GGUF file {target}. Check the path, or download the model first.")
     checkpoint = open_checkpoint(target)

@@ -18,7 +18,7 @@ _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|d
 
 
 def open_dataset(reference: str, columns: Mapping[str, str], split: str | None, subset: str | None) -> Dataset:
-    """A dataset on the Hub is `owner/name[@revision]`. Each of its files is downloaded when its turn comes."""
+    """Opens a file, a folder or `owner/name[@revision]` on the Hub, whose files are downloaded as they are read."""
     if os.path.isdir(path := Path(os.path.expanduser(reference))):
         names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
         return Dataset(reference, _choose(reference, names, [], split, subset), path.joinpath, columns)
@@ -51,7 +51,7 @@ def open_dataset(reference: str, columns: Mapping[str, str], split: str | None, 
 
 
 def _choose(dataset: str, names: Sequence[str], configs: Any, split: str | None, subset: str | None) -> list[str]:
-    """By the card's `configs`, or else by the files' names, as datasets does."""
+    """Chooses a split's files by the card's `configs`, or else by their names, as datasets does."""
     names = sorted(name for name in names if suffix_of(name) in SUFFIXES and not _NOT_DATA.search(name))
     subsets = {str(one.get("config_name")): one for one in _listed(configs) if isinstance(one, dict)}
     config: dict[str, Any] = {"data_dir": subset}

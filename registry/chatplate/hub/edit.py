@@ -44,7 +44,7 @@ class EditRecord:
 
 
 def edited_files(checkpoint: Checkpoint, report: Report) -> dict[str, bytes]:
-    """The edit for a verified template."""
+    """The files that change when a report's verified template is added, with their new content."""
     assert report.template
     return template_edit(checkpoint, {"default": report.template.source}, list(stops_to_add(report).values()))
 
@@ -73,7 +73,7 @@ def tokenizer_holder(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def with_other_names(templates: Mapping[str, str], old: Sequence[Copy]) -> dict[str, str]:
-    """An old template by another name, such as tool_use, stays only if it writes the new default's format."""
+    """Adds the old named templates, such as tool_use. One in another format is replaced by the new default."""
     new, replaced = templates["default"], {copy.source for copy in old if copy.name == "default"}
     others: dict[str, str] = {}
     for copy in old:
@@ -118,13 +118,13 @@ def changed_files(
 
 
 def stops_to_add(report: Report) -> dict[str, int]:
-    """The stops that are one token, and at which generation does not end."""
+    """The ids to add to eos_token_id, by token: the stops at which generation does not end yet."""
     stops = zip(report.stop_tokens, report.stop_token_ids or [], strict=False)
     return {text: token for text, token in stops if token is not None and text in report.unconfigured_stop_tokens}
 
 
 def stops_left(report: Report, edited: Container[str]) -> list[str]:
-    """Those at which generation still does not end, once these files are edited."""
+    """The stops at which generation still does not end, once these files are edited."""
     added = stops_to_add(report) if GENERATION_CONFIG in edited else {}
     return [text for text in report.unconfigured_stop_tokens if text not in added]
 
@@ -155,7 +155,7 @@ def _with_stops(checkpoint: Checkpoint, stop_ids: Sequence[int]) -> str | None:
 
 
 def _base(checkpoint: Checkpoint) -> Checkpoint:
-    """An adapter's base. Any other checkpoint is its own."""
+    """An adapter's base model, or the checkpoint itself."""
     try:
         return open_base(checkpoint) if checkpoint.is_adapter else checkpoint
     except ChatplateError:
@@ -177,7 +177,7 @@ def record_of(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> EditRecord:
 
 
 def diff_of(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> str:
-    """As git writes it, before the files are written. A vocabulary that is copied in is only named."""
+    """The edit as a git diff. Call it before the files are written. A vocabulary that is copied in is only named."""
     return "".join(
         text_diff(name, _text(checkpoint, name) if name in checkpoint.files else None, content.decode())
         if name in checkpoint.files or name.endswith((".jinja", "_config.json"))
@@ -201,7 +201,7 @@ def write_files(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> list[Path
 
 
 def replace_template(config: str, old: str, new: str) -> str:
-    """In the text of a JSON file, whether it holds one template or several by name."""
+    """Replaces a template in the text of a JSON file, whether that holds one or several by name."""
 
     def swap(string: re.Match[str]) -> str:
         return json.dumps(new, ensure_ascii=False) if json.loads(string[0]) == old else string[0]

@@ -33,7 +33,7 @@ class _Reader:
             self._places[key] = slice(start, self._position)
 
     def header_with(self, changes: Mapping[str, Value]) -> tuple[bytes, int]:
-        """All that precedes the tensors' data in a copy with these values, and where the original's data starts."""
+        """Returns the file's header with these values set, and the offset of the original's tensor data."""
         entries = {key: self._data[place] for key, place in self._places.items()}
         entries |= {key: _packed(key) + _typed(value) for key, value in changes.items()}
         table_start, last_offset = self._position, 0
@@ -108,7 +108,7 @@ def read_metadata(path: Path) -> dict[str, Any]:
 
 
 def write_copy(path: Path, changes: Mapping[str, Value], output: BinaryIO) -> None:
-    """With these keys set. Every other key, and the tensors, are copied byte for byte."""
+    """Copies the file with these keys set. Every other key, and the tensors, are copied byte for byte."""
     with _reading(path) as reader:
         header, data_start = reader.header_with(changes)
     output.write(header)

@@ -24,7 +24,7 @@ class GgufEdit:
     stop_ids: list[int]  # where generation ends afterwards
 
     def write(self, output: Path) -> Path:
-        """`output` may be the original, but no other file that exists."""
+        """Writes the edited copy. `output` may be the original, but no other file that exists."""
         if os.path.exists(output) and not output.samefile(self.path):
             raise InvalidInputError(f"{output} exists already. Remove it, or give --output another name.")
         replace_files({output: partial(gguf.write_copy, self.path, self.changes)})

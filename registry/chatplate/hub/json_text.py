@@ -25,7 +25,7 @@ def set_key(config: str, name: str, value: object) -> str:
 
 
 def _extended(old_text: str, new: object) -> str | None:
-    """A list that only grows keeps its layout."""
+    """The text of a list with new items appended in its layout. None unless the new list starts with the old."""
     old = json.loads(old_text)
     if not (old and isinstance(old, list) and isinstance(new, list) and new[: len(old)] == old):
         return None

@@ -17,14 +17,14 @@ _MEDIA_TOKEN = re.compile("im(a)?g|vision|video|audio|media", re.IGNORECASE)
 
 
 def is_multimodal(checkpoint: Checkpoint) -> bool:
-    """By its own files. An adapter's base is not opened."""
+    """Whether its own files show a processor, or a vision or audio model. An adapter's base is not opened."""
     config = checkpoint.settings("config.json")
     has_processor = not checkpoint.files.isdisjoint(_PROCESSOR_FILES)
     return has_processor or any(config.get(key) is not None for key in _MEDIA_CONFIGS)
 
 
 def require_media_kept(name: str, source: str, old: TemplateFiles) -> None:
-    """For a multimodal model: `source` must write each kind of part with the tokens that the `old` templates use."""
+    """Raises unless `source` writes images, video and audio with the tokens that the `old` templates use."""
     table = old.load_tokenizer()
     variables, known = (table.special_tokens, table.control_tokens) if table else (STAND_IN_TOKENS, {})
     new = _placeholders(source, variables)

@@ -82,7 +82,7 @@ def _download(checkpoint: Checkpoint) -> PublicModel:
 
 
 def _with_gguf_metadata(model: PublicModel, checkpoint: Checkpoint) -> PublicModel:
-    """The Hub has read the file's header, so none of its gigabytes are downloaded."""
+    """Takes the template and special tokens from the Hub's summary of a GGUF file, with no download."""
     from chatplate.hub.client import hub_api
 
     with hub_api(checkpoint.name) as api:

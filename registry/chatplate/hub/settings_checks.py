@@ -1,4 +1,4 @@
-"""The law of a checkpoint's settings: its files load in transformers, and agree about its tokens."""
+"""Checks that a checkpoint's settings files load in transformers, and agree about its tokens."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _Fault = tuple[str, Severity, str, str, str, str]  # code, severity, file, the k
 
 
 def check_settings(checkpoint: Checkpoint, table: TokenTable | None) -> list[Finding]:
-    """`table` is the checkpoint's own tokenizer."""
+    """Checks the files against one another and against `table`, the checkpoint's own tokenizer."""
     faults = [*_loading(checkpoint, table)]
     if table and not table.is_gguf:
         faults += [*_tokenizer_files(checkpoint, table), *_token_ids(checkpoint, table), *_stops(checkpoint, table)]
@@ -60,7 +60,7 @@ def unreadable_settings(checkpoint: Checkpoint) -> list[Finding]:
 
 
 def files_with_bom(checkpoint: Checkpoint) -> list[str]:
-    """Of the JSON files. transformers reads them as plain UTF-8, in which a BOM is a syntax error."""
+    """The JSON files that start with a BOM, which transformers takes for a syntax error."""
     found = []
     for file in filter(checkpoint.files.__contains__, SETTINGS_FILES):
         is_unread = file == "vocab.json" and FAST_TOKENIZER in checkpoint.files

@@ -30,6 +30,8 @@ SETTINGS_FILES = (
 
 @dataclass(frozen=True)
 class Copy:
+    """One template as one file holds it."""
+
     file: str
     name: str  # `default`, or such as `tool_use`
     source: str
@@ -40,7 +42,7 @@ class Copy:
         return not self.file.lower().endswith((".json", ".gguf"))
 
     def is_like(self, other: "Copy") -> bool:
-        """But for what editors change."""
+        """Whether both hold the same template, apart from a BOM and line ends."""
         return self.source.removeprefix(BOM).splitlines() == other.source.removeprefix(BOM).splitlines()
 
 
@@ -53,7 +55,7 @@ class TemplateFiles:
 
     @property
     def in_use(self) -> list[Copy]:
-        """Template files wholly replace a config's entry."""
+        """The copies that transformers loads: template files, or else the entries of the first config that has any."""
         whole_files = [one for one in self.copies if one.is_whole_file]
         return whole_files or [one for one in self.copies if one.file == self.copies[0].file]
 
@@ -94,7 +96,7 @@ def in_checkpoint(checkpoint: Checkpoint) -> TemplateFiles:
 
 
 def gguf_paths(checkpoint: Checkpoint) -> list[Path]:
-    """In a local folder, and in the folders in it, where larger quantizations are kept."""
+    """The GGUF files in a local folder and in its subfolders, where larger quantizations are kept."""
     paths = () if checkpoint.revision else (*Path(checkpoint.name).glob("*"), *Path(checkpoint.name).glob("[!.]*/*"))
     return sorted(path for path in paths if path.suffix.lower() == ".gguf" and os.path.isfile(path))
 

@@ -21,13 +21,13 @@ _GGUF_CONTROL_TYPES = (3, 4)  # control, and user-defined
 
 
 def from_checkpoint(checkpoint: Checkpoint, stops_from: Checkpoint | None = None) -> TokenTable:
-    """An adapter and its base may share out the tokenizer and the stop ids between them."""
+    """Reads a checkpoint's tokenizer. `stops_from` gives the stop ids, as a base model does for its adapter."""
     with _blaming(checkpoint.name):
         return _read(checkpoint, checkpoint.settings(TOKENIZER_CONFIG), stops_from or checkpoint)
 
 
 def from_config(name: str, config: dict[str, Any]) -> TokenTable:
-    """From a tokenizer_config.json that has no other file beside it."""
+    """Reads a tokenizer_config.json that has no other file beside it."""
     with _blaming(name):
         return _read(alone := Checkpoint(name, frozenset()), config, alone)
 

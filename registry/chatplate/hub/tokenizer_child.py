@@ -1,4 +1,4 @@
-"""Reads and runs a stranger's tokenizer in a process with limits. One JSON request comes in, and one answer goes out.
+"""Reads and runs an untrusted tokenizer in a process with limits. One JSON request comes in, and one answer goes out.
 
 A tokenizer.json holds regular expressions and replacements, which can take any time and memory.
 """

@@ -28,14 +28,14 @@ def active_job_for(session: Session, hub_id: str, *, signed_in: bool) -> Job | N
 
 
 def trials_with(session: Session, tool_set: Version, limit: int, *, signed_in: bool) -> Sequence[Job]:
-    """Among the latest jobs, since no index leads from a tool set to its jobs."""
+    """The jobs that used a tool set, among the latest only, since no index leads from a tool set to its jobs."""
     recent = select(Job.id).order_by(Job.created_at.desc()).limit(RECENT_JOBS)
     query = select(Job).where(Job.id.in_(recent), Job.tool_set_version_id == tool_set.id, visible(signed_in=signed_in))
     return session.scalars(query.order_by(Job.created_at.desc()).limit(limit)).all()
 
 
 def verifications_of(session: Session, model: Model, cursor: Cursor) -> Page[Verification]:
-    """Newest first, and without their evidence."""
+    """A checkpoint's verifications, newest first, without their evidence."""
     query = select(Verification).join(Revision).where(Revision.checkpoint_id == model.id)
     return paged(session, query.options(defer(Verification.evidence)), cursor, Verification.id, descending=True)
 
@@ -48,7 +48,7 @@ def tags_on(session: Session, collection: Shelf[Any]) -> Sequence[str]:
 def listed(
     session: Session, collection: Shelf[Any], cursor: Cursor, text: str, *, origin: str | None, tag: str
 ) -> Page[Version]:
-    """With an origin or a tag, each name shows the version that has it, which need not be its latest."""
+    """A page of versions. With an origin or a tag, each name shows the version that has it, not its latest."""
     if not (text or origin or tag):
         return collection.latest(session, cursor)
     versions = collection.versions

@@ -1,4 +1,4 @@
-"""The checks' results and the call format of each template, worked out once and stored by its hash."""
+"""The checks' results and the call format of each template, computed once and stored by its hash."""
 
 from functools import lru_cache
 
@@ -11,7 +11,7 @@ from chatplate.schemas import Facts
 
 @lru_cache(maxsize=256)
 def facts_of(store: Reader, source: str) -> Facts:
-    """It may write, so call it outside any transaction that does."""
+    """Returns a template's findings and call format. It may write, so call it outside any transaction that does."""
     key = {"sha256": sha256_of(source), "checks_version": CHECKS_VERSION}
     if stored := query(
         store, "SELECT facts FROM template_facts WHERE sha256 = ? AND checks_version = ?", *key.values()

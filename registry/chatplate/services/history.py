@@ -46,7 +46,7 @@ class History:
     rows: Sequence[Standing]
 
     def at(self, revision: str | None) -> Standing | None:
-        """At a commit, at the commit that a branch or tag had when it was verified, or at the default branch.
+        """The current verdict at a commit, a branch or a tag, or by default at the default branch.
 
         If that branch has moved to a commit with no verdict, the answer is about where it last had one.
         """
@@ -59,7 +59,7 @@ class History:
         return self.standing(max(asked, key=lambda row: row.id).commit if asked else self._commit(revision or ""))
 
     def _commit(self, start: str) -> str | None:
-        """The one commit that starts so. Pages show commits cut to 7 or 12 characters."""
+        """The one commit with this prefix. Pages show commits cut to 7 or 12 characters."""
         found = {row.commit for row in self.rows if row.commit.startswith(start.lower())}
         return found.pop() if len(found) == 1 and len(start) >= 7 else None
 
@@ -69,7 +69,7 @@ class History:
 
 
 def histories(source: Source, hub_ids: Collection[str], *, signed_in: bool) -> dict[str, History]:
-    """By each id as it was given. A hidden model's is empty, like an unknown one's."""
+    """Each model's history, by its id as it was given. A hidden model's is empty, like an unknown one's."""
     rows: dict[str, list[Standing]] = defaultdict(list)
     keys = list({hub_id.lower() for hub_id in hub_ids if is_hub_id(hub_id)})
     for row in query(source, _VERDICTS, keys, keys):

@@ -1,4 +1,4 @@
-"""Lists come a page at a time. A page is named by the row that it starts at, so a late one costs as the first."""
+"""Cursor pagination. A cursor names the row that a page starts at, so a late page costs no more than the first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def paged(
     descending: bool = False,
     among: Select[RowT] | None = None,
 ) -> Page[RowT]:
-    """In the order of `key`, a unique column. The cursor may name any row `among` these, by default the query's own."""
+    """One page, ordered by the unique column `key`. The cursor may name any row `among` these, or of the query."""
     if cursor.row_id:
         start = cursor.row_id
         if key.key != "id":  # so that a hidden row's place cannot be probed

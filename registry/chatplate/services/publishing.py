@@ -51,7 +51,7 @@ def published_tools(source: str) -> list[Tool]:
 def import_templates(
     store: Store, model: str, revision: str | None, name: str | None, actor: str
 ) -> list[TemplateVersion]:
-    """A vendor's templates, byte for byte. One that is named, such as tool_use, gets that as a suffix."""
+    """Publishes a Hub model's templates byte for byte. A named one, such as tool_use, gets that as a suffix."""
     from chatplate.hub.checkpoint import open_on_hub  # only this needs the Hub's client in the web process
     from chatplate.hub.lineage import read_card
     from chatplate.hub.template_files import in_checkpoint
@@ -101,6 +101,6 @@ def published_candidates(session: Session) -> list[Template]:
 
 
 def yanked_templates(session: Session) -> set[tuple[str, str]]:
-    """Each one's name and hash."""
+    """The name and hash of each yanked template."""
     yanked = select(TemplateVersion.name, TemplateVersion.sha256).where(TemplateVersion.yanked_at.is_not(None))
     return {(name.removeprefix(CATALOGUE_PREFIX), sha256) for name, sha256 in session.execute(yanked)}

@@ -20,7 +20,7 @@ VersionT = TypeVar("VersionT", bound=Version)
 def ranked(
     session: Session, versions: type[VersionT], text: str, cursor: Cursor, *filters: ColumnElement[bool]
 ) -> Page[VersionT]:
-    """Under each name that matches, the latest version that is not yanked and passes the filters. Best first."""
+    """Searches, best match first. Each name gives its latest version that is not yanked and passes the filters."""
     phrases = _phrases(text.lower())
     name, note = _joined(versions.name), _joined(versions.message)
     texts = (name, note, _joined(versions.author), _joined(versions.provenance))

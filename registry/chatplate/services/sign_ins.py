@@ -23,7 +23,7 @@ def start(session: Session, token: str) -> str:
 
 
 def holder(session: Session, session_id: str) -> Caller | None:
-    """None when the session has ended or run out, or its token is revoked."""
+    """Who is signed in with this id. None when the session has ended or run out, or its token is revoked."""
     is_live = SignIn.sha256 == sha256_of(session_id), SignIn.created_at > now() - LIFETIME
     token = session.scalar(select(ApiToken).filter_by(revoked_at=None).join(SignIn).where(*is_live))
     return Caller(token.name, token.scope, token.id) if token else None

@@ -35,7 +35,7 @@ _SQLITE_HEADER = b"SQLite format 3\0"
 
 
 def export_registry(registry: Registry, path: Path) -> Counter[str]:
-    """One snapshot. The file holds tokens' hashes and private evidence, so only its owner may read it."""
+    """Writes a snapshot of the store. It holds tokens' hashes and private evidence, so only its owner may read it."""
     if _is_database(path, registry):
         raise InvalidInputError(f"{path} is a database's own file. Nothing was written. Name another file.")
     counts: Counter[str] = Counter()
@@ -74,7 +74,7 @@ def _is_database(path: Path, registry: Registry) -> bool:
 
 
 def import_registry(store: Store, path: Path, actor: str) -> Counter[str]:
-    """Into a store that holds nothing but the catalogue, in one transaction. An older export is upgraded."""
+    """Loads an export into a store that holds only the catalogue, in one transaction. An older one is upgraded."""
     try:
         with gzip.open(path, "rt", encoding="utf-8") as file, store.write() as session:
             header = from_json(file.readline())

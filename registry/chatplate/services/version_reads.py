@@ -26,7 +26,7 @@ _LATEST_FIRST = f"origin NOT IN {USER_ORIGINS}, version DESC"
 
 
 def find(source: Source, kind: str, reference: str) -> Row:
-    """A version with its `source`. A number or a hash pins one, yanked or not. A name or tag skips the yanked."""
+    """Finds a version with its `source`. A number or a hash pins one, yanked or not. A name or tag skips the yanked."""
 
     def first(condition: str, *values: object, order: str = _LATEST_FIRST) -> list[Row]:
         sql = f"SELECT {_COLUMNS}, source FROM {_TABLES[kind]} WHERE {condition} ORDER BY {order} LIMIT 1"
@@ -55,7 +55,7 @@ def find(source: Source, kind: str, reference: str) -> Row:
 
 
 def _stored_name(source: Source, kind: str, name: str) -> str:
-    """`catalogue:NAME` is kept under that name only where users have NAME."""
+    """The name in the table: `catalogue:NAME` keeps its prefix only where users have NAME."""
     bare = name.removeprefix(CATALOGUE_PREFIX)
     return name if bare == name or is_users_name(source, kind, bare) else bare
 
@@ -65,7 +65,7 @@ def is_users_name(source: Source, kind: str, name: str) -> bool:
 
 
 def latest(source: Source, kind: str, names: list[str] | None = None) -> list[Row]:
-    """By name, the latest version that is not yanked: under these names, or under all."""
+    """The latest version that is not yanked, under each of these names or under every name."""
     among = "" if names is None else "AND name IN (?)"
     place = f"row_number() OVER (PARTITION BY name ORDER BY {_LATEST_FIRST}) AS place"
     ranked = f"SELECT {_COLUMNS}, {place} FROM {_TABLES[kind]} WHERE yanked_at IS NULL {among}"

@@ -22,7 +22,7 @@ VersionT = TypeVar("VersionT", bound=Version)
 
 @dataclass(frozen=True)
 class Shelf(Generic[VersionT]):
-    """Names ignore letter case, and are kept in lower case.
+    """The versions of all templates, or of all tool sets. Names ignore letter case, and are kept in lower case.
 
     A template's name belongs to the catalogue or to users, whichever had it first. Where users had it first, the
     catalogue's format is kept as `catalogue:NAME`.
@@ -36,7 +36,7 @@ class Shelf(Generic[VersionT]):
     def add(
         self, session: Session, name: str, source: str, actor: str, at_least: int = 1, /, **credit: str | None
     ) -> tuple[VersionT, bool]:
-        """The version that holds these bytes, and whether it is new. A new one is numbered `at_least` so high."""
+        """Stores these bytes unless the name has them. Returns the version, and whether it is new."""
         if not re.fullmatch(NAME, name := name.lower()):
             raise InvalidInputError(
                 f"A {self.noun}'s name has up to 100 letters, digits, dots, dashes and underscores, "

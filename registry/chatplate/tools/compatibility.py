@@ -84,7 +84,7 @@ def compare_tools(old: Sequence[Tool], new: Sequence[Tool]) -> tuple[Compatibili
 
 
 def _extras(old: Tool, new: Tool) -> Iterator[_Break]:
-    """None of them bears on which calls are valid."""
+    """Yields changes outside the schema, such as `strict`. None of them bears on which calls are valid."""
     before, after = (tool.outer_extras | tool.extras for tool in (old, new))
     for key in before | after:
         if key not in before or key not in after or before[key] != after[key]:
@@ -194,7 +194,7 @@ class _Comparison:
 
 
 def _range(schema: Schema, kind: str) -> tuple[tuple[float, int], tuple[float, int]]:
-    """The second number of each end puts an exclusive bound inside the inclusive one."""
+    """The lower and upper bounds as sortable pairs, in which an exclusive bound lies inside the inclusive one."""
     if kind in _LIMITS:
         return (schema.get(_LIMITS[kind][0], 0), 0), (schema.get(_LIMITS[kind][1], math.inf), 0)
     bounds = {key: schema[key] for key in _BOUNDS if key in schema and kind in ("integer", "number")}

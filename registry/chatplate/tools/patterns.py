@@ -14,7 +14,7 @@ _ECMA_ONLY = re.compile(r"\\k<(\w+)>|\\u\{([0-9a-fA-F]{1,6})\}|\\c([A-Za-z])|\[\
 
 
 def matches(pattern: str, text: str, budget: Budget) -> bool:
-    """Raises ValueError if the pattern is invalid, or runs away."""
+    """Whether the pattern is found in the text. Raises ValueError if it is invalid, or takes too long."""
     try:
         return bool(_compile(pattern).search(text, timeout=budget.seconds_left()))
     except TimeoutError as error:
@@ -22,7 +22,7 @@ def matches(pattern: str, text: str, budget: Budget) -> bool:
 
 
 def compiled_size(pattern: str) -> int:
-    """Compiling writes a repeat out as often as it must match, so nested repeats multiply."""
+    """Estimates a pattern's compiled size. Repeats are written out, so nested ones multiply."""
     groups, last = [0], 0
     for item in _ITEM.finditer(pattern):
         if item[0] == "(":

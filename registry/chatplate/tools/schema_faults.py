@@ -32,7 +32,7 @@ def nodes(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def schema_faults(root: Schema, budget: Budget) -> Iterator[Fault]:
-    """Take only the first: each step relies on those before it."""
+    """Yields a schema's faults. Take only the first: each step relies on those before it."""
     if not isinstance(root.get("$schema", ""), str):
         yield Fault(("$schema",), '"$schema" must be a string')
     paths = {id(node): path for path, node in nodes(root)}
@@ -88,7 +88,7 @@ def _reference_faults(part: Subschema, path: Path) -> Iterator[Fault]:
 
 
 def _pattern_faults(schema: Schema, path: Path, budget: Budget) -> Iterator[Fault]:
-    """Each pattern is tried on the keys or values that the schema itself would have a model write."""
+    """Finds invalid and slow patterns, by trying each on the keys or values that the schema itself names."""
     keys = [*schema.get("properties", ()), *_listed(schema.get("required"))]
     values = [
         *_listed(schema.get("enum")),
@@ -115,7 +115,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _referred_characters(parts: list[Subschema]) -> int:
-    """Of all references' targets, written out. A recursive one has no end, and nothing tries to write it out."""
+    """The size of all references' targets once expanded. Recursive ones are left out, as nothing expands them."""
     targets, sizes = {id(part.schema): list(part.targets.values()) for part in parts}, dict[int, float]()
 
     def size(node: Any) -> float:

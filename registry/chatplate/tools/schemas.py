@@ -79,7 +79,7 @@ class Tool:
 
 
 def parse_tools(document: object) -> list[Tool]:
-    """From a list of tools, an object with `tools`, or one tool."""
+    """Validates a list of tools, an object with `tools`, or one tool."""
     top: Path = ()
     if isinstance(document, dict) and "tools" in document:
         document, top = document["tools"], ("tools",)
@@ -100,12 +100,12 @@ def parse_tools(document: object) -> list[Tool]:
 
 
 def dump_tools(tools: list[Tool]) -> str:
-    """In the OpenAI spelling. Key order is kept, because it changes prompts."""
+    """Writes tools as JSON in OpenAI's form. Key order is kept, because it changes prompts."""
     return json.dumps([tool.as_stored() for tool in tools], ensure_ascii=False, indent=2)
 
 
 def load_tools(source: str) -> list[Tool]:
-    """From what `dump_tools` wrote. They are not validated again, which takes milliseconds for each."""
+    """Reads what `dump_tools` wrote, without validating it again, which takes milliseconds for each tool."""
     return [_tool(entry["function"], "parameters", entry) for entry in json.loads(source)]
 
 
@@ -130,7 +130,7 @@ def _size(entry: Any, path: Path) -> int:
 
 
 def _tool(function: dict[str, Any], schema_key: str | None, outer: dict[str, Any]) -> Tool:
-    """Only what the stored spelling says anyway is left out of the extras."""
+    """Builds a Tool. Every key that its stored form would otherwise lose goes into the extras."""
     extras = {
         key: value
         for key, value in function.items()

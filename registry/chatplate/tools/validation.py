@@ -35,7 +35,7 @@ def dialect_of(root: Schema) -> type[Validator]:
 
 
 def subschemas(root: Schema) -> Iterator[Subschema]:
-    """Each once. A `default`, or an argument that has a keyword's name, is not taken for one."""
+    """Yields each subschema once. A `default`, or an argument that has a keyword's name, is not taken for one."""
     specification = specification_with(dialect_of(root).META_SCHEMA["$schema"])
     resource = specification.create_resource(root)
     waiting = [(root, Registry().resolver_with_root(resource))]
@@ -67,12 +67,12 @@ class BoundedValidator:
         self._for_any_value: tuple[Any, list[Subschema]] | None = None
 
     def errors(self, value: Any, budget: Budget) -> list[ValidationError]:
-        """Raises ValueError if the schema runs away, and Unresolvable or RecursionError for a bad reference."""
+        """Validates a value. Raises ValueError past the budget, and Unresolvable or RecursionError for a bad $ref."""
         _budget.set(budget)
         return list(self._prepare(value, budget)[0].iter_errors(value))
 
     def follow_references(self, budget: Budget) -> None:
-        """Raises as `errors` does, if they loop or multiply whatever the value is."""
+        """Raises as `errors` does, if the references loop or multiply whatever the value is."""
         _budget.set(budget)
         validator, parts = self._prepare(None, budget)
         for part in parts:

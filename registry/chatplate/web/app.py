@@ -39,7 +39,7 @@ def create_app(registry: Registry | None = None) -> Flask:
 
 
 def _secret_key(store: Store) -> str:
-    """It is kept in the store, which is all that web processes on several machines share."""
+    """The key that signs cookies. It is in the store, which is all that web processes on several machines share."""
     with store.write() as session:
         return lock_or_create(session, Secret, {"name": "web"}, value=secrets.token_urlsafe(32)).value
 

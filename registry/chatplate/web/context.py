@@ -31,7 +31,7 @@ def close_session(_: BaseException | None = None) -> None:
 
 
 def caller() -> Caller | None:
-    """Reads are public, but a token that is sent must be valid."""
+    """Whose token the request has, or None. Reads are public, but a token that is sent must be valid."""
     if "caller" not in g:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         is_sent = scheme.lower() == "bearer"

@@ -29,7 +29,7 @@ def ready() -> dict[str, str]:
 
 @routes.get("/metrics")
 def metrics() -> Response:
-    """From the store, so that every web process gives the same. Private and gated checkpoints need a token."""
+    """Prometheus metrics, from the store so that all web processes agree. Private checkpoints need a token."""
     collected, store = CollectorRegistry(), session()
     # A job that waits is no more than a request until the Hub has said what its checkpoint is.
     counted = jobs.visible(signed_in=signed_in()) | (Job.restricted.is_(None) & Job.state.in_(jobs.ACTIVE))

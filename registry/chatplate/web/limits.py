@@ -42,7 +42,7 @@ class RateLimiter:
             self._shared = FixedWindowRateLimiter(RedisStorage(url, wrap_exceptions=True, **timeouts))
 
     def count(self, key: str, per_minute: int, cost: int) -> int:
-        """Counts even past the limit. Returns the seconds to wait, or 0 within the limit."""
+        """Counts a request, even past the limit. Returns the seconds to wait, or 0 within the limit."""
         from limits import RateLimitItemPerMinute
         from limits.errors import StorageError
 
@@ -90,7 +90,7 @@ def rate_limited(allowance: str = "work") -> Callable[[View], View]:
 
 
 def caller_address(environ: WSGIEnvironment, proxies: int) -> str:
-    """As the outermost of our proxies saw it. For IPv6 it is the /64 network, all of which one subscriber has."""
+    """The client's address as our outermost proxy saw it. For IPv6, the /64 network that one subscriber has."""
     forwarded = environ.get("HTTP_X_FORWARDED_FOR", "").split(",")
     address: str = (forwarded[-proxies].strip() if 0 < proxies <= len(forwarded) else "") or environ["REMOTE_ADDR"]
     if ":" in address:

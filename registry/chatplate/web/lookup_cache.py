@@ -56,7 +56,7 @@ class LookupCache:
         return [reply.body]
 
     def reply(self, environ: WSGIEnvironment) -> Reply:
-        """To any request. What is no anonymous lookup goes to the app."""
+        """Answers any request. What is no anonymous lookup goes to the app."""
         if not (key := _key(environ)):
             return _call(self._app, environ)
         state = self._poll()
@@ -66,7 +66,7 @@ class LookupCache:
         return _unless_held(reply, environ)
 
     def reply_at_once(self, environ: WSGIEnvironment, reader: Reader | None) -> Reply | None:
-        """For an event loop: None unless it can be had without waiting, from memory or through this reader."""
+        """Answers without blocking an event loop, from memory or through this reader. None if that cannot be done."""
         if not (key := _key(environ)) or time.monotonic() - self._polled_at > POLL_SECONDS:
             return None
         reply = self._kept(key, state := self._state())
@@ -116,7 +116,7 @@ class LookupCache:
 
 
 def _key(environ: WSGIEnvironment) -> str:
-    """Empty for any request but an anonymous lookup."""
+    """The cache key, which is empty for any request but an anonymous lookup."""
     path = environ["PATH_INFO"]
     is_anonymous = "HTTP_AUTHORIZATION" not in environ
     is_lookup = path.startswith("/api/v1/models/") and environ["REQUEST_METHOD"] == "GET"
@@ -124,7 +124,7 @@ def _key(environ: WSGIEnvironment) -> str:
 
 
 def _unless_held(reply: Reply, environ: WSGIEnvironment) -> Reply:
-    """304 in its place, when the client has named its ETag."""
+    """Returns 304 in the reply's place, when the client has named its ETag."""
     held = environ.get("HTTP_IF_NONE_MATCH")
     if held and any(name == "ETag" and value in held for name, value in reply.headers):
         return Reply(304, [one for one in reply.headers if not one[0].startswith("Content-")], b"")

@@ -28,7 +28,7 @@ weights_only_option = click.option("--weights-only", is_flag=True, help="Hide th
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """On standard error: a bar on a terminal, and a line for each step elsewhere."""
+    """Shows progress on standard error: a bar on a terminal, and a line for each step elsewhere."""
     from rich.console import Console
     from rich.progress import (
         BarColumn,
@@ -55,7 +55,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 
 
 def with_registry(options: "Options") -> "Options":
-    """With the published and the yanked templates of this machine's store, if it has one. It is never created."""
+    """Adds the published and the yanked templates of this machine's store, if there is one."""
     from chatplate.settings import load_settings
 
     if not load_settings().has_store():

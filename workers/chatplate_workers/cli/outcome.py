@@ -25,7 +25,7 @@ def is_good(report: Report) -> bool:
 
 
 def require_writable(checkpoint: Checkpoint) -> None:
-    """Before any weights are loaded."""
+    """Refuses --write for a GGUF file or a Hub model, before any weights are loaded."""
     if checkpoint.gguf_file:
         raise InvalidInputError(
             "--write does not edit a GGUF file. Drop it, and give the verified template to "
@@ -36,7 +36,7 @@ def require_writable(checkpoint: Checkpoint) -> None:
 
 
 def after_mismatch(shipped: Report, inferred: Report) -> Report:
-    """The report to act on. A template whose only fault is in its tools does not give way to one with none."""
+    """Chooses the inferred report over the shipped template's mismatch, unless that would lose tool support."""
     is_turn_format = shipped.verdict == Verdict.MISMATCH
     if not is_good(inferred) or not (is_turn_format or inferred.tools_verdict == ToolsVerdict.VERIFIED):
         shipped.reasons.append("No other template was verified in its place, so nothing was written.")
@@ -56,7 +56,7 @@ def conclude(
     base: str | None,
     ignore_template: bool = False,
 ) -> None:
-    """Exits with 1 unless the verdict is good. The report is printed even if writing or recording it fails."""
+    """Writes or records the result and prints it, even if that fails. Exits with 1 unless the verdict is good."""
     written: list[str] = []
     try:
         if write and is_good(report):
@@ -92,7 +92,7 @@ def _write(checkpoint: Checkpoint, report: Report) -> list[str]:
 def _record(
     checkpoint: Checkpoint, report: Report, revision: str | None, base: str | None, *, ignore_template: bool
 ) -> None:
-    """In this machine's store, if it has one. It is never created."""
+    """Records the verdict in this machine's store, if there is one."""
     if not (settings := load_settings()).has_store():
         return
     from chatplate.services import verifications

@@ -28,7 +28,7 @@ def find_fault(original: str, edited: str, prompts: list[tuple[Any, str]], stops
 
 
 def _prompts(tokenizer: Any, forms: list[Any]) -> Iterator[Any]:
-    """A processor's template may read only the second form of a chat, whose content is in parts."""
+    """Tokenizes each form of a chat. A processor's template may read only the second, whose content is in parts."""
     for chat in forms:
         with nullcontext() if chat is forms[-1] else suppress(Exception):
             yield tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)

@@ -44,7 +44,7 @@ def compare_prompts(old: str, new: str) -> PromptComparison:
 
 
 def _generated_for(source: str) -> list[Chat]:
-    """Under its switches, with its own delimiters, and in the form of content that it needs."""
+    """The test conversations adapted to this template: its switches, its delimiters and its form of content."""
     with suppress(TemplateError, LimitPassedError):  # rendering the probes shows these
         prober = Prober(source, None)
         turns_of(prober)

@@ -1,4 +1,4 @@
-"""The law of continuations: a prompt and the model's continuation of it, stored as a message, render back to the
+"""Checks that a prompt and the model's continuation of it, once stored as a message, render back to the
 same text with balanced delimiters. It is tried with and without reasoning and calls, and under each switch.
 """
 
@@ -55,7 +55,7 @@ def reasoning_delimiters(prober: Prober) -> tuple[str, str] | None:
 
 
 def reasoned_prefills(prober: Prober) -> tuple[str, str]:
-    """A reply with reasoning, spelt as the template spells it, and its start."""
+    """Two prefills in the template's own reasoning delimiters: a whole reply, and unfinished reasoning."""
     opener, closer = reasoning_delimiters(prober) or THINK
     spelt = (prober.between(chat, probes.QUESTION) or "" for chat, _ in reversed(probes.THOUGHTS))
     pattern = rf"({re.escape(opener)}\s*{THOUGHT})\s*{re.escape(closer)}\s*{probes.ANSWER}"
@@ -64,7 +64,7 @@ def reasoned_prefills(prober: Prober) -> tuple[str, str]:
 
 
 def _tail(prober: Prober, chat: Chat, prompt: Chat) -> str:
-    """What it writes after the last of the prompt's messages."""
+    """The text that the template writes after the prompt's last message."""
     return prober.between(chat, prompt.messages[-1]["content"]) or ""
 
 
@@ -129,7 +129,7 @@ def _first(findings: Iterable[Finding | None]) -> Iterator[Finding]:
 
 
 def _delimiter_pairs(prober: Prober) -> list[tuple[str, str]]:
-    """Those around calls, where the template holds both."""
+    """The opening and closing delimiters of tool calls, where the template's source holds both."""
     held = dict.fromkeys(MARKER.findall("\0".join(text for _, text in prober.outline.literals)))
     pairs = ((opener, re.sub(old, new, opener)) for opener in held if _CALL_TAG.search(opener) for old, new in _CLOSERS)
     return [(opener, closer) for opener, closer in pairs if closer != opener and closer in held][:MAX_PAIRS]
@@ -161,7 +161,7 @@ def _unclosed(prober: Prober, chat: Chat, prompt: Chat) -> Finding | None:
 
 
 def _continues(prober: Prober, chat: Chat, prompt: Chat) -> bool:
-    """A closing space belongs to the reply's first token."""
+    """Whether the chat's text starts with the prompt's. A trailing space belongs to the reply's first token."""
     return prober.text(chat).startswith(prober.text(prompt).rstrip(" "))
 
 

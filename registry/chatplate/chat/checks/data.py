@@ -79,7 +79,7 @@ class _Judged(NamedTuple):
 def check_dataset(
     dataset: Dataset, max_length: int | None, templates: Mapping[str, str], table: TokenTable | None
 ) -> tuple[list[Finding], DataSummary]:
-    """One finding for each cause, with the numbers of its rows."""
+    """Checks every row. Returns a finding for each cause, with the numbers of its rows, and a summary."""
     encoder = CachedEncoder(table.load_encoder()) if table and table.load_encoder else None
     if max_length and not encoder:
         raise InvalidInputError("--max-length needs a tokenizer.json. Name a model that has one with --tokenizer.")
@@ -141,7 +141,7 @@ class _Lengths:
         self._max_length, self._kept, self._in_loss = max_length, 0, 0
 
     def add(self, chat: _Judged, encoded: Encoded) -> None:
-        """Also adds the faults that only tokens show. Trainers cut a long row at its end."""
+        """Counts a chat's tokens, and adds the faults that truncation at `max_length` causes."""
         kept, ranges = min(len(encoded), self._max_length or len(encoded)), encoded.token_ranges(chat.spans)
         in_loss = sum(min(one.stop, kept) - one.start for one in ranges if one.start < kept)
         self.counts[len(encoded)] += 1
@@ -170,7 +170,7 @@ class _Lengths:
 
 
 class _Duplicates:
-    """A 64-bit hash of each row's prompts, in a temporary file so that memory does not grow with the set."""
+    """Finds repeated rows by a hash of their prompts, kept in a temporary file so that memory stays flat."""
 
     def __init__(self) -> None:
         self._table = sqlite3.connect("")
@@ -182,7 +182,7 @@ class _Duplicates:
         self._table.executemany("INSERT INTO rows VALUES (?, ?)", hashes)
 
     def rows(self) -> "array[int]":
-        """All but the first of each."""
+        """The numbers of the rows that repeat an earlier one."""
         query = "SELECT number FROM rows WHERE number NOT IN (SELECT min(number) FROM rows GROUP BY hash) ORDER BY 1"
         return array("q", (number for (number,) in self._table.execute(query)))
 

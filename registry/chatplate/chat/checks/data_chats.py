@@ -26,7 +26,7 @@ def marks_loss(source: str) -> bool:
 
 
 class ChatJudge:
-    """For one template, whose delimiters it learns from a short chat."""
+    """Checks a training set's chats under one template, whose delimiters it learns from a short chat."""
 
     def __init__(self, source: str, table: TokenTable | None) -> None:
         self._source, variables = source, table.special_tokens if table else {}
@@ -44,7 +44,7 @@ class ChatJudge:
         self._control = _any_of([one for one in _control_tokens(table, whole) if not _MEANT_IN_TEXT.search(one)])
 
     def judge(self, chat: Chat, output: Output) -> tuple[set[Fault], list[Span]]:
-        """Its faults, and the spans of the prompt that are in the loss."""
+        """Returns the chat's faults, and the spans of its prompt that are in the loss."""
         faults = {fault for message in chat.messages for fault in self._message_faults(message, output.text)}
         roles = [message["role"] for message in chat.messages]
         if "assistant" not in roles:
@@ -107,7 +107,7 @@ class ChatJudge:
         return found + len(lead) if found >= 0 else prompt.find(text, position)
 
     def _replies(self, messages: Sequence[Message], places: list[Span], prompt: str) -> Iterator[Span]:
-        """Each from its header to the end of its turn, for a template that does not mark them."""
+        """The span of each reply, up to its end-of-turn token, for a template with no `generation` blocks."""
         limits = [start for start, _ in places[1:]] + [len(prompt)]
         for message, (start, end), limit in zip(messages, places, limits, strict=True):
             if message["role"] == "assistant" and message.get("weight") != 0:
@@ -129,7 +129,7 @@ def _content_fault(message: Message, prompt: str) -> Fault | None:
 
 
 def _control_tokens(table: TokenTable | None, prompt: str) -> set[str]:
-    """A vocabulary's other added tokens, such as HTML's tags, are ordinary text."""
+    """The special tokens that a message must not hold. Other added tokens, such as HTML's tags, are ordinary text."""
     written = set(MARKER.findall(prompt))
     if table is None:
         return written

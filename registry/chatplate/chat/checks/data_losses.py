@@ -30,7 +30,7 @@ def losses(chat: Chat, prompt: str) -> set[Fault]:
 
 
 def _find(text: str, prompt: str, position: int) -> int | None:
-    """A text mostly follows the one before. Looking there first keeps a long chat from taking quadratic time."""
+    """Finds a text, plain or JSON-escaped. Looking from `position` first keeps a long chat's time linear."""
     for start in (position, 0):
         if (found := prompt.find(text, start)) >= 0:
             return found
@@ -40,7 +40,7 @@ def _find(text: str, prompt: str, position: int) -> int | None:
 
 
 def _unseen(chat: Chat, prompt: str) -> Iterator[Fault]:
-    """The losses that looking for each text alone would miss."""
+    """Finds a lost text that the prompt holds elsewhere, by counting its occurrences."""
     defined = Counter(_names(chat.tools or ()))
     called = Counter(name for message in chat.messages for name in _names(calls_of(message)))
     if any(prompt.count(name) < count + defined[name] for name, count in called.items()):
@@ -53,7 +53,7 @@ def _unseen(chat: Chat, prompt: str) -> Iterator[Fault]:
 
 
 def expected_texts(message: Message) -> Iterator[tuple[Fault, str]]:
-    """Each text that the prompt must hold, after the fault that its absence would be."""
+    """Yields (fault, text) for each text of a message that the prompt must hold."""
     role = role_of(message)
     thoughts = [message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)]
     answers = []

@@ -1,4 +1,4 @@
-"""The edits that put a template's delimiters right, and the proofs that they did no more."""
+"""The fixes for misspelt and missing delimiters, and the tests that a fix changed nothing else."""
 
 import re
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ class _Ending:
 
 @lru_cache(maxsize=1)
 def _missing_ending(prober: Prober) -> _Ending | None:
-    """What closes its other replies, or its users' turns, or the replies of the format that it nearly is."""
+    """The end-of-turn token to add: the one after other replies, after users' turns, or in the nearest format."""
     match, gap = best_match(prober), prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP)
     if match is None or gap is None:
         return None
@@ -74,7 +74,7 @@ def _blank_start(text: str) -> str:
 
 
 def close_replies(prober: Prober) -> Iterator[str]:
-    """Each is rendered once before the whole proof, which most would fail."""
+    """Yields edited sources that close every reply. One render filters them before the costlier full test."""
     if ending := _missing_ending(prober):
         chat = prober.adapt(probes.TWO_EXCHANGES)
         wanted = re.escape(ANSWER + ending.gap) + f".*{probes.LAST_ANSWER}\\s*{re.escape(ending.token)}"
@@ -86,7 +86,7 @@ def close_replies(prober: Prober) -> Iterator[str]:
 
 
 def _insertions(prober: Prober, ending: _Ending) -> Iterator[str]:
-    """The plainest first."""
+    """Yields the source with the end-of-turn token inserted at each likely place, the simplest edit first."""
     source, pieces = prober.source, [ending.missing]
     if ending.token == prober.special_tokens.get("eos_token") and ending.token not in source:
         pieces = list(ending.missing.partition(ending.token))
@@ -105,7 +105,7 @@ def _insertions(prober: Prober, ending: _Ending) -> Iterator[str]:
 
 
 def only_closes_replies(before: Prober, after: Prober, chat: Chat) -> bool:
-    """At most once for each reply, and never twice in a row."""
+    """Whether the edit only added end-of-turn tokens: at most one for each reply, and never two in a row."""
     ending, old, new = _missing_ending(before), before.text(chat), after.text(chat)
     assert ending
     replies = sum(message["role"] == "assistant" for message in chat.messages)

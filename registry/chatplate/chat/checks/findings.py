@@ -41,6 +41,8 @@ class PromptChange(BaseModel):
 
 
 class Finding(BaseModel):
+    """One fault of a template, a checkpoint's settings or a training set, with its remedy."""
+
     code: str
     severity: Severity
     message: str
@@ -83,7 +85,7 @@ class CheckResult(BaseModel):
 
     @property
     def security_findings(self) -> list[Finding]:
-        """A template that has one is never verified, served, locked or written."""
+        """The errors that bar a template from being verified, served, locked or written."""
         return [finding for finding in self.errors if finding.code in SECURITY_CODES]
 
 

@@ -94,7 +94,7 @@ def _is_proved(rule: _Rule, before: Prober, edited: str) -> bool:
 
 
 def _is_better(before: CheckResult, after: CheckResult, code: str) -> bool:
-    """The finding has gone, or an error has left only a warning of another cause, and nothing new has come."""
+    """Whether the finding has gone, or dropped from error to warning, and no new one has come."""
     old, new = ({finding.code: finding.severity for finding in result.findings} for result in (before, after))
     if code in new and (old[code], new[code]) != (Severity.ERROR, Severity.WARNING):
         return False

@@ -22,7 +22,7 @@ _VERIFY = "Only the weights can settle which is right: run `chatplate verify`."
 
 @dataclass(frozen=True)
 class _Gaps:
-    """What stands around the messages of a plain chat."""
+    """The text that a template writes around the messages of a plain chat."""
 
     turns: tuple[str, str]  # as in _PLACES
     opening: str
@@ -60,7 +60,7 @@ def _filled(text: str, tokens: Mapping[str, str]) -> str:
 
 @lru_cache(maxsize=8)
 def _catalogued_gaps(bos: str, eos: str) -> list[tuple[ChatFormat, _Gaps]]:
-    """From the formats' fields: compiling all their templates would take ten times as long as a check."""
+    """Each format's gaps, from its fields: compiling all the templates would take ten times as long as a check."""
 
     def gaps(one: ChatFormat) -> _Gaps:
         def fill(*texts: str, round: str = "1") -> str:
@@ -77,7 +77,7 @@ def _catalogued_gaps(bos: str, eos: str) -> list[tuple[ChatFormat, _Gaps]]:
 
 
 def best_match(prober: Prober) -> Match | None:
-    """None for a template that cannot write a second turn."""
+    """The catalogue format that the template writes, or is nearest to. None if it cannot write a second turn."""
     header = prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER)
     between = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP)
     if header is None or between is None:
@@ -101,7 +101,7 @@ def _best_match(written: _Gaps, bos: str, eos: str) -> Match:
         alike = [(one, gaps) for one, gaps in alike if distances.get(one.name) == min(distances.values())]
 
     def rank(pair: tuple[ChatFormat, _Gaps]) -> tuple[float, bool]:
-        """Formats with the same turns differ in how they open, or in naming a token that is this model's EOS."""
+        """Breaks a tie between formats with the same turns, by how they open and by their stop token."""
         opening = [text.removeprefix(bos) for text in (pair[1].opening[-MAX_GAP_CHARS:], *pair[1].system)]
         ours = [text.removeprefix(bos) for text in (written.opening, *written.system)]
         return _distance(ours, opening), "{eos}" in pair[0].stop
@@ -124,7 +124,7 @@ def _distance(ours: Sequence[str], theirs: Sequence[str]) -> float:
 
 
 def stop_tokens(prober: Prober) -> list[str]:
-    """What ends a reply, and then what ends a turn that calls a tool."""
+    """The tokens that end a reply, followed by any that ends a tool call."""
     closing = prober.between(probes.EXCHANGE, ANSWER) or ""
     between = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
     eos, match = prober.special_tokens.get("eos_token"), best_match(prober)
@@ -169,7 +169,7 @@ def check_format(prober: Prober) -> Iterator[Finding]:
 
 
 def _is_near_miss(match: Match) -> bool:
-    """It differs in blank space or letter case alone, or only in the words between the same markers."""
+    """Whether it differs only in blank space, in letter case, or in the words between the same delimiters."""
     ours, theirs = "".join(match.written), "".join(match.expected)
     if "".join(ours.lower().split()) == "".join(theirs.lower().split()):
         return True
@@ -177,7 +177,7 @@ def _is_near_miss(match: Match) -> bool:
 
 
 def _formats_of_tokenizer(prober: Prober) -> list[ChatFormat]:
-    """Those that end at one of its stops, and whose markers it has."""
+    """The formats whose delimiters the tokenizer has, and that end a turn with one of its stop tokens."""
     if not (tokenizer := prober.tokenizer):
         return []
     stops = {*tokenizer.stop_tokens, tokenizer.special_tokens.get("eos_token")}

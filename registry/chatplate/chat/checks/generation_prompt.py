@@ -1,4 +1,4 @@
-"""Checks that a prompt ends as a reply opens."""
+"""Checks that the generation prompt matches the text before a reply in a finished chat."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +13,7 @@ from chatplate.chat.rendering import Chat
 
 
 def missing_generation_prompt(prober: Prober) -> str | None:
-    """What opens a reply in a finished chat, where a prompt stops short of it."""
+    """The reply's header, if add_generation_prompt fails to write it."""
     prompt, header = prober.between(probes.PROMPT, QUESTION), prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER)
     if prompt is None or header is None or prompt != prober.between(probes.NO_PROMPT, QUESTION):
         return None
@@ -50,14 +50,14 @@ def check_generation_prompt(prober: Prober) -> Iterator[Finding]:
 
 
 def _opens_reply(prober: Prober, header: str) -> bool:
-    """Whether it follows a finished reply too. Then it is no mere close of the user's turn, such as [/INST]."""
+    """Whether the header follows a finished reply too, unlike the end of a user's turn such as [/INST]."""
     opener = header.strip().rpartition("\n")[2]
     after_reply = (prober.between(probes.EXCHANGE, ANSWER) or "").strip()
     return bool(opener) and after_reply.endswith(opener) and opener not in end_of_turn(prober)
 
 
 def _prompt_left_out(prober: Prober) -> Chat | None:
-    """The first chat that gets no generation prompt, though a reply would need more than it ends with."""
+    """The first chat for which add_generation_prompt adds nothing, though it does for a plain chat."""
     if prober.text(probes.PROMPT) == prober.text(probes.NO_PROMPT):
         return None
     chats = [probes.SYSTEM, probes.SECOND_PROMPT, probes.TOOLS, *([probes.CALL_RESULT] if prober.renders_calls else [])]

@@ -80,7 +80,7 @@ def _words(text: str) -> list[str]:
 
 
 def _keywords(prober: Prober, chat: Chat, text: str, mark: str) -> Iterator[_Trial]:
-    """The template is watched for what it seeks in a text, and then given it."""
+    """Yields chats that hold the strings for which the template searches a message."""
     sought: list[str] = []
     for _ in range(ROUNDS):
         [output] = prober.render([probes.swapped(chat, text, " ".join([text, *sought]))], marks=[mark])

@@ -39,7 +39,7 @@ def _letters(marker: str) -> str:
 
 
 def misspellings(prober: Prober) -> Iterator[Misspelling]:
-    """Against the tokenizer's control tokens, or with no tokenizer, against the catalogue's."""
+    """Finds near misses of the tokenizer's control tokens or, with no tokenizer, of the catalogue's."""
     tokenizer = prober.tokenizer
     known = {*tokenizer.control_tokens, *tokenizer.special_tokens.values()} if tokenizer else set(catalogued_markers())
     literals = [text for _, text in prober.outline.literals]
@@ -63,7 +63,7 @@ def _writes(prompt: str, written: str, meant: str) -> bool:
 
 
 def _has_partner(written: str, texts: str) -> bool:
-    """One of a pair is meant as it is: <tools> with </tools>, or Gemma's <|tool> with <tool|>."""
+    """Whether it is half of a pair, and so no typo: <tools> with </tools>, or Gemma's <|tool> with <tool|>."""
     name = written.strip("<>[]|/")
     pairs = ((f"<{name}>", f"</{name}>"), (f"[{name}]", f"[/{name}]"), (f"<|{name}>", f"<{name}|>"))
     return any(opener in texts and closer in texts for opener, closer in pairs)
@@ -83,7 +83,7 @@ def _by_format(prober: Prober, written: str) -> tuple[str, bool] | None:
 
 
 def _by_spelling(written: str, known: set[str], used: list[str], *, has_tokenizer: bool) -> tuple[str, bool] | None:
-    """The token, and whether it is certain."""
+    """Returns the known token that is spelt most alike, and whether the match is certain."""
     letters = _letters(written)
     if len(letters) < 3:
         return None

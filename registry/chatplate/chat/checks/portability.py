@@ -45,7 +45,7 @@ def check_line_ends(prober: Prober) -> Iterator[Finding]:
 
 
 def check_shadowing(prober: Prober) -> Iterator[Finding]:
-    """Users' data must not change what an expression means. minijinja resolves these as Jinja2 does."""
+    """Finds `.items` and the like, where a user's key of that name changes the result in other engines."""
     for chat in (probes.CLASHING_TOOLS, probes.CLASHING_CALL, *probes.SCHEMAS.values()):
         for line, name in prober.output(chat).shadowed[:1]:
             message = (

@@ -1,4 +1,4 @@
-"""Renders the probes through one template, each once, and turns what they show into findings."""
+"""Renders the test conversations (probes) through one template, each once, and builds findings from them."""
 
 import json
 import re
@@ -30,14 +30,14 @@ Switch = tuple[str, Any]  # a variable that the caller may set, and a value
 
 
 class LimitPassedError(Exception):
-    """Probing ends here: each further probe could cost as much."""
+    """The template passed a time, memory or output limit. Checking stops, since each probe could cost as much."""
 
     def __init__(self, finding: Finding) -> None:
         self.finding = finding
 
 
 class Prober:
-    """Some templates work only with tools, content parts or arguments as strings. The probes are bent to suit."""
+    """Renders and caches probes, adapted for a template that needs tools, content parts or arguments as strings."""
 
     def __init__(self, source: str, tokenizer: TokenTable | None) -> None:
         self.source = source
@@ -111,13 +111,13 @@ class Prober:
         return self._outputs[chat]
 
     def prefetch(self, chats: Iterable[Chat]) -> None:
-        """Renders in one exchange with the sandbox what would each take one."""
+        """Renders many chats in one exchange with the sandbox, and caches them."""
         new = [chat for chat in dict.fromkeys(chats) if chat not in self._outputs]
         self._outputs.update(zip(new, self.render(new) if new else (), strict=True))
 
     @property
     def conversations(self) -> list[Chat]:
-        """All that it has been asked about."""
+        """Every chat that has been rendered so far."""
         return list(self._outputs)
 
     def under(self, chat: Chat, switch: Switch | None) -> Chat:
@@ -129,7 +129,7 @@ class Prober:
 
     @property
     def switches(self) -> list[Switch]:
-        """Those that change a prompt. A variable that is meant to hold text or a list is none."""
+        """The variables and values that change a prompt, such as enable_thinking=False."""
         if self._switches is None:  # Python 3.11's cached_property would make other threads wait for the sandbox
             tried = [(name, value) for name, value in self.outline.switches[:MAX_SWITCHES]]
             self.prefetch(self.under(chat, switch) for switch in tried for chat in probes.SWITCHED)
@@ -146,7 +146,7 @@ class Prober:
         )
 
     def text(self, chat: Chat) -> str:
-        """Empty when rendering fails."""
+        """The chat's prompt, or an empty string when rendering fails."""
         return self.output(chat).text
 
     def crash(self, chat: Chat) -> str | None:
@@ -159,7 +159,7 @@ class Prober:
         return error.cause if error and error.is_refusal else None
 
     def loses(self, chat: Chat, text: str) -> bool:
-        """Silently."""
+        """Whether the chat renders with no error, but without this text."""
         return not self.output(chat).error and text not in self.text(chat)
 
     def support(self, chat: Chat, *texts: str) -> Support:
@@ -168,7 +168,7 @@ class Prober:
         return "yes" if all(text in self.text(chat) for text in texts) else "no"
 
     def between(self, chat: Chat, earlier: str, later: str = "") -> str | None:
-        """What it writes from one text to another, or to the end."""
+        """The part of the chat's prompt between two texts, or from the first to the end. None if either is missing."""
         _, found, rest = self.text(chat).rpartition(earlier)
         return (rest.partition(later)[0] if later else rest) if found and later in rest else None
 

@@ -47,7 +47,7 @@ def tools(description: str = PURPOSE, /, **more_properties: Any) -> list[dict[st
 
 
 def swapped(chat: Chat, text: str, other: str) -> Chat:
-    """With another text in its messages and tools."""
+    """A copy of the chat, with one text replaced in its messages and tools."""
     messages = [one | {"content": other} if one["content"] == text else one for one in chat.messages]
     offered = [
         {**tool, "function": {key: other if value == text else value for key, value in tool["function"].items()}}
@@ -137,7 +137,7 @@ THOUGHTS = [(_probe(_USER, reply), _probe(_USER, reply, _NEXT)) for reply in (_T
 
 
 def thinking_between(opener: str, closer: str) -> tuple[Chat, Chat]:
-    """As THOUGHTS, with a template's own markers."""
+    """A reply with reasoning between these delimiters: as the last turn, and followed by a question."""
     messages = [_USER, say("assistant", f"{opener}{THOUGHT}{closer}{ANSWER}")]
     return Chat(messages), Chat([*messages, _NEXT], add_generation_prompt=True)
 
@@ -201,7 +201,7 @@ SCHEMAS = {name: _probe(_USER, tools=offered) for name, offered in (COMMON_SCHEM
 
 
 def _in_every_position() -> Iterator[Chat]:
-    """Each role is put in each place of the shortest chats of each ending, with tools and without."""
+    """Yields short chats with each role in each position, with tools and without."""
     for usual, roles in (
         ("user", "system developer user assistant tool function"),
         ("user assistant", "system developer user assistant"),

@@ -1,4 +1,4 @@
-"""The law of roles: every role's text, in every position and however the chat ends, is written once or refused."""
+"""Checks that every role's text, in every position and however the chat ends, is written once or refused."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _LOOP = r"\bfor\s+\w+\s+in\s+\w*messages"
 
 
 def check_plain_chats(prober: Prober) -> Iterator[Finding]:
-    """These, unlike the others, may not be refused."""
+    """Finds crashes and refusals on the chats that every template must render."""
     for chat in (probes.PROMPT, probes.EXCHANGE, probes.SECOND_PROMPT, probes.TWO_EXCHANGES):
         if cause := prober.crash(chat):
             message = f"It fails on a plain chat: {cause}."
@@ -50,7 +50,7 @@ def check_texts(prober: Prober) -> Iterator[Finding]:
 
 
 def _faults(prober: Prober, chat: Chat) -> Iterator[tuple[str, Severity, str, str]]:
-    """Each with its code, its severity, the problem and the role."""
+    """Yields (code, severity, problem, role) for each message that is lost, repeated or out of order."""
     output, last = prober.output(chat), -1
     for place, message in enumerate(chat.messages):
         if output.error or not (text := message["content"]):
@@ -99,7 +99,7 @@ def _has_usual_order(chat: Chat) -> bool:
 
 
 def check_quoted_delimiters(prober: Prober) -> Iterator[Finding]:
-    """Only a reply holds reasoning. Anyone else who writes its delimiter is quoting it."""
+    """Finds text that is lost when a message other than a reply quotes a delimiter such as </think>."""
     if not (delimiters := reasoning_delimiters(prober)):
         return
     trials = [

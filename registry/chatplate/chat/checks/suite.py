@@ -62,7 +62,7 @@ _CHECKS = (
 
 
 def check_template(source: str, tokenizer: TokenTable | None = None) -> CheckResult:
-    """One finding for each code, the gravest first."""
+    """Checks a template's Jinja source. The result has one finding for each code, the most severe first."""
     return _run(_CHECKS, source, tokenizer)
 
 

@@ -46,7 +46,7 @@ def check_definitions(prober: Prober) -> Iterator[Finding]:
 
 
 def check_parameter_names(prober: Prober) -> Iterator[Finding]:
-    """What a parameter is called must not decide whether it is written."""
+    """Finds parameters that vanish or crash because of their name, such as `items` or `type`."""
     for chat, usual, is_written, text, code in (
         (
             probes.CLASHING_TOOLS,
@@ -159,7 +159,7 @@ def check_arguments(prober: Prober) -> Iterator[Finding]:
 
 
 def _not_json(prober: Prober) -> str | None:
-    """Only what sets out to be JSON is held to it: tags and call syntax have rules of their own."""
+    """Why arguments that are written as JSON are not valid JSON. Tags and call syntax are not judged."""
     written = prober.between(probes.AWKWARD_CALL, QUESTION) or ""
     if re.search(r"'(port|cars|deck)'[:,]", written):
         return "A call's arguments are written as a Python literal, with single quotes, True and None."

@@ -50,6 +50,6 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
 
 
 def _closes_call(prober: Prober) -> bool:
-    """The tag that closes the call itself does not count."""
+    """Whether a delimiter ends a turn that calls a tool. The call's own closing tag does not count."""
     after = MARKER.findall(prober.between(probes.CALL, probes.PORT) or "")
     return any(not marker.startswith("</") or marker in end_of_turn(prober) for marker in after)

@@ -130,7 +130,7 @@ def check_embeddings(prober: Prober) -> Iterator[Finding]:
 
 
 def unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
-    """What ends a reply in the template, where generation does not end there."""
+    """Yields the end-of-turn tokens that the template writes, but at which generation does not stop."""
     tokenizer, between = prober.tokenizer, prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP)
     if not (tokenizer and tokenizer.stop_tokens and between):
         return
@@ -168,6 +168,6 @@ def check_stop(prober: Prober) -> Iterator[Finding]:
 
 
 def _ends(prober: Prober, ending: str, stop: str) -> bool:
-    """A stop that comes only after the next turn has opened comes too late."""
+    """Whether the stop token comes before the next turn opens."""
     header = prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER) or ""
     return not (header.strip() and header.strip() in ending.partition(stop)[0])

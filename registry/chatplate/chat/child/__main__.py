@@ -31,7 +31,7 @@ def run(source: str, mode: str, job: dict[str, Any], max_chars: int) -> dict[str
 
 
 def answer(source: str, mode: str, job: dict[str, Any], max_chars: int) -> dict[str, Any]:
-    """An empty job only compiles."""
+    """Runs one job, and returns its output, error or limit. An empty job only compiles."""
     try:
         result = run(source, mode, job, max_chars)
         result.get("text", "").encode()  # a lone surrogate would crash whatever handles the prompt next

@@ -26,7 +26,7 @@ _SAFE_ATTRIBUTES: dict[type, set[str]] = {
 
 
 class Progress:
-    """Of the render that is running."""
+    """The output's length and `generation` spans so far, in the render that is running."""
 
     length = 0
     spans: list[tuple[int, int]]
@@ -66,7 +66,7 @@ class PublicNamespace(Namespace):
 
 
 class DictMaker(SimpleNamespace):
-    """`dict`, without the class behind it."""
+    """The `dict` function for templates, which gives no access to the class behind it."""
 
     def __call__(self, /, *arguments: Any, **named: Any) -> dict[Any, Any]:
         return dict(*arguments, **named)
@@ -127,7 +127,7 @@ def compile_source(source: str) -> jinja2.Template:
 
 
 def render(template: jinja2.Template, variables: dict[str, Any], max_chars: int, *, trace: bool) -> dict[str, Any]:
-    """With `trace`, also the line that wrote each piece. A macro's output counts for the line that called it."""
+    """Renders one chat. `trace` adds the line that wrote each piece; a macro's output counts for its caller."""
     pieces, lines = [], []
     _progress.length, _progress.spans = 0, []
     writer: Any = template.root_render_func(template.new_context(variables))

@@ -12,7 +12,7 @@ _SCOPED = {"loop", "caller", "varargs", "kwargs"}
 
 
 class SwitchFinder:
-    """It is shown each node of the syntax tree, in the source's order."""
+    """Collects switches from the nodes of a syntax tree, which `note` is given in the source's order."""
 
     def __init__(self) -> None:
         self._read: dict[str, None] = {}
@@ -37,7 +37,7 @@ class SwitchFinder:
             self._values[self._aliases.get(name, name)] += _constants(node.ops[0].expr)
 
     def switches(self, known: Container[str]) -> Iterator[tuple[str, Any]]:
-        """Each with the constants that it is compared to, and unless it is a number, with both truth values."""
+        """Yields (name, value) to try: the constants that a switch is compared to, and true and false if no number."""
         for name in self._read:
             is_given = name in known or name in _CHAT_VARIABLES or name in _SCOPED or name.endswith("_token")
             if not is_given and (name not in self._bound or name in self._optional):

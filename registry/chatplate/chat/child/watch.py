@@ -1,4 +1,4 @@
-"""A template compiled for the checks: it renders the same, and reports what it looks at on the way."""
+"""A template instrumented for the checks: it renders the same, and records its comparisons and blank space."""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _NEEDLESS_GLOBALS = {"lipsum", "cycler", "joiner", "self"}
 
 @dataclass
 class _Notes:
-    """Of the render that is running."""
+    """What the instrumentation has recorded of the render that is running."""
 
     spying: bool = False
     without_layout: bool = False
@@ -61,7 +61,7 @@ def _layout(_context: object, blank: str, line: int) -> str:
 
 @jinja2.pass_context
 def _owner(_context: object, value: Any, place: tuple[int, str]) -> Any:
-    """Of a method. Jinja2 finds the method first, and other engines a key of the same name."""
+    """Records `.items` and the like on a mapping with such a key: Jinja2 finds the method, other engines the key."""
     if isinstance(value, dict) and place[1] in value:
         _notes.shadowed[place[0]] = place[1]
     return value
@@ -90,7 +90,7 @@ class Watched:
         return answer | {"layout": list(_notes.layout.items()), "sought": self._sought(job.get("marks") or [])}
 
     def _sought(self, marks: list[str]) -> list[tuple[int, str]]:
-        """What the template compared with text that holds one of the marks."""
+        """The strings that the template compared with a text that holds one of the marks, each with its line."""
         found: dict[str, int] = {}
         for site, operands in _notes.operands.items():
             line, constants = self._sites[site]
@@ -128,7 +128,7 @@ class Watched:
                 node.node = _filtered(node.node, "watch_owner", (node.lineno, node.attr))
 
     def _find_all(self, node: nodes.Node, kind: Any) -> Iterator[Any]:
-        """The compiler searches the whole tree several times for blocks and imports, which chat templates lack."""
+        """`Node.find_all`, skipped for absent kinds: the compiler searches for blocks and imports many times."""
         return nodes.Node.find_all(node, kind) if any(issubclass(one, kind) for one in self._kinds) else iter(())
 
     def _note_text(self, line: int, text: str) -> None:
@@ -169,7 +169,7 @@ class Watched:
 
 
 def _items(value: Any) -> list[Any]:
-    """A message in a list stands for its content."""
+    """The values in a comparison's operand. A message counts as its content."""
     items = value if isinstance(value, list | tuple | dict) else [value]
     return [item.get("content") if isinstance(item, dict) else item for item in items]
 
@@ -186,7 +186,7 @@ def _is_role(node: Any) -> bool:
 
 
 def _watching_layout(node: Any) -> Any:
-    """Blank space that stands between tags, as opposed to blank space in a string."""
+    """Instruments blank space that stands between tags, as opposed to blank space in a string."""
     if isinstance(node, nodes.TemplateData) and node.data.isspace():
         blank = nodes.Const(node.data, lineno=node.lineno, environment=_ENVIRONMENT)
         return _filtered(blank, "watch_layout", node.lineno)

@@ -66,7 +66,7 @@ def _faults(chat: Chat, output: Output, stops: Sequence[str], prompt: str) -> It
 
 
 def _bound_faults(output: Output, prompt: str) -> Iterator[str]:
-    """Of a plain chat."""
+    """Finds a mask that starts too early or ends too late, in a plain chat."""
     for start, end in output.spans:
         lead, *rest = re.split(f"{re.escape(ANSWER)}|{re.escape(LAST_ANSWER)}", output.text[start:end])
         if not rest:

@@ -34,7 +34,7 @@ class _Layout:
     system_is_last: bool = False  # it goes before the last message. Otherwise it takes the opening's place
 
     def prompt(self, turns: Sequence[Message], system: str = "") -> str:
-        """As the Go template writes it."""
+        """The prompt that the Go template would write for these turns."""
         around = system.join(self.system) if system else ""
         text = around if around and not self.system_is_last else self.opening
         for index, turn in enumerate(turns):
@@ -44,7 +44,7 @@ class _Layout:
 
 
 def modelfile(source: str, tokenizer: TokenTable | None = None, weights: str = DEFAULT_WEIGHTS) -> Converted:
-    """Raises InvalidInputError unless the Go template gives the same prompts for the test conversations."""
+    """Writes a Modelfile. Raises InvalidInputError unless the test conversations give the same prompts."""
     try:
         prober = Prober(source, tokenizer)
     except LimitPassedError as passed:
@@ -95,7 +95,7 @@ def _layout(prober: Prober, now: datetime, notes: list[str]) -> _Layout:
 
 
 def _prompt(prober: Prober, chat: Chat) -> str:
-    """Without a leading BOS that Ollama adds itself, as the GGUF file's tokenizer says."""
+    """Renders a chat, less a leading BOS that Ollama adds itself, as the GGUF file's tokenizer says."""
     tokenizer, bos = prober.tokenizer, prober.special_tokens.get("bos_token", "")
     if tokenizer:
         return prober.text(chat).removeprefix(bos * tokenizer.adds_bos)
@@ -127,7 +127,7 @@ def _go_template(layout: _Layout) -> str:
 
 
 def _text(text: str) -> str:
-    """As a Go string, in which nothing can end the Modelfile's quotes or start an action."""
+    """Writes text as a Go string literal, in which nothing can end the Modelfile's quotes or start an action."""
     literal = json.dumps(text, ensure_ascii=False)
     # The Modelfile's parser drops characters that are not printable.
     literal = "".join(one if one.isprintable() else f"\\U{ord(one):08x}" for one in literal)
@@ -135,7 +135,7 @@ def _text(text: str) -> str:
 
 
 def _quoted(value: str) -> str:
-    """A Modelfile has no escapes."""
+    """Quotes a value for a Modelfile, which has no escapes."""
     if '"' in value:
         raise _refusal(f"A Modelfile cannot hold {value!r}, because of its quotation mark.")
     return f'"{value}"'

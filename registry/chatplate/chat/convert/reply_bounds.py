@@ -84,7 +84,7 @@ class BoundsLearner:
         self.bounds.headers |= {header, role} - {""}
 
     def _learn_opening(self, lead: str) -> None:
-        """When the assistant speaks first, its turn may start with BOS or a default system prompt."""
+        """Learns the header of a reply that opens the chat, which may hold BOS or a default system prompt."""
         ends = [lead.rindex(header) + len(header) for header in self.bounds.headers if header in lead]
         self.bounds.headers |= {lead[: max(ends)] if ends else lead.rstrip()} - {""}
 
@@ -103,7 +103,7 @@ class BoundsLearner:
         self.bounds.endings.add((closing[:end].lstrip(), closing[end:]))
 
     def _learn_prompt_in_turn(self, text: str, without_prompt: Chat) -> None:
-        """Some templates write the generation prompt inside their loop, as a part of the last turn."""
+        """Learns a generation prompt that the template writes inside its loop, as a part of the last turn."""
         turn = "".join(one.text for one in self._render(without_prompt) if one.is_reply)
         if turn and text.startswith(turn) and (prompt := text.removeprefix(turn)):
             endings = [ending for ending in self.bounds.endings if turn.endswith("".join(ending))]
@@ -121,7 +121,7 @@ class BoundsLearner:
             self.bounds.endings.add((last, rest.rpartition(last)[2]))
 
     def _learn_later_stop(self, following: str, *, is_last: bool) -> None:
-        """What follows the last turn may be a generation prompt, so there only a known stop counts."""
+        """Learns a stop that the next turn writes. After the last turn, only a known stop counts."""
         text = following.lstrip()
         first = _PIECE.match(text)
         stops = [*self._stops] if is_last else [*self._stops, *self._catalogued]
@@ -144,7 +144,7 @@ def _after_last_text(text: str) -> str:
 
 
 def _last_delimiter(text: str) -> str:
-    """Or all of it, if it has none."""
+    """The text's last delimiter, or the whole text if it has none."""
     return str(next(reversed(MARKER.findall(text)), text))
 
 

@@ -79,7 +79,7 @@ _RESULTS = """
 
 
 def training_form(source: str, tokenizer: TokenTable | None = None) -> Converted:
-    """Raises InvalidInputError unless the test conversations show the same prompts, and the right mask."""
+    """Adds the tags. Raises InvalidInputError unless the test chats keep their prompts and get the right mask."""
     try:
         original = Prober(source, tokenizer)
     except LimitPassedError as passed:
@@ -128,7 +128,7 @@ def _tagging(bounds: ReplyBounds, variables: Mapping[str, str]) -> str:
         return f"[{', '.join(items)}]"
 
     def by_length(text: str) -> tuple[int, str]:
-        """The last that matches wins."""
+        """Sorts the longest last, since the last that matches wins."""
         return len(text), text
 
     results = ""

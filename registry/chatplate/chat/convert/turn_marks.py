@@ -34,7 +34,7 @@ class Turn:
 
 
 def without_generation_tags(source: str) -> str:
-    """Other tags take their place, so that the blank space around them is treated as before."""
+    """Replaces `generation` tags with `if true`, so that the blank space around them is treated as before."""
     plain = {"generation": "if true", "endgeneration": "endif"}
     return _TAGS.sub(
         lambda tag: tag[0].replace(tag["word"], plain[tag["word"]]) if tag["word"] in plain else tag[0], source
@@ -53,7 +53,7 @@ def message_loops(source: str, chats: Sequence[Chat]) -> list[Loop]:
 
 
 def _loops(source: str) -> Iterator[Loop]:
-    """Found by their text. Rendering then shows whether they are what they seem."""
+    """Yields the loops that seem, from the source's text, to run over messages."""
     unclosed = []
     for tag in _TAGS.finditer(source):
         if tag["word"] == "for":
@@ -75,7 +75,7 @@ def _end(tag: re.Match[str]) -> int:
 
 
 def with_marks(source: str, loops: Sequence[Loop]) -> str:
-    """Each insertion ends in a tag that takes over the whitespace control of the one before it."""
+    """Inserts a mark at the start and end of each loop's body, keeping the tags' whitespace control."""
     for loop in sorted(loops, key=lambda loop: -loop.opened):
         kind = f"('{REPLY}' if {loop.message}['role'] == 'assistant' else '{OTHER}')"
         for place, letter in ((loop.closed, f"'{OTHER}'"), (loop.opened, kind)):
@@ -86,7 +86,7 @@ def with_marks(source: str, loops: Sequence[Loop]) -> str:
 
 
 def render_turns(marked: str, chats: Sequence[Chat]) -> list[list[Turn]]:
-    """For each chat. One that fails has no turns but an empty one."""
+    """Renders each chat, and splits its prompt at the marks. A chat that fails gives one empty turn."""
     mark = "@turn~@"
     given = (replace(chat, variables={**chat.variables, MARK_VARIABLE: mark}) for chat in chats)
     return [

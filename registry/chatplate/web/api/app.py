@@ -40,7 +40,7 @@ def create_api(registry: Registry, modules: Iterable[str] = MODULES) -> Flask:
 
 
 def local_api(registry: Registry, caller: Caller) -> WSGIApplication:
-    """For this process alone: every request is the caller's, with no token."""
+    """The API for a client in this process, where every request is the caller's and needs no token."""
     app_for = cache(lambda module: create_api(registry, [module] if module else MODULES))
 
     def answer(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

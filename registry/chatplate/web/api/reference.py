@@ -13,7 +13,7 @@ _PROBLEM = {"application/problem+json": {"schema": {"$ref": "#/components/schema
 
 
 def _with_prefix_items(node: Any) -> Any:
-    """A copy. spectree writes a tuple's schema in a draft's way that OpenAPI 3.1 no longer has."""
+    """A copy with tuples' `items` as `prefixItems`: spectree writes a form that OpenAPI 3.1 no longer has."""
     if isinstance(node, dict):
         is_tuple = isinstance(node.get("items"), list)
         return {"prefixItems" if is_tuple and key == "items" else key: _with_prefix_items(node[key]) for key in node}

@@ -19,7 +19,7 @@ def refusals(verdicts: Iterable[lookups.Standing | Verification | None]) -> dict
 
 
 def shipped_test(history: lookups.History, commit: str) -> lookups.Standing | None:
-    """The one that counts of the template that this commit ships, though another's verdict may stand over it."""
+    """The latest test of the template that this commit ships, even if another template's verdict is current."""
     return next((row for row in history.rows if row.commit == commit and row.subject == "shipped"), None)
 
 
@@ -28,14 +28,14 @@ def ships_mismatch(history: lookups.History, commit: str) -> bool:
 
 
 def ships_another(verification: Verification) -> bool:
-    """Than the one that was verified."""
+    """Whether the checkpoint ships another template than the one that was verified."""
     if verification.subject == "shipped" or not (shipped := verification.revision.shipped_sha256):
         return False
     return (template := verification.report.template) is not None and template.sha256 != shipped
 
 
 def of_results(verifications: Iterable[Verification | None]) -> dict[int, str]:
-    """By id, for those that are not simply the checkpoint's verdict today."""
+    """A caveat, by id, for each verification that is not simply its checkpoint's current verdict."""
     tests = list(filter(None, verifications))
     histories = _histories(test.revision for test in tests)
     caveats = {test.id: caveat for test in tests if (caveat := _of_result(test, histories[test.revision.model.key]))}
@@ -59,7 +59,7 @@ def _of_result(test: Verification, history: lookups.History) -> str | None:
 
 
 def verdicts_on(template: Version, revisions: Iterable[Revision]) -> dict[int, str]:
-    """By revision's id, what holds today of this template there."""
+    """This template's current verdict on each revision, by the revision's id."""
     histories, verdicts = _histories(revisions := list(revisions)), {}
     for revision in revisions:
         history = histories[revision.model.key]

@@ -28,7 +28,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Row:
-    """With neither side, it stands for lines that are left out."""
+    """A line of a side-by-side diff. With neither side, it stands for lines that are left out."""
 
     old: Side | None = None
     new: Side | None = None
@@ -58,7 +58,7 @@ def _lines(text: str) -> list[str]:
 
 
 def rows(old: str, new: str, deadline: float, *, as_prompts: bool) -> list[Row]:
-    """Prompts show whole, with their special tokens. Of sources, only the changes and their surroundings show."""
+    """A side-by-side diff. Prompts show whole; of sources, only the changes and their surroundings show."""
     return list(islice(_rows(old, new, deadline, as_prompts), MAX_ROWS))
 
 
@@ -101,7 +101,7 @@ def _ink(text: str) -> int:
 
 
 def with_line_ends_of(original: str, edited: str) -> str:
-    """A browser rewrites every line end in a text box. Lines get theirs back, and new lines get the commonest."""
+    """Restores the line ends that a browser rewrote in a text box. New lines get the commonest."""
     before, after = _lines(original), _lines(re.sub(r"\r\n?", "\n", edited))
     usual = max(("\n", "\r\n", "\r"), key=re.findall(r"\r\n?|\n", original).count)
     plain_before = [re.sub(r"\r\n?", "\n", line) for line in before]

@@ -46,7 +46,7 @@ def choice(name: str, options: Collection[str]) -> str | None:
 
 
 def fields(model: type[ModelT], **known: Any) -> ModelT:
-    """The form, under the same rules as the API's body. An empty field counts as left out."""
+    """Validates the form under the same rules as the API's body. An empty field counts as left out."""
     given = {name: value.strip() for name, value in request.form.items() if name in model.model_fields}
     try:
         return model.model_validate({name: value for name, value in given.items() if value} | known)
@@ -55,7 +55,7 @@ def fields(model: type[ModelT], **known: Any) -> ModelT:
 
 
 def editor_text(name: str, original: str = "") -> str:
-    """An editor's text, with the line ends of what it was given. It sends that as JSON, which browsers leave alone."""
+    """An editor's text, with its original line ends. The original comes as JSON, which browsers leave alone."""
     if (exact := request.form.get(f"{name}_exact")) is not None:
         original = str(json_text.parse(exact or '""'))
     return with_line_ends_of(original, request.form.get(name, ""))

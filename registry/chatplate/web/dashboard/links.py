@@ -25,12 +25,12 @@ def on_hub(hub_id: str, commit: str | None = None) -> str:
 
 
 def web(url: str) -> str:
-    """An address that the Hub gave us. Any but a web page's leads nowhere."""
+    """The URL if it is http or https, and else a link to nowhere."""
     return url if url.startswith(("https://", "http://")) else "#"
 
 
 def public(path: str = "") -> str:
-    """As others reach it, for what is copied elsewhere."""
+    """The site's address as others reach it, for text that is copied elsewhere."""
     return (registry().settings.public_url or request.host_url).rstrip("/") + path
 
 
@@ -56,7 +56,7 @@ def here() -> str:
 
 
 def this_page() -> str:
-    """After a form, the page that it came from."""
+    """The path of this page or, after a form, of the page that it came from."""
     if request.method != "POST":
         return here()
     referrer = urlsplit(request.referrer or "/")
@@ -65,7 +65,7 @@ def this_page() -> str:
 
 
 def sign_in() -> str:
-    """It leads back here."""
+    """The sign-in page's address, which leads back here afterwards."""
     return url_for("pages.sign_in.show", next=page if (page := this_page()) != "/" else None)
 
 

@@ -41,7 +41,7 @@ class Piece(NamedTuple):
 
 
 def plain(text: str, style: str = "") -> Iterator[Piece]:
-    """A character that cannot be seen gives way to its name."""
+    """Splits text into pieces, with each invisible character replaced by its code point."""
     for index, part in enumerate(_UNSEEN.split(text)):
         if index % 2:
             yield Piece(f"{style} unseen".strip(), "CR" if part == "\r" else f"U+{ord(part):04X}")
@@ -50,13 +50,13 @@ def plain(text: str, style: str = "") -> Iterator[Piece]:
 
 
 def spaced(text: str, style: str = "") -> Iterator[Piece]:
-    """With its blank space marked."""
+    """Splits text into pieces, with spaces, tabs and newlines styled so that they can be seen."""
     for part in filter(None, _BLANK.split(text)):
         yield from plain(part, f"{style} {_BLANK_STYLES.get(part[0], '')}".strip())
 
 
 def control_pattern(controls: Iterable[str] = ()) -> str:
-    """With no tokenizer at hand, a control token is one of these, or has the look of one."""
+    """A pattern for these control tokens, and for anything that looks like one."""
     return "|".join([*map(re.escape, sorted(filter(str.strip, controls), key=len, reverse=True)), MARKER.pattern])
 
 
@@ -75,13 +75,13 @@ def by_span(text: str, spans: Iterable[Sequence[int]]) -> Iterator[tuple[str, bo
 
 
 def sentence(text: str) -> Iterator[Piece]:
-    """One of ours, with what it quotes from a model or a template set apart."""
+    """Splits a message of ours, so that what it quotes from a model or a template is styled apart."""
     for index, part in enumerate(_QUOTED.split(text)):
         yield Piece("quoted", part[1:-1] if part[0] in "`'" else part) if index % 2 else Piece("", part)
 
 
 def highlighted(source: str, kind: str) -> Sequence[Sequence[Piece]]:
-    """Line by line, up to MAX_LINES."""
+    """Highlights a source line by line, up to MAX_LINES."""
     lines: list[list[Piece]] = [[]]
     for style, text in _lexed("".join(LINE_END.split(source, MAX_LINES)[:MAX_LINES]), kind):
         for index, part in enumerate(LINE_END.split(text)):
@@ -91,7 +91,7 @@ def highlighted(source: str, kind: str) -> Sequence[Sequence[Piece]]:
 
 
 def diff_lines(diff: str) -> Iterator[Piece]:
-    """Of a unified diff. A changed line can look like a file's name, which only a hunk's header follows."""
+    """Styles a unified diff's lines. A file's name is known by the hunk header after it, not by its `---`."""
     lines = diff.removesuffix("\n").split("\n")
     names = {at - back for at, line in enumerate(lines) for back in (1, 2) if _opens_file(lines[at - 2 : at], line)}
     for at, line in enumerate(lines):

@@ -32,5 +32,5 @@ def parse(text: str) -> Reference | None:
 
 
 def search_text(text: str) -> str:
-    """An address stands for its id."""
+    """The checkpoint's id if the text is its address, and else the text."""
     return reference.hub_id if (reference := parse(text)) else text

@@ -29,7 +29,7 @@ def _act_as_visitor() -> None:
 
 
 def _keep_private(response: Response) -> Response:
-    """A page holds its visitor's name and form token, and perhaps what only they may see."""
+    """Keeps pages out of shared caches: they hold a visitor's name and form token, and perhaps private results."""
     if response.mimetype == "text/html" or (pages.name in request.blueprints and not response.cache_control):
         response.headers["Cache-Control"] = "private, no-store" if visitors.visitor() else "private, no-cache"
     return response

@@ -42,7 +42,7 @@ def install(app: Flask) -> None:
 
 
 def visitor() -> Caller | None:
-    """The API never asks this: its callers are known by their header alone."""
+    """Who is signed in by cookie, or None. The API never asks this: its callers are known by their header alone."""
     if "visitor" not in g:
         g.visitor = None  # also for the error page, should the store fail
         if session_id := session.get("id"):

@@ -96,7 +96,7 @@ def ago(moment: datetime) -> str:
 
 
 def label_of(proposal: Proposal, wait: Wait | None) -> str:
-    """It stays `sending` after a call that the Hub did not confirm, though the bot then only looks."""
+    """A proposal's label. After a call that the Hub did not confirm, `sending` is shown as Looking."""
     return "Looking" if proposal.state == "sending" and wait and wait.until else PROPOSAL_STATES[proposal.state].label
 
 
@@ -114,7 +114,7 @@ def clock(moment: datetime) -> str:
 
 
 def candidate_name(name: str, origin: str) -> str:
-    """The template under test can share its name with a known one."""
+    """A candidate's label, which sets the template under test apart from a known one of the same name."""
     return f"{name} (under test)" if origin in ("given", "shipped") else name
 
 

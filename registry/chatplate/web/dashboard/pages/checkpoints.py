@@ -100,7 +100,7 @@ def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, obje
 
 
 def _command(shown: Verification, job: Job) -> str:
-    """The one that repeats this test."""
+    """The command line that repeats this verification."""
     revision = shown.revision
     words = ["chatplate", "infer" if shown.subject == "inferred" else "verify", revision.model.hub_id]
     words += ["--revision", revision.commit]
@@ -112,7 +112,7 @@ def _command(shown: Verification, job: Job) -> str:
 
 @routes.get("/verifications/<job_id>/report.json")
 def report(job_id: str) -> Response:
-    """The API has it too, but does not know who is signed in."""
+    """The report as JSON. The API has it too, but does not know who is signed in."""
     if not (verification := jobs.get(session(), job_id, signed_in=signed_in()).verification):
         raise NotFoundError("This verification has no report yet. Its page shows how far it is.")
     return Response(verification.report.model_dump_json(indent=2), mimetype="application/json")

@@ -37,7 +37,7 @@ def index(kind: str) -> str:
 
 
 def _chosen(collection: Shelf[Any], name: str, version: str) -> Version:
-    """By default the latest, even when every version is yanked."""
+    """The version that was asked for, or else the latest, even when every version is yanked."""
     try:
         row: Version = collection.get(session(), f"{name}@{version or 'latest'}")
     except NotFoundError as error:
@@ -94,7 +94,7 @@ def compare(kind: str, name: str) -> str:
 
 
 def _compared(collection: Shelf[Any], name: str, asked: str) -> Version:
-    """A number, a tag or a hash of this name, or else NAME[@VERSION]."""
+    """Finds a version by a number, a tag or a hash of this name, or else as NAME[@VERSION]."""
     try:
         return _chosen(collection, name, asked)
     except NotFoundError:

@@ -52,7 +52,7 @@ def _based_on(kind: str) -> Version | None:
 
 
 def _upload() -> str | None:
-    """Without its BOM, as the command line reads a file."""
+    """The uploaded file's text, less any BOM, as the command line reads a file."""
     if not (file := request.files.get("file")):
         return None
     file.stream.seek(0)

@@ -57,7 +57,7 @@ def show(proposal_id: int) -> str:
 
 @contextmanager
 def _repeatable(proposal_id: int, *results: State) -> Iterator[None]:
-    """An action that is refused because the proposal has one of its results already is done."""
+    """Ignores a conflict when the proposal is in one of these states already, as after a double click."""
     try:
         yield
     except ConflictError:

@@ -26,7 +26,7 @@ def respond(kind: str, fields: Fields) -> Response:
 
 
 def _tokenizer(fields: Fields) -> TokenTable | None:
-    """With the special tokens that the prompt is rendered with, but never a stand-in."""
+    """The special tokens that the prompt is rendered with, less any placeholders."""
     if fields["tokenizer"]:
         table = public_model(fields["tokenizer"]).table
     else:

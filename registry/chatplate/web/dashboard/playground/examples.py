@@ -17,7 +17,7 @@ def as_json(document: object) -> str:
 
 
 def fields_of(example: Example) -> dict[str, Any]:
-    """An option that has no field of its own goes beside the messages, as in a file for `chatplate render`."""
+    """An example as the fields' values. Options with no field go beside the messages, as for `chatplate render`."""
     options = example.model_dump(exclude=_OWN_FIELDS, exclude_defaults=True)
     if is_prefill := example.continue_final_message is True:
         del options["continue_final_message"]

@@ -71,7 +71,7 @@ def _verification(job_id: str) -> Fields:
 
 
 def of_model(text: str) -> Fields:
-    """The template that it ships, or else the one that is verified for it."""
+    """The fields for a Hub model: the template that it ships, or else the one that is verified for it."""
     model = public_model(text)
     templates = dict(model.templates) or _verified(*model.reference.split("@"))
     first = templates.pop("default", None) or templates.pop(min(templates))

@@ -125,7 +125,7 @@ def _drops_tools(source: str, chat: Chat, output: Output) -> bool:
 
 
 def _chat(fields: Fields, result: Result) -> Chat | None:
-    """None after a fault in any of its fields."""
+    """Builds the chat from the fields. None after a fault in any of them."""
     chat = Chat([], add_generation_prompt=fields["generation_prompt"], continue_final_message=fields["prefill"])
     with result.blaming("messages"):
         chat = parse_chat(json_text.parse(fields["messages"].rstrip() or "null"), chat)
@@ -147,7 +147,7 @@ def special_tokens_in(variables: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _tools(text: str) -> Any:
-    """A list goes to the template as it was written, as in transformers."""
+    """Parses the tools. A list goes to the template as it was written, as in transformers."""
     with json_text.tools_document(text) as document:
         if document is None or (isinstance(document, list) and all(isinstance(one, dict) for one in document)):
             return document
