@@ -207,7 +207,7 @@ def test_repositories_are_read_concurrently_and_queued_in_order(hub, monkeypatch
     together = threading.Barrier(4, timeout=60)
 
     def wait_for_the_others(_route):
-        if request.path.endswith("/config.json"):
+        if request.path.endswith("config.json"):  # the tokenizer's, and the model's
             together.wait()
 
     hub.chaos = wait_for_the_others
