@@ -92,7 +92,8 @@ class Recipe(BaseModel, frozen=True):
 
     @property
     def name(self) -> str:
-        digest = hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:6]
+        trained_on = self.model_dump_json(exclude={"format": {"references"}})
+        digest = hashlib.sha256(trained_on.encode()).hexdigest()[:6]
         return f"{self.base.rpartition('/')[2]}.{self.format.name if self.format else self.kind[:6]}.{digest}"
 
     @property

@@ -144,7 +144,8 @@ class Verifier:
         return None, objections or [f"No template that may be served writes {describe(representative)}."]
 
     def _doubt(self, representative: Candidate) -> str:
-        reason = f"No format stands out: {describe(representative)} has a probability of {self.probabilities[representative]:.0%}."
+        probability = self.probabilities[representative]
+        reason = f"No format stands out: {describe(representative)} has a probability of {probability:.0%}."
         if self.has_base:
             return f"{reason} A card that spells out the format may settle it."
         return f"{reason} A comparison with its base model (--base, or base_model in the card) may settle it."
