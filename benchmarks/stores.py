@@ -8,7 +8,7 @@ from sqlalchemy import insert
 from chatplate.chat.catalogue import find_template
 from chatplate.db.models import Job, Model, Proposal, Revision, Verification, now
 from chatplate.report import Report
-from chatplate.services.publishing import publish_catalogue
+from chatplate.services.version_reads import publish_catalogue
 from chatplate.services.versions import TEMPLATES
 
 CHECKPOINTS_FOR_A_TEMPLATE = 100

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["Chat", "ChatplateError", "Client", "attach", "check_template", "load_tokenizer", "render", "render_all"]
 
 # Loaded on first use: the sandbox's child and `--help` import this package too.
-_HOMES = {
+_MODULE_OF = {
     **dict.fromkeys(("attach", "load_tokenizer", "render"), "library"),
     **dict.fromkeys(("Chat", "render_all"), "chat.rendering"),
     "check_template": "chat.checks.suite",
@@ -23,6 +23,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(name)
-    return getattr(import_module(f"chatplate.{_HOMES[name]}"), name)
+    return getattr(import_module(f"chatplate.{_MODULE_OF[name]}"), name)

@@ -99,6 +99,6 @@ def _looked_up(model: str, revision: str | None, client: "Client | None") -> "Pi
         raise InvalidInputError("No registry is known. Set CHATPLATE_URL, or pass lock= a file from `chatplate lock`.")
     asked = f"{model}@{revision}" if revision else model
     [lookup] = (client or Client()).lookup_many([asked])
-    if obstacle := pinning.obstacle(asked, lookup):
-        raise NotFoundError(obstacle, code="not_verified")
+    if reason := pinning.unusable_reason(asked, lookup):
+        raise NotFoundError(reason, code="not_verified")
     return pinning.pin(asked, lookup)

@@ -93,14 +93,14 @@ def read_model_list(path: Path) -> list[str]:
         if entry := without_address(line.partition("#")[0].strip()):
             model, _, revision = entry.partition("@")
             if not is_hub_id(model) or len(revision.split()) > 1 or len(entry) > 300:
-                raise InvalidInputError(f"{path}, line {number}: {entry[:80]!r} is not owner/name[@revision]. Mend it.")
+                raise InvalidInputError(f"{path}, line {number}: {entry[:80]!r} is not owner/name[@revision]. Fix it.")
             asked.setdefault(entry.lower(), entry)
     if not asked:
         raise InvalidInputError(f"{path} lists no models. Put one owner/name on each line.")
     return list(asked.values())
 
 
-def obstacle(asked: str, lookup: Lookup) -> str | None:
+def unusable_reason(asked: str, lookup: Lookup) -> str | None:
     """Why a lookup cannot be relied on for what was asked."""
     if lookup.verdict is None:
         return f"{asked} has no verdict in the registry. Queue a verification with `chatplate jobs submit`."

@@ -189,7 +189,7 @@ def test_a_finding_names_its_line():
 def test_a_mechanical_fault_is_fixed(fault):
     code, *edits = fault
     repaired = repair(with_fault(edits), TOKENIZER)
-    assert repaired.mended == [code]
+    assert repaired.fixed_codes == [code]
     assert code not in codes(repaired.source)
     chat = Chat(
         [{"role": "user", "content": "Unseen."}], add_generation_prompt=True, variables=TOKENIZER.special_tokens

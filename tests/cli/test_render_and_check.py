@@ -123,8 +123,8 @@ def test_fix_repairs_every_copy_and_no_other_byte(folder):
     (folder / "chat_template.jinja").write_text(NO_PROMPT)
     result = chatplate("check", folder, "--fix")
     assert (result.exit_code, "+{%- if add_generation_prompt" in result.stdout) == (0, True)
-    mended = (folder / "chat_template.jinja").read_text()
-    assert config.read_text() == f'{{ "z" : 1.0,\n"chat_template": {json.dumps(mended)}, "eos_token": "<|im_end|>"}}'
+    fixed = (folder / "chat_template.jinja").read_text()
+    assert config.read_text() == f'{{ "z" : 1.0,\n"chat_template": {json.dumps(fixed)}, "eos_token": "<|im_end|>"}}'
     assert codes(checked(folder)[0]) == []
 
 

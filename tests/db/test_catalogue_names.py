@@ -9,6 +9,7 @@ from chatplate.chat.template import Template
 from chatplate.errors import ConflictError
 from chatplate.services import publishing
 from chatplate.services.transfer import import_registry
+from chatplate.services.version_reads import publish_catalogue
 from chatplate.web.app import create_app
 from tests.support.records import record
 
@@ -52,7 +53,7 @@ def test_users_keep_their_names_through_upgrades(registry, monkeypatch):
 
 @pytest.mark.parametrize("name", ["ChatML", "chatml-bos"])
 def test_a_catalogue_formats_name_cannot_be_published_under(registry, name):
-    publishing.publish_catalogue(registry.store)
+    publish_catalogue(registry.store)
     with pytest.raises(ConflictError, match=f"my-{name.lower()}"):
         publishing.publish_template(registry.store, name, "Mine", "test")
     assert publishing.publish_template(registry.store, "chatml", CHATML, "test")[1] is False

@@ -17,6 +17,7 @@ from chatplate.errors import ChatplateError
 from chatplate.services import proposals, publishing
 from chatplate.services.registry import Registry
 from chatplate.services.transfer import export_registry, import_registry
+from chatplate.services.version_reads import publish_catalogue
 from chatplate.settings import Settings
 from chatplate.web.app import create_app
 from tests.support.records import record
@@ -120,7 +121,7 @@ def test_an_export_moves_everything_between_any_two_databases(settings, tmp_path
     export_registry(origin, file)
     assert file.stat().st_mode & 0o077 == 0
     target = Registry(settings)
-    publishing.publish_catalogue(target.store)  # as any command would have done
+    publish_catalogue(target.store)  # as any command would have done
 
     whole = file.read_bytes()
     for damaged in (whole[:-20], gzip.compress(b"[]\n"), b"text"):

@@ -8,8 +8,8 @@ import pytest
 from flask import Flask
 from jinja2 import FileSystemBytecodeCache
 
-from chatplate.services.publishing import publish_catalogue
 from chatplate.services.registry import Registry
+from chatplate.services.version_reads import publish_catalogue
 from chatplate.settings import Settings
 
 

@@ -25,7 +25,7 @@ _BEFORE_HEADER = re.compile(r"(?:sep=.|# .*)?[,;\s]*")  # Excel's hint, a commen
 _BLANK = re.compile(r"\s*")
 
 
-class Row(NamedTuple):
+class DatasetRow(NamedTuple):
     number: int
     value: Any  # an InvalidInputError if it cannot be read
     unit: Literal["line", "row", "file"]  # what the number counts; `file` if that is one chat, and not a set of them
@@ -53,7 +53,7 @@ def decode_cell(text: str) -> Any:
     return text
 
 
-def read_rows(path: Path, label: str) -> Iterator[Row]:
+def read_rows(path: Path, label: str) -> Iterator[DatasetRow]:
     """Yields a file's rows. Bytes that are not UTF-8 come as lone surrogates, so that only their row fails."""
     suffix = suffix_of(path.name)
     if suffix in (".yaml", ".yml"):
@@ -87,7 +87,7 @@ def _lines(file: TextIO, label: str) -> Iterator[str]:
         yield line
 
 
-def _json_rows(file: TextIO, label: str, is_named_lines: bool) -> Iterator[Row]:
+def _json_rows(file: TextIO, label: str, is_named_lines: bool) -> Iterator[DatasetRow]:
     head = file.read(CHUNK_CHARS)
     if not (start := head.strip()).startswith(("{", "[")):
         cause = f"starts with {start[:20].splitlines()[0]!r}" if start else "is empty"
@@ -99,11 +99,11 @@ def _json_rows(file: TextIO, label: str, is_named_lines: bool) -> Iterator[Row]:
     for number, line in enumerate(chain(io.StringIO(head + next(rest, "")), rest), 1):
         try:
             if not line.isspace():
-                yield Row(number, json.loads(line), "line")
+                yield DatasetRow(number, json.loads(line), "line")
         except (ValueError, RecursionError) as error:
             # Without the text at the fault, so that rows with one cause are reported together.
             cause = getattr(error, "msg", None) or summarize(error)
-            yield Row(number, InvalidInputError(f"It is not one line of JSON: {cause}."), "line")
+            yield DatasetRow(number, InvalidInputError(f"It is not one line of JSON: {cause}."), "line")
 
 
 def _is_json_lines(start: str, is_named_lines: bool, *, is_whole: bool) -> bool:
@@ -129,11 +129,11 @@ def _listed(items: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
             yield from ((item, False) for item in chain([first], items))
 
 
-def _numbered(values: Iterable[tuple[Any, bool]], may_be_one: bool) -> Iterator[Row]:
+def _numbered(values: Iterable[tuple[Any, bool]], may_be_one: bool) -> Iterator[DatasetRow]:
     ahead = list(islice(values := iter(values), 2))
     is_one = may_be_one and len(ahead) == 1 and ahead[0][1]
     for number, (value, _) in enumerate(chain(ahead, values), 1):
-        yield Row(number, value, "file" if is_one else "row")
+        yield DatasetRow(number, value, "file" if is_one else "row")
 
 
 class _JsonStream:
@@ -189,7 +189,7 @@ class _JsonStream:
         return bool(more)
 
 
-def _csv_rows(file: TextIO, label: str) -> Iterator[Row]:
+def _csv_rows(file: TextIO, label: str) -> Iterator[DatasetRow]:
     csv.field_size_limit(MAX_FILE_BYTES)
     lines = _lines(file, label)
     heading = next((line for line in lines if not _BEFORE_HEADER.fullmatch(line)), "")
@@ -204,9 +204,9 @@ def _csv_rows(file: TextIO, label: str) -> Iterator[Row]:
         for number, cells in enumerate(filter(None, reader), 1):
             if any(cells[len(names) :]):
                 cause = "It has more cells than the header. Put quotes around text that holds the separator."
-                yield Row(number, InvalidInputError(cause), "row")
+                yield DatasetRow(number, InvalidInputError(cause), "row")
             elif any(map(str.strip, cells)):
-                yield Row(number, dict(zip(names, chain(cells, [None] * len(names)), strict=False)), "row")
+                yield DatasetRow(number, dict(zip(names, chain(cells, [None] * len(names)), strict=False)), "row")
     except csv.Error as error:
         raise InvalidInputError(
             f"{label} is not valid CSV, at row {number + 1}: {summarize(error)}. "
@@ -214,7 +214,7 @@ def _csv_rows(file: TextIO, label: str) -> Iterator[Row]:
         ) from error
 
 
-def _arrow_rows(file: io.BufferedReader, label: str, *, is_parquet: bool) -> Iterator[Row]:
+def _arrow_rows(file: io.BufferedReader, label: str, *, is_parquet: bool) -> Iterator[DatasetRow]:
     try:
         import pyarrow  # type: ignore[import-untyped]
         import pyarrow.parquet  # type: ignore[import-untyped]
@@ -233,7 +233,7 @@ def _arrow_rows(file: io.BufferedReader, label: str, *, is_parquet: bool) -> Ite
         for batch in batches:
             readers = {field.name: _arrow_reader(field.type) for field in batch.schema}
             for row in batch.to_pylist():
-                yield Row(number := number + 1, {key: readers[key](value) for key, value in row.items()}, "row")
+                yield DatasetRow(number := number + 1, {key: readers[key](value) for key, value in row.items()}, "row")
     except (pyarrow.ArrowException, ValueError, RecursionError) as error:
         kind = "Parquet" if is_parquet else "Arrow"
         raise InvalidInputError(f"{label} is not a whole {kind} file ({summarize(error)}). Save it again.") from error

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from chatplate.chat.dataset_files import Row, read_rows
+from chatplate.chat.dataset_files import DatasetRow, read_rows
 from chatplate.chat.dataset_rows import ColumnsError, chats_in
 from chatplate.chat.rendering import Chat, choose_template, render_all
 from chatplate.chat.sandbox import Output
@@ -22,7 +22,7 @@ Numbered = tuple[int, Chat | InvalidInputError]  # with the number of its row
 
 @dataclass(frozen=True)
 class Chats:
-    unit: str  # as in `Row`
+    unit: str  # as in `DatasetRow`
     numbered: Iterator[Numbered]
 
 
@@ -49,13 +49,13 @@ class Dataset:
             raise InvalidInputError(f"Cannot tell where the chats of {self.name} are. {unclear}")
         return Chats(first[0].unit, chain(sample, chats))
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[DatasetRow]:
         if len(self.files) == 1:
             return read_rows(self.fetch(self.files[0]), self.files[0])
         rows = (row for file in self.files for row in read_rows(self.fetch(file), file))
-        return (Row(number, row.value, "row") for number, row in enumerate(rows, 1))
+        return (DatasetRow(number, row.value, "row") for number, row in enumerate(rows, 1))
 
-    def _parse(self, row: Row, given: Chat) -> Sequence[Chat | InvalidInputError]:
+    def _parse(self, row: DatasetRow, given: Chat) -> Sequence[Chat | InvalidInputError]:
         if isinstance(row.value, InvalidInputError):
             return [row.value]
         try:

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, computed_field
 
 Message = dict[str, Any]
+GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
 
 
 def sha256_of(text: str) -> str:
@@ -16,6 +17,11 @@ def sha256_of(text: str) -> str:
 def has_unstorable_characters(text: str) -> bool:
     """Whether it holds a NUL, which PostgreSQL refuses, or a lone surrogate, which UTF-8 does."""
     return bool(re.search("[\0\ud800-\udfff]", text))
+
+
+def with_plain_line_ends(text: str) -> str:
+    """With CRLF and CR as LF, as Jinja2 reads a template."""
+    return re.sub(r"\r\n?", "\n", text)
 
 
 class Template(BaseModel, frozen=True):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Token:
+class PromptToken:
     id: int
     text: str
     control: bool
@@ -25,7 +25,7 @@ class TokenTable:
 
     name: str
     special_tokens: Mapping[str, str] = field(default_factory=dict)
-    control_tokens: Mapping[str, int] = field(default_factory=dict)  # added to the vocabulary as markers
+    control_tokens: Mapping[str, int] = field(default_factory=dict)  # the tokens that were added to the vocabulary
     stop_tokens: Sequence[str] = ()  # where generation ends
     knows_all_stops: bool = False  # they come from a generation config, not from the tokenizer alone
     adds_bos: bool = False
@@ -50,10 +50,10 @@ class TokenTable:
             for encoding, prompt in zip(self._encode(prompts), prompts, strict=True)
         ]
 
-    def tokens(self, prompt: Output) -> list[Token]:
+    def tokens(self, prompt: Output) -> list[PromptToken]:
         [encoding], controls = self._encode([prompt]), set(self.control_tokens.values())
         return [
-            Token(token, prompt.text[start:end], token in controls, bool(in_loss))
+            PromptToken(token, prompt.text[start:end], token in controls, bool(in_loss))
             for token, (start, end), in_loss in zip(
                 encoding.ids, encoding.offsets, _mask(encoding, prompt), strict=True
             )
@@ -62,7 +62,9 @@ class TokenTable:
     def _encode(self, prompts: Sequence[Output]) -> "list[Encoding]":
         """Tokenizes prompts with add_special_tokens=False, since a template writes its own."""
         if self.load_encoder is None:
-            raise InvalidInputError(f"Token ids need a tokenizer.json, and {self.name} has none. Use --tokenizer.")
+            raise InvalidInputError(
+                f"PromptToken ids need a tokenizer.json, and {self.name} has none. Use --tokenizer."
+            )
         texts = [prompt.text for prompt in prompts]
         encodings: list[Encoding] = self.load_encoder().encode_batch(texts, add_special_tokens=False)
         return encodings

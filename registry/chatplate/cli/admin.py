@@ -84,7 +84,7 @@ def own_registry(*, must_exist: bool = False) -> "Registry":
 def migrate() -> None:
     """Create the store, or bring it up to date. Any other command would too."""
     from chatplate.db.plain import SCHEMA
-    from chatplate.services.publishing import publish_catalogue
+    from chatplate.services.version_reads import publish_catalogue
 
     publish_catalogue(own_registry().store)
     click.echo(f"The store is at schema {SCHEMA}.")

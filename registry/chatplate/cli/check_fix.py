@@ -48,7 +48,7 @@ def fix_target(
         _fix_file(plan)
     target = _read_again(target) if plan.written else target
     results = check_target(target, given)
-    for result, copy in zip(results, target.subjects, strict=False):
+    for result, copy in zip(results, target.copies_to_check, strict=False):
         old = next((one for one, done in repairs.items() if (one.name, done.source) == (copy.name, copy.source)), copy)
         result.fix = _fix(old, plan, is_first=result is results[0])
     return target, results
@@ -65,13 +65,13 @@ def _read_again(target: Target) -> Target:
 def _fix(copy: Copy, plan: _Plan, *, is_first: bool) -> Fix | None:
     done = plan.repairs.get(copy) or Repair(copy.source, CheckResult(findings=[]), [], 0, 0)
     codes, diffs = (plan.codes, plan.diffs) if is_first else ([], [])
-    if not (done.mended or codes):
+    if not (done.fixed_codes or codes):
         return None
     return Fix(
-        mended=[*done.mended, *codes],
+        mended=[*done.fixed_codes, *codes],
         diff="\n".join(filter(None, [source_diff(copy.source, done.source, copy.file, copy.file), *diffs])),
         source=done.source,
-        written=plan.written if copy.path or not done.mended or copy.file.lower().endswith(".gguf") else [],
+        written=plan.written if copy.path or not done.fixed_codes or copy.file.lower().endswith(".gguf") else [],
         unchanged_conversations=done.unchanged,
         changed_conversations=done.changed,
     )
@@ -95,7 +95,7 @@ def _has_sure_stops(result: CheckResult) -> bool:
 
 
 def _fix_gguf(path: Path, plan: _Plan, output: Path | None) -> None:
-    templates = {copy.name: one.source for copy, one in plan.repairs.items() if one.mended}
+    templates = {copy.name: one.source for copy, one in plan.repairs.items() if one.fixed_codes}
     diff = gguf_edit(path, {}, plan.stop_ids).diff if plan.stop_ids else ""
     if diff:
         plan.codes.append(_STOPS)
@@ -109,9 +109,9 @@ def _fix_file(plan: _Plan) -> None:
     """Writes the fixes to a template file, or to a JSON file that is in no checkpoint."""
     texts: dict[Path, str] = {}
     for copy, one in plan.repairs.items():
-        if one.mended and copy.path and copy.is_whole_file:
+        if one.fixed_codes and copy.path and copy.is_whole_file:
             texts[copy.path] = one.source
-        elif one.mended and copy.path:
+        elif one.fixed_codes and copy.path:
             texts[copy.path] = edit.replace_template(
                 texts.get(copy.path) or read_exactly(copy.path), copy.source, one.source
             )
@@ -135,7 +135,7 @@ def _template_edits(target: Target, checkpoint: Checkpoint, plan: _Plan, ignored
     files: dict[str, bytes] = {}
     apart = target.processor_copies
     for copy in apart:
-        if plan.repairs[copy].mended:
+        if plan.repairs[copy].fixed_codes:
             files[copy.file] = edit.changed_files(checkpoint, {copy.name: plan.repairs[copy].source})[copy.file]
     templates, kept = {}, {copy.file for copy in apart}
     for used in (copy for copy in target.files.in_use if copy.path):
@@ -149,6 +149,6 @@ def _template_edits(target: Target, checkpoint: Checkpoint, plan: _Plan, ignored
             templates[used.name] = done.source
             plan.codes += ["copies_disagree"] * ("copies_disagree" not in plan.codes)
             plan.diffs += [source_diff(copy.source, done.source, copy.file, copy.file) for copy in unlike]
-        if done.mended:
+        if done.fixed_codes:
             templates[used.name] = done.source
     return files | {file: text for file, text in edit.changed_files(checkpoint, templates).items() if file not in kept}

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from chatplate.chat.checks.data import DataCheck, DataSummary
-from chatplate.chat.checks.findings import CheckResult, Finding, Severity, gravest_first
+from chatplate.chat.checks.findings import CheckResult, Finding, Severity, by_severity
 from chatplate.chat.checks.suite import check_template
 from chatplate.chat.tokens import TokenTable
 from chatplate.cli.references import find_template_files
@@ -29,7 +29,7 @@ _NO_TEMPLATE = Finding(
 
 
 class Fix(BaseModel):
-    mended: list[str]
+    mended: list[str]  # the codes that were fixed, under the released JSON key
     diff: str
     source: str
     written: list[str]  # none when the template is not in a file that can be edited
@@ -76,7 +76,7 @@ class Target:
         return [one for one in self._unlike_copies if not one.is_whole_file and one.file != TOKENIZER_CONFIG]
 
     @property
-    def subjects(self) -> list[Copy]:
+    def copies_to_check(self) -> list[Copy]:
         """The templates to check. One that was named comes first, even if transformers would pass it over."""
         named = [copy for copy in self._unlike_copies if copy.file == self.named]
         return list(dict.fromkeys([*named, *self.files.in_use, *self.processor_copies]))
@@ -139,7 +139,7 @@ def distinct_targets(references: Iterable[str]) -> list[Target]:
     targets: dict[object, Target] = {}
     for place, target in enumerate(target for reference in references for target in find_targets(reference)):
         checkpoint = target.files.checkpoint
-        targets.setdefault((checkpoint.name, *target.subjects) if target.named and checkpoint else place, target)
+        targets.setdefault((checkpoint.name, *target.copies_to_check) if target.named and checkpoint else place, target)
     return list(targets.values())
 
 
@@ -155,14 +155,14 @@ def gguf_target(path: Path, original: TemplateFiles | None = None) -> Target:
 def check_target(target: Target, given: TokenTable | None) -> list[TargetResult]:
     """Returns a result for each template. Findings about the whole checkpoint go with the first."""
     results: list[TargetResult] = []
-    for copy in target.subjects:
+    for copy in target.copies_to_check:
         part = copy.file if copy.name == "default" else copy.name
         label = f"{target.label}#{part}" if results else target.label
         result, file = check_template(copy.source, given or target.tokenizer), target.gguf or copy.path
         results.append(TargetResult(target=label, file=file and str(file), **dict(result)))
     if not results:
         return [TargetResult(target=target.label, file=target.label, findings=[*target.unreadable] or [_NO_TEMPLATE])]
-    results[0].findings = gravest_first([*results[0].findings, *target.copy_findings(), *target.settings_findings])
+    results[0].findings = by_severity([*results[0].findings, *target.copy_findings(), *target.settings_findings])
     return results
 
 
@@ -171,4 +171,4 @@ def check_data_of(target: Target, given: TokenTable | None, data: DataCheck, res
     if target.files.copies and not any(one.code in ("syntax_error", "template_limit") for one in result.findings):
         found, result.data_summary = data(target.files.templates, given or target.tokenizer)
         result.data_chats = result.data_summary.chats
-        result.findings = gravest_first([*result.findings, *found])
+        result.findings = by_severity([*result.findings, *found])

@@ -13,28 +13,28 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("subject", metavar="MODEL[@REVISION]|SHA256")
+@click.argument("asked", metavar="MODEL[@REVISION]|SHA256")
 @click.option("--raw", is_flag=True, help="Print only the model's verified template, byte for byte.")
 @json_option
-def lookup(subject: str, raw: bool, as_json: bool) -> None:
+def lookup(asked: str, raw: bool, as_json: bool) -> None:
     """Show a model's verified template and how to serve with it, or who uses a template."""
     from chatplate.hub.ids import without_address
-    from chatplate.pinning import obstacle
+    from chatplate.pinning import unusable_reason
     from chatplate.schemas import is_sha256
 
-    if raw and (as_json or is_sha256(subject)):
+    if raw and (as_json or is_sha256(asked)):
         raise click.UsageError("--raw takes a MODEL, and no --json. For a hash, use `chatplate templates show`.")
-    if is_sha256(subject):
-        (echo_json if as_json else _show_hash)(connect().lookup_hash(subject))
+    if is_sha256(asked):
+        (echo_json if as_json else _show_hash)(connect().lookup_hash(asked))
         return
-    [found] = connect().lookup_many([subject := without_address(subject)])
-    problem = obstacle(subject, found)
+    [found] = connect().lookup_many([asked := without_address(asked)])
+    problem = unusable_reason(asked, found)
     if not raw:
         (echo_json if as_json else _show_model)(found)
     elif found.template and not problem:
         echo_exactly(found.template.source)
     else:
-        problem = problem or f"{subject} is a base model, so it has no template."
+        problem = problem or f"{asked} is a base model, so it has no template."
     if problem:
         click.echo(printable(problem), err=True)
         raise click.exceptions.Exit(1)
@@ -93,7 +93,7 @@ def lock(models: Path, output: Path | None, check: bool, as_json: bool) -> None:
             click.echo(printable(f"Note: {note}"), err=True)
     else:
         found = list(zip(asked, connect().lookup_many(asked), strict=True))
-        problems = list(filter(None, (pinning.obstacle(*pair) for pair in found)))
+        problems = list(filter(None, (pinning.unusable_reason(*pair) for pair in found)))
         made = pinning.Lock(version=2, models=[] if problems else [pinning.pin(*pair) for pair in found])
     if problems:
         click.echo(printable("\n".join(problems + ["Nothing was written."] * (not check))), err=True)

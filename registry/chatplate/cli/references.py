@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -120,11 +119,7 @@ def _shipped(reference: str, revision: str | None = None) -> TemplateFiles:
     if os.path.exists(path) and not os.path.isdir(path):
         files = in_file(path)
     elif os.path.isdir(path) or ("/" in reference and path.suffix.lower() not in _FILE_SUFFIXES):
-        checkpoint = open_checkpoint(reference, revision)
-        files = with_base(checkpoint)
-        # The Hub reads a GGUF file's template for us, which saves downloading the weights.
-        if not files.copies and checkpoint.gguf_file and (source := checkpoint.hub_gguf.get("chat_template")):
-            files = replace(files, copies=[Copy(checkpoint.gguf_file, "default", str(source))])
+        files = with_base(open_checkpoint(reference, revision))
     else:
         raise NotFoundError(f"{reference!r} is neither a file nor a template's name. {_advice(reference)}")
     if not files.copies:

@@ -38,7 +38,7 @@ def show(prompt: Output, table: TokenTable | None, *, as_json: bool) -> None:
 def stream(prompts: Iterator[tuple[int, Output]], table: TokenTable | None) -> None:
     """Prints a line of JSON for each prompt. Exits with 1 if any has failed."""
     failures, encoder = 0, CachedEncoder(table.load_encoder()) if table and table.load_encoder else None
-    while batch := list(islice(_until_runaway(prompts), WRITTEN_ROWS)):
+    while batch := list(islice(_until_timeout(prompts), WRITTEN_ROWS)):
         encodings = encoder.encode([output.text for _, output in batch]) if encoder else [None] * len(batch)
         lines = []
         for (number, output), encoded in zip(batch, encodings, strict=True):
@@ -65,7 +65,7 @@ def _tokens(prompt: Output, encoded: Encoded | None) -> dict[str, list[int]]:
     return {"input_ids": encoded.ids, "assistant_masks": mask}
 
 
-def _until_runaway(prompts: Iterator[tuple[int, Output]]) -> Iterator[tuple[int, Output]]:
+def _until_timeout(prompts: Iterator[tuple[int, Output]]) -> Iterator[tuple[int, Output]]:
     for number, output in prompts:
         if isinstance(output.error, TemplateLimitError) and output.error.limit == "time":
             raise TemplateLimitError(f"At line {number}: {output.error}")

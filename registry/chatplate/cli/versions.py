@@ -118,8 +118,8 @@ def diff(old: str, new: str | None, as_json: bool) -> None:
 def _compare_templates(old: str, new: str) -> "TemplateDiff":
     from chatplate.chat import sandbox
     from chatplate.chat.checks.comparison import compare_prompts
-    from chatplate.chat.checks.portability import with_plain_line_ends
     from chatplate.chat.source_diff import source_diff
+    from chatplate.chat.template import with_plain_line_ends
     from chatplate.cli.references import resolve_template
     from chatplate.schemas import TemplateDiff
 

@@ -29,7 +29,7 @@ MIGRATIONS = next(filter(Path.is_dir, (Path(__file__).parents[depth] / "migratio
 SCHEMA = max(path.name[:4] for path in MIGRATIONS.glob("versions/[0-9]*.py"))
 SQLITE_TIMEOUT_SECONDS = 30
 
-Row: TypeAlias = Any  # a named tuple of the query's columns
+SqlRow: TypeAlias = Any  # a named tuple of the query's columns
 Result = tuple[tuple[str, ...], Sequence[Sequence[Any]]]  # the columns' names, and the rows
 Source: TypeAlias = "Reader | Session"
 
@@ -37,7 +37,7 @@ Source: TypeAlias = "Reader | Session"
 class Reader(ABC):
     """Runs SQL on a store. These reads write only to cache what they have computed."""
 
-    may_wait = True  # false on an event loop, where nothing may be worked out
+    may_wait = True  # false on an event loop, where nothing may be computed
 
     @abstractmethod
     def run(self, sql: str, values: tuple[object, ...]) -> Result: ...
@@ -46,7 +46,7 @@ class Reader(ABC):
     def write(self) -> AbstractContextManager["Session"]: ...
 
 
-def query(source: Source, sql: str, *values: object) -> list[Row]:
+def query(source: Source, sql: str, *values: object) -> list[SqlRow]:
     """Runs SQL, where `?` takes a value or a list's items. A column whose name ends in `_at` comes as a time in UTC."""
     marks = [", ".join("?" * len(one)) or "NULL" if isinstance(one, list) else "?" for one in values]
     sql = "".join(part + mark for part, mark in zip(sql.split("?"), [*marks, ""], strict=True))
@@ -62,7 +62,7 @@ def query(source: Source, sql: str, *values: object) -> list[Row]:
 
 @cache
 def _row_type(names: tuple[str, ...]) -> tuple[Any, list[int]]:
-    row_type: Any = namedtuple("Row", names)  # type: ignore[misc]
+    row_type: Any = namedtuple("SqlRow", names)  # type: ignore[misc]
     return row_type._make, [index for index, name in enumerate(names) if name.endswith("_at")]
 
 

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.portability import with_plain_line_ends
 from chatplate.chat.checks.suite import check_template
+from chatplate.chat.template import with_plain_line_ends
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import InvalidInputError, NotFoundError
 from chatplate.files import BOM

@@ -8,20 +8,25 @@ _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 
 def set_key(config: str, name: str, value: object) -> str:
     """Edits the text of a JSON object, so that every other byte stays as its owner wrote it."""
-    written, decoder = json.dumps(value, ensure_ascii=False), json.JSONDecoder()
-    opened = config.index("{") + 1
-    end, old_span = opened, None
-    while config[start := _next_value(config, end)] != "}":
-        key, end = decoder.raw_decode(config, start)
-        _, end = decoder.raw_decode(config, start := _next_value(config, end))
-        if key == name:
-            old_span = slice(start, end)
-    if old_span:
+    written, opened = json.dumps(value, ensure_ascii=False), config.index("{") + 1
+    spans = value_spans(config, opened - 1)
+    if old_span := spans.get(name):
         return config[: old_span.start] + (_extended(config[old_span], value) or written) + config[old_span.stop :]
     member = f'"{name}": {written}'
-    if end == opened:
-        return f"{config[:opened]}\n  {member}\n{config[start:]}"
-    return _appended(config, opened, end, [member])
+    if not spans:
+        return f"{config[:opened]}\n  {member}\n{config[opened:].lstrip()}"
+    return _appended(config, opened, max(span.stop for span in spans.values()), [member])
+
+
+def value_spans(text: str, start: int) -> dict[str | int, slice]:
+    """Where each value lies in the object or list that starts here, by its key or index."""
+    spans: dict[str | int, slice] = {}
+    decode, at = json.JSONDecoder().raw_decode, _next_value(text, start + 1)
+    while text[start] in "[{" and text[at] not in "]}":
+        key, at = decode(text, at) if text[start] == "{" else (len(spans), at)
+        spans[key] = slice(at := _next_value(text, at), decode(text, at)[1])
+        at = _next_value(text, spans[key].stop)
+    return spans
 
 
 def _extended(old_text: str, new: object) -> str | None:

@@ -46,7 +46,7 @@ def require_media_kept(name: str, source: str, old: TemplateFiles) -> None:
 
 def _placeholders(source: str, variables: Mapping[str, str]) -> dict[str, set[str]]:
     """For each kind of part, the delimiters that it adds to a prompt."""
-    kinds, text = ("image", "video", "audio"), probes.as_parts(probes.QUESTION)
+    kinds, text = ("image", "video", "audio"), probes.text_parts(probes.QUESTION)
     contents = [text, *([{"type": kind}, *text] for kind in kinds)]
     chats = [
         Chat([probes.say("user", one)], add_generation_prompt=True, variables=variables, now=NOW) for one in contents

@@ -12,7 +12,7 @@ from typing import Any
 
 from chatplate.chat.sandbox import Output
 from chatplate.chat.template import has_unstorable_characters
-from chatplate.chat.tokens import Token, TokenTable
+from chatplate.chat.tokens import PromptToken, TokenTable
 from chatplate.errors import ChatplateError, InvalidInputError, NotFoundError, UnavailableError
 from chatplate.hub.checkpoint import CONFIGS_WITH_TEMPLATES, Checkpoint, open_on_hub
 
@@ -30,12 +30,12 @@ class PublicModel:
     table: TokenTable  # which cannot encode: `tokens` does that, in a child process
     encoder: str | None = field(default=None, repr=False)
 
-    def tokens(self, prompt: Output) -> list[Token]:
+    def tokens(self, prompt: Output) -> list[PromptToken]:
         if self.encoder is None:
             raise InvalidInputError(f"{self.table.name} has no tokenizer.json. Name a model that has one.")
         request = {"encoder": self.encoder, "controls": self.table.control_tokens}
         answer = _ask(self.table.name, "tokenize", **request, text=prompt.text, spans=prompt.spans)
-        return [Token(**token) for token in answer["tokens"]]
+        return [PromptToken(**token) for token in answer["tokens"]]
 
 
 def load(hub_id: str, revision: str | None) -> PublicModel:
@@ -83,11 +83,7 @@ def _download(checkpoint: Checkpoint) -> PublicModel:
 
 def _with_gguf_metadata(model: PublicModel, checkpoint: Checkpoint) -> PublicModel:
     """Takes the template and special tokens from the Hub's summary of a GGUF file, with no download."""
-    from chatplate.hub.client import hub_api
-
-    with hub_api(checkpoint.name) as api:
-        metadata = api.model_info(checkpoint.name, revision=checkpoint.revision).gguf or {}
-    texts = {key: value for key, value in metadata.items() if isinstance(value, str)}
+    texts = {key: value for key, value in checkpoint.hub_gguf.items() if isinstance(value, str)}
     tokens = {key: value for key, value in texts.items() if key.endswith("_token")}
     templates = {"default": texts["chat_template"]} if "chat_template" in texts else {}
     return replace(model, templates=templates, table=replace(model.table, special_tokens=tokens))

@@ -22,18 +22,18 @@ _GGUF_CONTROL_TYPES = (3, 4)  # control, and user-defined
 
 def from_checkpoint(checkpoint: Checkpoint, stops_from: Checkpoint | None = None) -> TokenTable:
     """Reads a checkpoint's tokenizer. `stops_from` gives the stop ids, as a base model does for its adapter."""
-    with _blaming(checkpoint.name):
+    with _reporting_bad_files(checkpoint.name):
         return _read(checkpoint, checkpoint.settings(TOKENIZER_CONFIG), stops_from or checkpoint)
 
 
 def from_config(name: str, config: dict[str, Any]) -> TokenTable:
     """Reads a tokenizer_config.json that has no other file beside it."""
-    with _blaming(name):
+    with _reporting_bad_files(name):
         return _read(alone := Checkpoint(name, frozenset()), config, alone)
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _reporting_bad_files(name: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -23,14 +23,14 @@ def facts_of(store: Reader, source: str) -> Facts:
     from chatplate.db.models import TemplateFacts  # slow to import, and most reads end above
     from chatplate.db.store import lock_or_create
 
-    facts = _work_out(source)
+    facts = _compute(source)
     if not any(finding.code == "template_limit" for finding in facts.findings):  # a busy machine may be to blame
         with store.write() as session:
             lock_or_create(session, TemplateFacts, key, facts=facts.model_dump_json())
     return facts
 
 
-def _work_out(source: str) -> Facts:
+def _compute(source: str) -> Facts:
     from chatplate.chat.checks.prober import STAND_IN_TOKENS
     from chatplate.chat.checks.suite import check_template
     from chatplate.tools.derive import UnknownCallFormatError, derive_call_format

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from chatplate.db.plain import Row, Source, query
+from chatplate.db.plain import Source, SqlRow, query
 from chatplate.errors import NotFoundError
 from chatplate.hub.ids import is_hub_id
 
@@ -36,7 +36,7 @@ _VERDICTS = f"""
     ORDER BY {PRECEDENCE}
 """
 
-Standing: TypeAlias = Row  # one of those rows
+Standing: TypeAlias = SqlRow  # one of those rows
 
 
 @dataclass(frozen=True)

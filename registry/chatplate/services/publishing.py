@@ -1,4 +1,4 @@
-"""How templates and tool sets get into the registry: from a writer, from the Hub, or from the catalogue."""
+"""How templates and tool sets get into the registry: from a writer, or from the Hub."""
 
 import re
 from pathlib import PurePosixPath
@@ -14,7 +14,6 @@ from chatplate.errors import ForbiddenError, InvalidInputError, NotFoundError, T
 from chatplate.hub.ids import is_hub_id
 from chatplate.services.facts import facts_of
 from chatplate.services.version_reads import CATALOGUE_PREFIX, USER_ORIGINS
-from chatplate.services.version_reads import publish_catalogue as publish_catalogue
 from chatplate.services.versions import TEMPLATES, TOOL_SETS
 from chatplate.tools.schemas import Tool, dump_tools, load_tools, parse_tools
 

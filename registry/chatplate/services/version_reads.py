@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from chatplate import schemas
-from chatplate.db.plain import Reader, Row, Source, query
+from chatplate.db.plain import Reader, Source, SqlRow, query
 from chatplate.errors import NotFoundError
 from chatplate.services.facts import facts_of
 
@@ -25,10 +25,10 @@ _COLUMNS = "id, name, version, sha256, origin, author, message, licence, provena
 _LATEST_FIRST = f"origin NOT IN {USER_ORIGINS}, version DESC"
 
 
-def find(source: Source, kind: str, reference: str) -> Row:
+def find(source: Source, kind: str, reference: str) -> SqlRow:
     """Finds a version with its `source`. A number or a hash pins one, yanked or not. A name or tag skips the yanked."""
 
-    def first(condition: str, *values: object, order: str = _LATEST_FIRST) -> list[Row]:
+    def first(condition: str, *values: object, order: str = _LATEST_FIRST) -> list[SqlRow]:
         sql = f"SELECT {_COLUMNS}, source FROM {_TABLES[kind]} WHERE {condition} ORDER BY {order} LIMIT 1"
         return query(source, sql, *values)
 
@@ -64,7 +64,7 @@ def is_users_name(source: Source, kind: str, name: str) -> bool:
     return bool(query(source, f"SELECT id FROM {_TABLES[kind]} WHERE name = ? AND origin <> 'catalogue' LIMIT 1", name))
 
 
-def latest(source: Source, kind: str, names: list[str] | None = None) -> list[Row]:
+def latest(source: Source, kind: str, names: list[str] | None = None) -> list[SqlRow]:
     """The latest version that is not yanked, under each of these names or under every name."""
     among = "" if names is None else "AND name IN (?)"
     place = f"row_number() OVER (PARTITION BY name ORDER BY {_LATEST_FIRST}) AS place"
@@ -73,7 +73,7 @@ def latest(source: Source, kind: str, names: list[str] | None = None) -> list[Ro
     return query(source, f"SELECT {_COLUMNS} FROM ({ranked}) AS ranked WHERE place = 1 ORDER BY name", *values)
 
 
-def summaries(source: Source, kind: str, rows: Sequence[Row]) -> list[schemas.Version]:
+def summaries(source: Source, kind: str, rows: Sequence[SqlRow]) -> list[schemas.Version]:
     names, tags = [row.name for row in rows], defaultdict(list)
     for start in range(0, len(names), 1000):  # a query takes only so many values
         sql = "SELECT name, version, tag FROM tags WHERE kind = ? AND name IN (?)"

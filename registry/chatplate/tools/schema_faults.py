@@ -15,15 +15,15 @@ from chatplate.tools.validation import BoundedValidator, Schema, Subschema, dial
 
 _KINDS = {"array": "a list", "object": "an object", "integer": "a whole number", "boolean": "true or false"}
 
-Path = tuple[str | int, ...]
+JsonPath = tuple[str | int, ...]
 
 
-class Fault(NamedTuple):
-    path: Path
+class SchemaFault(NamedTuple):
+    path: JsonPath
     cause: str
 
 
-def nodes(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def nodes(node: Any, path: JsonPath = ()) -> Iterator[tuple[JsonPath, Any]]:
     """Every object and list in a document, each before those inside it."""
     if isinstance(node, dict | list):
         yield path, node
@@ -31,10 +31,10 @@ def nodes(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from nodes(inner, (*path, key))
 
 
-def schema_faults(root: Schema, budget: Budget) -> Iterator[Fault]:
+def schema_faults(root: Schema, budget: Budget) -> Iterator[SchemaFault]:
     """Yields a schema's faults. Take only the first: each step relies on those before it."""
     if not isinstance(root.get("$schema", ""), str):
-        yield Fault(("$schema",), '"$schema" must be a string')
+        yield SchemaFault(("$schema",), '"$schema" must be a string')
     paths = {id(node): path for path, node in nodes(root)}
     try:
         yield from _against_metaschema(root, root, (), budget)
@@ -49,19 +49,21 @@ def schema_faults(root: Schema, budget: Budget) -> Iterator[Fault]:
             budget.spend(_referred_characters(parts))
             BoundedValidator(root).follow_references(budget)
     except OverBudgetError as error:
-        yield Fault((), f"its $refs multiply: {error}. Use fewer levels of them")
+        yield SchemaFault((), f"its $refs multiply: {error}. Use fewer levels of them")
     except RecursionError:
-        yield Fault((), "a $ref leads back to itself with no property or item between, or through too many others")
+        yield SchemaFault(
+            (), "a $ref leads back to itself with no property or item between, or through too many others"
+        )
     except (ValueError, AttributeError, TypeError) as error:
-        yield Fault((), f"its $schema or an $id cannot be read ({summarize(error)})")
+        yield SchemaFault((), f"its $schema or an $id cannot be read ({summarize(error)})")
 
 
-def _against_metaschema(root: Schema, schema: Schema, path: Path, budget: Budget) -> Iterator[Fault]:
+def _against_metaschema(root: Schema, schema: Schema, path: JsonPath, budget: Budget) -> Iterator[SchemaFault]:
     dialect = dialect_of(root)
     with budget.paused():  # with no format checker, which would hold patterns to the dialect of `re`
         error = best_match(dialect(dialect.META_SCHEMA).iter_errors(schema))
     if error:
-        yield Fault((*path, *error.absolute_path), _plainly(error))
+        yield SchemaFault((*path, *error.absolute_path), _plainly(error))
 
 
 def _plainly(error: ValidationError) -> str:
@@ -77,17 +79,19 @@ def _plainly(error: ValidationError) -> str:
     return f'"{key}" is invalid: {error.message[:200]}'
 
 
-def _reference_faults(part: Subschema, path: Path) -> Iterator[Fault]:
+def _reference_faults(part: Subschema, path: JsonPath) -> Iterator[SchemaFault]:
     for key, target in part.targets.items():
         if not (reference := part.schema[key]).startswith("#"):
-            yield Fault(
+            yield SchemaFault(
                 (*path, key), f"{key} {reference[:200]!r} points outside the schema; move its target into $defs"
             )
         if target is None:
-            yield Fault((*path, key), f"{key} {reference[:200]!r} leads to no schema; add its target, or correct it")
+            yield SchemaFault(
+                (*path, key), f"{key} {reference[:200]!r} leads to no schema; add its target, or correct it"
+            )
 
 
-def _pattern_faults(schema: Schema, path: Path, budget: Budget) -> Iterator[Fault]:
+def _pattern_faults(schema: Schema, path: JsonPath, budget: Budget) -> Iterator[SchemaFault]:
     """Finds invalid and slow patterns, by trying each on the keys or values that the schema itself names."""
     keys = [*schema.get("properties", ()), *_listed(schema.get("required"))]
     values = [
@@ -96,7 +100,7 @@ def _pattern_faults(schema: Schema, path: Path, budget: Budget) -> Iterator[Faul
         schema.get("const"),
         schema.get("default"),
     ]
-    uses: list[tuple[Path, str, list[Any]]] = [
+    uses: list[tuple[JsonPath, str, list[Any]]] = [
         (("patternProperties", pattern), pattern, keys) for pattern in schema.get("patternProperties", ())
     ]
     for place, pattern, texts in uses + ([(("pattern",), schema["pattern"], values)] if "pattern" in schema else []):
@@ -105,9 +109,9 @@ def _pattern_faults(schema: Schema, path: Path, budget: Budget) -> Iterator[Faul
             for text in ("", *(text for text in texts if isinstance(text, str))):
                 matches(pattern, text, budget)
         except OverBudgetError as error:
-            yield Fault((*path, *place), f"the pattern {pattern[:80]!r} runs away: {error}. Simplify its repeats")
+            yield SchemaFault((*path, *place), f"the pattern {pattern[:80]!r} runs away: {error}. Simplify its repeats")
         except (ValueError, OverflowError, RecursionError) as error:
-            yield Fault((*path, *place), f"the pattern {pattern[:80]!r} cannot be read ({summarize(error)})")
+            yield SchemaFault((*path, *place), f"the pattern {pattern[:80]!r} cannot be read ({summarize(error)})")
 
 
 def _listed(value: Any) -> list[Any]:

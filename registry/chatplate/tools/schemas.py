@@ -14,7 +14,7 @@ from referencing.exceptions import Unresolvable
 
 from chatplate.budget import Budget, OverBudgetError
 from chatplate.errors import InvalidInputError
-from chatplate.tools.schema_faults import Path, nodes, schema_faults
+from chatplate.tools.schema_faults import JsonPath, nodes, schema_faults
 from chatplate.tools.validation import BoundedValidator, describe
 
 MAX_TOOLS = 2000
@@ -29,7 +29,7 @@ _UNUSABLE = (Unresolvable, RecursionError, AttributeError, TypeError, ValueError
 class ToolSchemaError(InvalidInputError):
     code = "invalid_tools"
 
-    def __init__(self, path: Path, cause: str, tool: str | None = None) -> None:
+    def __init__(self, path: JsonPath, cause: str, tool: str | None = None) -> None:
         steps = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:60]}" for step in path)
         super().__init__(f"Invalid tool schema at tools{steps.removeprefix('.tools')}: {cause}.")
         self.path = path  # from the top of the document as it was given
@@ -80,11 +80,11 @@ class Tool:
 
 def parse_tools(document: object) -> list[Tool]:
     """Validates a list of tools, an object with `tools`, or one tool."""
-    top: Path = ()
+    top: JsonPath = ()
     if isinstance(document, dict) and "tools" in document:
         document, top = document["tools"], ("tools",)
     if isinstance(document, dict) and not top:
-        entries: list[tuple[Path, Any]] = [((), document)]
+        entries: list[tuple[JsonPath, Any]] = [((), document)]
     elif isinstance(document, list) and 1 <= len(document) <= MAX_TOOLS:
         entries = [((*top, index), entry) for index, entry in enumerate(document)]
     else:
@@ -120,7 +120,7 @@ def choose_tools(tools: Sequence[Tool], choice: str) -> list[Tool]:
     return offered
 
 
-def _size(entry: Any, path: Path) -> int:
+def _size(entry: Any, path: JsonPath) -> int:
     if any(len(inner) > MAX_DEPTH for inner, _ in nodes(entry)):
         raise ToolSchemaError(path, f"a tool nests more than {MAX_DEPTH} levels deep")
     try:
@@ -147,7 +147,7 @@ def _tool(function: dict[str, Any], schema_key: str | None, outer: dict[str, Any
     )
 
 
-def _parse_tool(entry: object, path: Path, budget: Budget) -> Tool:
+def _parse_tool(entry: object, path: JsonPath, budget: Budget) -> Tool:
     outer = {}
     if isinstance(entry, dict) and "function" in entry:
         outer, entry, path = entry, entry["function"], (*path, "function")

@@ -26,15 +26,15 @@ POLL_SECONDS = 0.25  # how long another process's write can go unseen
 _TEMPLATE_PATH = re.compile(r"/api/v1/models/([^/]+/[^/]+)/template")
 
 
-class Reply(NamedTuple):
+class HttpResponse(NamedTuple):
     status: int
     headers: list[tuple[str, str]]
     body: bytes
 
 
-def _call(app: WSGIApplication, environ: WSGIEnvironment) -> Reply:
+def _call(app: WSGIApplication, environ: WSGIEnvironment) -> HttpResponse:
     chunks, status, headers = run_wsgi_app(app, environ, buffered=True)
-    return Reply(int(status[:3]), list(headers), b"".join(chunks))
+    return HttpResponse(int(status[:3]), list(headers), b"".join(chunks))
 
 
 class LookupCache:
@@ -42,8 +42,8 @@ class LookupCache:
         """`headers` are those that the app adds to every answer."""
         self._app, self._store = app, store
         self._headers = [("Content-Type", "application/json"), ("Cache-Control", "no-cache"), *headers.items()]
-        # Each reply with the state of the store from before it was worked out.
-        self._entries: OrderedDict[str, tuple[object, Reply]] = OrderedDict()
+        # Each reply with the state of the store from before it was computed.
+        self._entries: OrderedDict[str, tuple[object, HttpResponse]] = OrderedDict()
         self._lock = threading.Lock()
         self._size = 0
         self._changes, self._polled_at = -1, -POLL_SECONDS
@@ -55,7 +55,7 @@ class LookupCache:
         start_response(f"{reply.status} {HTTPStatus(reply.status).phrase}", reply.headers.copy())
         return [reply.body]
 
-    def reply(self, environ: WSGIEnvironment) -> Reply:
+    def reply(self, environ: WSGIEnvironment) -> HttpResponse:
         """Answers any request. What is no anonymous lookup goes to the app."""
         if not (key := _key(environ)):
             return _call(self._app, environ)
@@ -63,18 +63,18 @@ class LookupCache:
         if not (reply := self._kept(key, state)):
             unconditional = {name: value for name, value in environ.items() if not name.startswith("HTTP_IF_")}
             reply = self._keep(key, state, self._look_up(self._store, environ) or _call(self._app, unconditional))
-        return _unless_held(reply, environ)
+        return _or_not_modified(reply, environ)
 
-    def reply_at_once(self, environ: WSGIEnvironment, reader: Reader | None) -> Reply | None:
+    def reply_at_once(self, environ: WSGIEnvironment, reader: Reader | None) -> HttpResponse | None:
         """Answers without blocking an event loop, from memory or through this reader. None if that cannot be done."""
         if not (key := _key(environ)) or time.monotonic() - self._polled_at > POLL_SECONDS:
             return None
         reply = self._kept(key, state := self._state())
         if not reply and reader and (reply := self._look_up(reader, environ)):
             self._keep(key, state, reply)
-        return _unless_held(reply, environ) if reply else None
+        return _or_not_modified(reply, environ) if reply else None
 
-    def _kept(self, key: str, state: object) -> Reply | None:
+    def _kept(self, key: str, state: object) -> HttpResponse | None:
         entry = self._entries.get(key)
         return entry[1] if entry and entry[0] == state else None
 
@@ -89,7 +89,7 @@ class LookupCache:
                 return object()  # equal to no other, so nothing is served that may be out of date
         return self._state()
 
-    def _keep(self, key: str, state: object, reply: Reply) -> Reply:
+    def _keep(self, key: str, state: object, reply: HttpResponse) -> HttpResponse:
         if reply.status in (200, 404):
             with self._lock:
                 self._forget(key)
@@ -99,7 +99,7 @@ class LookupCache:
                     self._forget(next(iter(self._entries)))
         return reply
 
-    def _look_up(self, reader: Reader, environ: WSGIEnvironment) -> Reply | None:
+    def _look_up(self, reader: Reader, environ: WSGIEnvironment) -> HttpResponse | None:
         """The route's answer, in a third of the route's time. Anything unusual, and every error, is left to it."""
         path, query = _TEMPLATE_PATH.fullmatch(environ["PATH_INFO"]), environ.get("QUERY_STRING", "")
         revision, *others = parse_qs(query, keep_blank_values=True).get("revision", [""])
@@ -107,7 +107,7 @@ class LookupCache:
             with suppress(ChatplateError, SQLAlchemyError):
                 body = answers.look_up(reader, path[1], revision, signed_in=False).model_dump_json().encode()
                 own = [("Content-Length", str(len(body))), ("ETag", f'"{generate_etag(body)}"')]
-                return Reply(200, self._headers + own, body)
+                return HttpResponse(200, self._headers + own, body)
         return None
 
     def _forget(self, key: str) -> None:
@@ -123,13 +123,13 @@ def _key(environ: WSGIEnvironment) -> str:
     return f"{path}\n{environ.get('QUERY_STRING', '')}" if is_lookup and is_anonymous else ""
 
 
-def _unless_held(reply: Reply, environ: WSGIEnvironment) -> Reply:
+def _or_not_modified(reply: HttpResponse, environ: WSGIEnvironment) -> HttpResponse:
     """Returns 304 in the reply's place, when the client has named its ETag."""
     held = environ.get("HTTP_IF_NONE_MATCH")
     if held and any(name == "ETag" and value in held for name, value in reply.headers):
-        return Reply(304, [one for one in reply.headers if not one[0].startswith("Content-")], b"")
+        return HttpResponse(304, [one for one in reply.headers if not one[0].startswith("Content-")], b"")
     return reply
 
 
-def _size(key: str, reply: Reply) -> int:
+def _size(key: str, reply: HttpResponse) -> int:
     return len(key) + len(reply.body) + ENTRY_BYTES

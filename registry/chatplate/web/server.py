@@ -32,7 +32,7 @@ from chatplate.web import context
 from chatplate.web.api.app import MAX_REQUEST_BYTES
 from chatplate.web.app import create_app
 from chatplate.web.limits import caller_address
-from chatplate.web.lookup_cache import LookupCache, Reply
+from chatplate.web.lookup_cache import HttpResponse, LookupCache
 
 UPLOAD_SECONDS = 30
 LINGER_SECONDS = 2
@@ -86,7 +86,7 @@ class Server:
         """granian has stopped serving. Its threads may still call Python, and would panic while that shuts down."""
         os._exit(0)
 
-    async def _reply(self, environ: WSGIEnvironment, upload: Any) -> Reply:
+    async def _reply(self, environ: WSGIEnvironment, upload: Any) -> HttpResponse:
         own = next((pool for start, pool in self._own_threads.items() if environ["PATH_INFO"].startswith(start)), None)
         threads, is_slow = own or self._other_threads, not own and self._is_slow(environ)
         async with AsyncExitStack() as held:

@@ -3,11 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from functools import cache
 
-from chatplate.chat.catalogue import formats
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
+from chatplate.chat.checks.format_match import catalogued_text
 from chatplate.chat.checks.prober import Prober
 
 # Format characters, controls, fillers that draw nothing, and variation selectors.
@@ -21,9 +20,9 @@ _LOOKS_LIKE = str.maketrans(
     "\u2223\u2502\u01c0\xa6\u23d0\u2039\u203a\u2329\u232a\u27e8\u27e9\u3008\u3009\u02c2\u02c3\u2215\u2044",
     "|||||<><><><><>//",
 )
-_MARKER_LIKE = re.compile(r"<[^<>\n]{1,60}>|\[/?\w{3,}\]")
+_TAG_LIKE = re.compile(r"<[^<>\n]{1,60}>|\[/?\w{3,}\]")
 _MIXED_WORD = re.compile("[A-Za-z][\u0370-\u058f]|[\u0370-\u058f][A-Za-z]|[\u0370-\u058f]_[A-Za-z]")
-_WORD_MARK = "\u2581"  # sentencepiece's space, which some vendors put in their markers
+_WORD_MARK = "\u2581"  # sentencepiece's space, which some vendors put in their delimiters
 
 
 def check_characters(prober: Prober) -> Iterator[Finding]:
@@ -35,7 +34,7 @@ def check_characters(prober: Prober) -> Iterator[Finding]:
             character = text[position]
             name = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
             around = ascii(text[max(position - 20, 0) : position + 20])
-            remedy = "Delete it." if code == "invisible_characters" else "Type the marker again in plain ASCII."
+            remedy = "Delete it." if code == "invisible_characters" else "Type the delimiter again in plain ASCII."
             chat = next((chat for chat in probes.PROBES if character in prober.text(chat)), None)
             message, where = f"{name} {problem}: {around}.", line or None
             if chat:
@@ -51,27 +50,31 @@ def _invisible(text: str) -> Iterator[tuple[str, Severity, int, str]]:
             return
     for found in _ODD_SPACE.finditer(text):
         if re.search(r"[<>|\[\]#]|:$", text[max(found.start() - 2, 0) : found.end() + 1].rstrip()):
-            yield "invisible_characters", Severity.WARNING, found.start(), "passes for a space beside a marker"
+            yield "invisible_characters", Severity.WARNING, found.start(), "passes for a space beside a delimiter"
             return
 
 
 def _lookalikes(prober: Prober, text: str) -> Iterator[tuple[str, Severity, int, str]]:
     if mixed := _MIXED_WORD.search(text):
         position = mixed.start() + mixed[0][0].isascii()
-        is_marker = len(text) < 80 or any(one.start() < position < one.end() for one in _MARKER_LIKE.finditer(text))
+        is_delimiter = len(text) < 80 or any(one.start() < position < one.end() for one in _TAG_LIKE.finditer(text))
         yield (
             "lookalike_characters",
-            Severity.ERROR if is_marker else Severity.WARNING,
+            Severity.ERROR if is_delimiter else Severity.WARNING,
             position,
             "hides among Latin letters",
         )
         return
     folded = "".join(map(_fold, text))
-    for marker in _MARKER_LIKE.finditer(folded):
-        written = text[marker.start() : marker.end()]
-        if written != marker[0] and not _is_known(prober, written) and _is_known(prober, marker[0], prober.source):
-            position = marker.start() + next(at for at, one in enumerate(written) if one != marker[0][at])
-            yield "lookalike_characters", Severity.ERROR, position, f"makes a marker pass for {marker[0]}"
+    for delimiter in _TAG_LIKE.finditer(folded):
+        written = text[delimiter.start() : delimiter.end()]
+        if (
+            written != delimiter[0]
+            and not _is_known(prober, written)
+            and _is_known(prober, delimiter[0], prober.source)
+        ):
+            position = delimiter.start() + next(at for at, one in enumerate(written) if one != delimiter[0][at])
+            yield "lookalike_characters", Severity.ERROR, position, f"makes a delimiter pass for {delimiter[0]}"
             return
 
 
@@ -80,11 +83,6 @@ def _fold(character: str) -> str:
     return plain if len(plain) == 1 and plain.isascii() and character != _WORD_MARK else character
 
 
-def _is_known(prober: Prober, marker: str, also_in: str = "") -> bool:
-    in_tokenizer = prober.tokenizer is not None and marker in prober.tokenizer.control_tokens
-    return in_tokenizer or marker in _catalogued_markers() or marker in also_in
-
-
-@cache
-def _catalogued_markers() -> str:
-    return " ".join(text for one in formats().values() for text in (one.prefix, *one.system, *one.user, *one.assistant))
+def _is_known(prober: Prober, delimiter: str, also_in: str = "") -> bool:
+    in_tokenizer = prober.tokenizer is not None and delimiter in prober.tokenizer.control_tokens
+    return in_tokenizer or delimiter in catalogued_text() or delimiter in also_in

@@ -153,9 +153,9 @@ def _unbalanced(
 
 def _unclosed(prober: Prober, chat: Chat, prompt: Chat) -> Finding | None:
     usual, closing = prober.between(probes.EXCHANGE, probes.ANSWER), prober.between(chat, LAST_ANSWER)
-    if closing is None or closing.strip() or not (marker := MARKER.search(usual or "")):
+    if closing is None or closing.strip() or not (delimiter := MARKER.search(usual or "")):
         return None
-    message = f"This reply is not closed with {marker[0]} as a plain one is, so training never teaches the stop."
+    message = f"This reply is not closed with {delimiter[0]} as a plain one is, so training never teaches the stop."
     remedy, line = "Close every assistant turn.", prober.line_that_writes(chat, LAST_ANSWER)
     return prober.finding("end_of_turn_missing", Severity.WARNING, message, remedy, chat, line)
 

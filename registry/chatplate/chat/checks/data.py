@@ -14,8 +14,8 @@ from typing import NamedTuple
 from pydantic import BaseModel
 
 from chatplate.chat.cached_encoder import CachedEncoder, Encoded, Span
-from chatplate.chat.checks.data_chats import ChatJudge, marks_loss
-from chatplate.chat.checks.data_losses import Fault
+from chatplate.chat.checks.data_chats import ChatChecker, marks_loss
+from chatplate.chat.checks.data_losses import RowFault
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.datasets import Dataset, Numbered, render_chats
 from chatplate.chat.rendering import Chat, choose_template
@@ -24,7 +24,7 @@ from chatplate.errors import InvalidInputError, TemplateLimitError
 
 BATCH_CHATS = 256
 MAX_CAUSES = 50
-MAX_RUNAWAYS = 3
+MAX_TIMEOUTS = 3
 SHOWN_ROWS = 10
 
 _OTHER_TEMPLATE = "Fix or drop these rows, or use a template that writes them."
@@ -69,9 +69,9 @@ class DataSummary(BaseModel):
 DataCheck = Callable[[Mapping[str, str], TokenTable | None], tuple[list[Finding], DataSummary]]
 
 
-class _Judged(NamedTuple):
+class _CheckedChat(NamedTuple):
     number: int
-    faults: set[Fault]
+    faults: set[RowFault]
     prompt: str | None  # None if it failed
     spans: Sequence[Span]
 
@@ -84,8 +84,8 @@ def check_dataset(
     if max_length and not encoder:
         raise InvalidInputError("--max-length needs a tokenizer.json. Name a model that has one with --tokenizer.")
     chats = dataset.chats(Chat([], variables=table.special_tokens if table else {}))
-    rows = (list(group) for _, group in groupby(_judge(templates, table, chats.numbered), itemgetter(0)))
-    numbers: dict[Fault, array[int]] = defaultdict(lambda: array("q"))
+    rows = (list(group) for _, group in groupby(_check_chats(templates, table, chats.numbered), itemgetter(0)))
+    numbers: dict[RowFault, array[int]] = defaultdict(lambda: array("q"))
     lengths, tried, faulty = _Lengths(max_length), 0, 0
     with closing(_Duplicates()) as duplicates:
         while batch := list(islice(rows, BATCH_CHATS)):
@@ -107,20 +107,22 @@ def check_dataset(
     return findings, DataSummary(chats=tried, rows_with_errors=faulty, max_length=max_length, tokens=tokens)
 
 
-def _judge(templates: Mapping[str, str], table: TokenTable | None, chats: Iterator[Numbered]) -> Iterator[_Judged]:
-    judge_for, runaways = cache(lambda source: ChatJudge(source, table)), 0
+def _check_chats(
+    templates: Mapping[str, str], table: TokenTable | None, chats: Iterator[Numbered]
+) -> Iterator[_CheckedChat]:
+    checker_for, timeouts = cache(lambda source: ChatChecker(source, table)), 0
     for number, chat, output in render_chats(templates, None, chats):
-        faults, spans = set[Fault](), list[Span]()
+        faults, spans = set[RowFault](), list[Span]()
         if chat and chat.messages:
             source = choose_template(templates, None, has_tools=chat.tools is not None)
-            faults, spans = judge_for(source).judge(chat, output)
+            faults, spans = checker_for(source).check(chat, output)
         if output.error and all(code != "data_not_text" for code, _ in faults):  # which says it better
             faults.add(("data_row_fails", str(output.error)))
-        runaways += isinstance(output.error, TemplateLimitError) and output.error.limit == "time"
-        if runaways == MAX_RUNAWAYS:
-            faults.add(("data_row_fails", f"No later row was tried, after {runaways} ran out of time."))
-        yield _Judged(number, faults, None if output.error else output.text, spans)
-        if runaways == MAX_RUNAWAYS:
+        timeouts += isinstance(output.error, TemplateLimitError) and output.error.limit == "time"
+        if timeouts == MAX_TIMEOUTS:
+            faults.add(("data_row_fails", f"No later row was tried, after {timeouts} ran out of time."))
+        yield _CheckedChat(number, faults, None if output.error else output.text, spans)
+        if timeouts == MAX_TIMEOUTS:
             return
 
 
@@ -140,7 +142,7 @@ class _Lengths:
         self.counts: Counter[int] = Counter()  # of the chats of each length
         self._max_length, self._kept, self._in_loss = max_length, 0, 0
 
-    def add(self, chat: _Judged, encoded: Encoded) -> None:
+    def add(self, chat: _CheckedChat, encoded: Encoded) -> None:
         """Counts a chat's tokens, and adds the faults that truncation at `max_length` causes."""
         kept, ranges = min(len(encoded), self._max_length or len(encoded)), encoded.token_ranges(chat.spans)
         in_loss = sum(min(one.stop, kept) - one.start for one in ranges if one.start < kept)
@@ -176,7 +178,7 @@ class _Duplicates:
         self._table = sqlite3.connect("")
         self._table.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, hash INTEGER)")
 
-    def add(self, rows: Iterable[list[_Judged]]) -> None:
+    def add(self, rows: Iterable[list[_CheckedChat]]) -> None:
         prompts = ((row[0].number, tuple(one.prompt for one in row)) for row in rows)
         hashes = [(number, hash(texts)) for number, texts in prompts if None not in texts]
         self._table.executemany("INSERT INTO rows VALUES (?, ?)", hashes)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from os.path import commonprefix
 
 from chatplate.chat.cached_encoder import Span
-from chatplate.chat.checks.data_losses import Fault, expected_texts, losses, role_of, texts_of
+from chatplate.chat.checks.data_losses import RowFault, expected_texts, losses, role_of, texts_of
 from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import REASONING_FIELDS, Chat, render_all
 from chatplate.chat.sandbox import Output
-from chatplate.chat.template import Message
+from chatplate.chat.template import GENERATION_TAG, Message
 from chatplate.chat.tokens import TokenTable
 
 LEAD_CHARS = 6
@@ -22,10 +22,10 @@ _PLAIN_KEYS = {"role", "content", "name", "weight"}
 
 
 def marks_loss(source: str) -> bool:
-    return bool(re.search(r"\{%[-+]?\s*generation\b", source))
+    return bool(GENERATION_TAG.search(source))
 
 
-class ChatJudge:
+class ChatChecker:
     """Checks a training set's chats under one template, whose delimiters it learns from a short chat."""
 
     def __init__(self, source: str, table: TokenTable | None) -> None:
@@ -43,7 +43,7 @@ class ChatJudge:
         self._ending = _any_of([*endings, *(table.stop_tokens if table else ())])
         self._control = _any_of([one for one in _control_tokens(table, whole) if not _MEANT_IN_TEXT.search(one)])
 
-    def judge(self, chat: Chat, output: Output) -> tuple[set[Fault], list[Span]]:
+    def check(self, chat: Chat, output: Output) -> tuple[set[RowFault], list[Span]]:
         """Returns the chat's faults, and the spans of its prompt that are in the loss."""
         faults = {fault for message in chat.messages for fault in self._message_faults(message, output.text)}
         roles = [message["role"] for message in chat.messages]
@@ -62,7 +62,7 @@ class ChatJudge:
             faults.add(("data_no_loss", f"No token is in the loss: {cause}."))
         return faults, spans
 
-    def _message_faults(self, message: Message, prompt: str) -> Iterator[Fault]:
+    def _message_faults(self, message: Message, prompt: str) -> Iterator[RowFault]:
         role, content = message["role"], message.get("content")
         # Many templates write any role into the prompt, so `User` or `gpt` would be trained with no error.
         if role not in USUAL_ROLES and not any(f"{quote}{role}{quote}" in self._source for quote in "'\""):
@@ -115,7 +115,7 @@ class ChatJudge:
                 yield start, ending.end() if ending else len(prompt.rstrip()) if limit == len(prompt) else end
 
 
-def _content_fault(message: Message, prompt: str) -> Fault | None:
+def _content_fault(message: Message, prompt: str) -> RowFault | None:
     content, whose = message["content"], f"a message with the role {role_of(message)!r}"
     if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
         if content and repr(content[0]) in prompt:

@@ -12,11 +12,11 @@ from chatplate.chat.template import Message
 MAX_COMPARED_MESSAGES = 200
 MIN_COUNTED_CHARS = 2
 
-Fault = tuple[str, str]  # a code, and its cause
+RowFault = tuple[str, str]  # a code, and its cause
 _TOOL_LOST = ("data_text_lost", "A tool's definition, or a call to it, is missing from the prompt.")
 
 
-def losses(chat: Chat, prompt: str) -> set[Fault]:
+def losses(chat: Chat, prompt: str) -> set[RowFault]:
     tools = [(_TOOL_LOST, name) for name in _names(chat.tools or ())]
     faults, position = set(_unseen(chat, prompt)), 0
     for fault, text in tools + [pair for message in chat.messages for pair in expected_texts(message)]:
@@ -39,7 +39,7 @@ def _find(text: str, prompt: str, position: int) -> int | None:
     return None
 
 
-def _unseen(chat: Chat, prompt: str) -> Iterator[Fault]:
+def _unseen(chat: Chat, prompt: str) -> Iterator[RowFault]:
     """Finds a lost text that the prompt holds elsewhere, by counting its occurrences."""
     defined = Counter(_names(chat.tools or ()))
     called = Counter(name for message in chat.messages for name in _names(calls_of(message)))
@@ -52,7 +52,7 @@ def _unseen(chat: Chat, prompt: str) -> Iterator[Fault]:
                 yield "data_text_lost", "A text that stands in two messages is written only once."
 
 
-def expected_texts(message: Message) -> Iterator[tuple[Fault, str]]:
+def expected_texts(message: Message) -> Iterator[tuple[RowFault, str]]:
     """Yields (fault, text) for each text of a message that the prompt must hold."""
     role = role_of(message)
     thoughts = [message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)]

@@ -89,7 +89,7 @@ class CheckResult(BaseModel):
         return [finding for finding in self.errors if finding.code in SECURITY_CODES]
 
 
-def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
 

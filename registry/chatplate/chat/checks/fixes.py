@@ -13,11 +13,11 @@ from typing import Any
 from chatplate.chat.checks import delimiter_fixes, probes
 from chatplate.chat.checks.findings import CheckResult, Severity
 from chatplate.chat.checks.generation_prompt import missing_generation_prompt
-from chatplate.chat.checks.portability import with_plain_line_ends
 from chatplate.chat.checks.prober import TOTAL_SECONDS, LimitPassedError, Prober
 from chatplate.chat.checks.suite import check_template
 from chatplate.chat.checks.vocabulary import doubled_bos
 from chatplate.chat.rendering import Chat
+from chatplate.chat.template import with_plain_line_ends
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import TemplateError
 from chatplate.files import BOM
@@ -48,8 +48,8 @@ _FILLS_CONTENT = """\
 @dataclass(frozen=True)
 class Repair:
     source: str
-    result: CheckResult  # of the mended source
-    mended: list[str]  # codes
+    result: CheckResult  # of the fixed source
+    fixed_codes: list[str]
     unchanged: int  # how many probe conversations render exactly as before
     changed: int  # and how many differ, each in just the way that a fix calls for
 
@@ -61,7 +61,7 @@ class _Rule:
 
 
 def repair(source: str, tokenizer: TokenTable | None, ignored: Container[str] = ()) -> Repair:
-    original, result, mended = source, check_template(source, tokenizer), []
+    original, result, fixed_codes = source, check_template(source, tokenizer), []
     if any(finding.code in ("syntax_error", "template_limit", "sandbox_escape") for finding in result.findings):
         return Repair(source, result, [], 0, 0)
     deadline = time.monotonic() + TOTAL_SECONDS
@@ -75,13 +75,13 @@ def repair(source: str, tokenizer: TokenTable | None, ignored: Container[str] = 
                     result, after := check_template(edited, tokenizer), code
                 ):
                     source, result = edited, after
-                    mended.append(code)
+                    fixed_codes.append(code)
                     break
-    if not mended:
+    if not fixed_codes:
         return Repair(source, result, [], len(probes.PROBES), 0)
     first, last = Prober(original, tokenizer), Prober(source, tokenizer)
     unchanged = sum(first.text(chat) == last.text(chat) for chat in probes.PROBES)
-    return Repair(source, result, mended, unchanged, len(probes.PROBES) - unchanged)
+    return Repair(source, result, fixed_codes, unchanged, len(probes.PROBES) - unchanged)
 
 
 def _is_proved(rule: _Rule, before: Prober, edited: str) -> bool:

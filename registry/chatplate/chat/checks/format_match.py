@@ -47,11 +47,14 @@ class Match:
 
 
 @cache
-def catalogued_markers() -> frozenset[str]:
-    texts = " ".join(
-        text for one in formats().values() for text in (one.prefix, *one.system, *one.user, *one.assistant)
-    )
-    return frozenset(MARKER.findall(texts))
+def catalogued_text() -> str:
+    """All the text that the catalogue's formats write around messages."""
+    return " ".join(text for one in formats().values() for text in (one.prefix, *one.system, *one.user, *one.assistant))
+
+
+@cache
+def catalogued_delimiters() -> frozenset[str]:
+    return frozenset(MARKER.findall(catalogued_text()))
 
 
 def _filled(text: str, tokens: Mapping[str, str]) -> str:
@@ -173,7 +176,7 @@ def _is_near_miss(match: Match) -> bool:
     ours, theirs = "".join(match.written), "".join(match.expected)
     if "".join(ours.lower().split()) == "".join(theirs.lower().split()):
         return True
-    return len(markers := MARKER.findall(theirs)) > 2 and MARKER.findall(ours) == markers
+    return len(delimiters := MARKER.findall(theirs)) > 2 and MARKER.findall(ours) == delimiters
 
 
 def _formats_of_tokenizer(prober: Prober) -> list[ChatFormat]:
@@ -185,5 +188,7 @@ def _formats_of_tokenizer(prober: Prober) -> list[ChatFormat]:
         one
         for one in formats().values()
         if stops.intersection(one.stop)
-        and all(tokenizer.id_of(marker) is not None for marker in MARKER.findall("".join(one.user + one.assistant)))
+        and all(
+            tokenizer.id_of(delimiter) is not None for delimiter in MARKER.findall("".join(one.user + one.assistant))
+        )
     ]

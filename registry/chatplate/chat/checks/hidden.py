@@ -45,11 +45,11 @@ def check_escapes(prober: Prober) -> Iterator[Finding]:
 
 def check_hidden_text(prober: Prober) -> Iterator[Finding]:
     openings = [opening for opening in _OPENINGS if opening[1] in prober.text(opening[0])]
-    spied = prober.render([chat for chat, _, _ in openings], marks=[mark for _, _, mark in _OPENINGS])
+    watched_outputs = prober.render([chat for chat, _, _ in openings], marks=[mark for _, _, mark in _OPENINGS])
     trials = [
         *(
             trial
-            for opening, output in zip(openings, spied, strict=True)
+            for opening, output in zip(openings, watched_outputs, strict=True)
             if output.sought
             for trial in _keywords(prober, *opening)
         ),
@@ -76,7 +76,9 @@ _Trial = tuple[Chat, Sequence[Chat], str, str]  # a chat, those like it, the tex
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W\d_]{2,}", MARKER.sub(lambda marker: marker[0] * ("://" in marker[0]) + " ", text).lower())
+    return re.findall(
+        r"[^\W\d_]{2,}", MARKER.sub(lambda delimiter: delimiter[0] * ("://" in delimiter[0]) + " ", text).lower()
+    )
 
 
 def _keywords(prober: Prober, chat: Chat, text: str, mark: str) -> Iterator[_Trial]:

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher, get_close_matches
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.format_match import best_match, catalogued_markers
+from chatplate.chat.checks.format_match import best_match, catalogued_delimiters
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
@@ -34,14 +34,16 @@ class Misspelling:
     chat: Chat
 
 
-def _letters(marker: str) -> str:
-    return re.sub(r"[^a-z0-9/]", "", marker.lower())
+def _letters(delimiter: str) -> str:
+    return re.sub(r"[^a-z0-9/]", "", delimiter.lower())
 
 
 def misspellings(prober: Prober) -> Iterator[Misspelling]:
     """Finds near misses of the tokenizer's control tokens or, with no tokenizer, of the catalogue's."""
     tokenizer = prober.tokenizer
-    known = {*tokenizer.control_tokens, *tokenizer.special_tokens.values()} if tokenizer else set(catalogued_markers())
+    known = (
+        {*tokenizer.control_tokens, *tokenizer.special_tokens.values()} if tokenizer else set(catalogued_delimiters())
+    )
     literals = [text for _, text in prober.outline.literals]
     used = sorted((token for token in known if token and token in prober.source), key=len, reverse=True)
     texts = _IN_PROSE.sub("", "\n".join([*literals, *(prober.text(chat)[-MAX_CHARS:] for chat in _PLAIN_CHATS)]))

@@ -1,6 +1,5 @@
 """Checks that other engines render what Jinja2 does."""
 
-import re
 from collections.abc import Iterator
 from os.path import commonprefix
 
@@ -9,6 +8,7 @@ from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.sandbox import Output
+from chatplate.chat.template import with_plain_line_ends
 
 _COMPARED = (
     *(probes.PROMPT, probes.SYSTEM_SECOND_PROMPT, probes.TWO_EXCHANGES, probes.PARTS, probes.THOUGHTS[0][1]),
@@ -16,10 +16,6 @@ _COMPARED = (
     *(probes.AWKWARD_CALL, probes.FOREIGN_CALL, probes.CLASHING_TOOLS, probes.CLASHING_CALL, probes.NULL_CONTENT),
     *(probes.SCHEMAS[name] for name in probes.COMMON_SCHEMAS),
 )
-
-
-def with_plain_line_ends(source: str) -> str:
-    return re.sub(r"\r\n?", "\n", source)
 
 
 def _on_minijinja(prober: Prober, source: str) -> Iterator[tuple[Chat, Output]]:

@@ -100,7 +100,7 @@ class Prober:
 
     def _adapt_message(self, message: Message) -> Message:
         if self.needs_parts and isinstance(message["content"], str):
-            message = message | {"content": probes.as_parts(message["content"])}
+            message = message | {"content": probes.text_parts(message["content"])}
         if self.needs_string_arguments and message.get("tool_calls"):
             message = message | {"tool_calls": list(map(_with_string_arguments, message["tool_calls"]))}
         return message

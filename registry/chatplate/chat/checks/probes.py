@@ -36,7 +36,7 @@ def say(role: str, content: Any, **more: Any) -> Message:
     return {"role": role, "content": content, **more}
 
 
-def as_parts(*texts: str) -> list[dict[str, str]]:
+def text_parts(*texts: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text} for text in texts]
 
 
@@ -126,9 +126,9 @@ FOREIGN_TEXT = _probe(say("user", FOREIGN))
 
 DOCUMENTS = _probe(_USER, documents=[{"title": "Timetable", "text": RESULT}])
 
-PARTS = _probe(say("user", as_parts(QUESTION, FOLLOW_UP)))
-REPLY_PARTS = _probe(_USER, say("assistant", as_parts(ANSWER, LAST_ANSWER)), _NEXT)
-SYSTEM_PARTS = _probe(say("system", as_parts(RULE, LATER_RULE)), _USER)
+PARTS = _probe(say("user", text_parts(QUESTION, FOLLOW_UP)))
+REPLY_PARTS = _probe(_USER, say("assistant", text_parts(ANSWER, LAST_ANSWER)), _NEXT)
+SYSTEM_PARTS = _probe(say("system", text_parts(RULE, LATER_RULE)), _USER)
 EMPTY_CALLS = _probe(_USER, _REPLY | {"tool_calls": []}, _NEXT)
 NULL_CALLS = _on_server(Chat([_USER, _REPLY | {"tool_calls": None}, _NEXT], add_generation_prompt=True))
 
@@ -150,7 +150,7 @@ CALL_RESULT = chat_of("user call tool")
 ROUND_TRIP = chat_of("user call tool assistant user")
 TWO_ROUNDS = chat_of("user call tool call tool")
 BARE_RESULT = chat_of("user tool", with_tools=True)
-RESULT_PARTS = _probe(_USER, _CALL, _result(as_parts(RESULT)), tools=tools())
+RESULT_PARTS = _probe(_USER, _CALL, _result(text_parts(RESULT)), tools=tools())
 CALL_WITH_TEXT = chat_of("user aside")
 PARALLEL = _probe(_USER, _call({"port": PORT}, {"port": OTHER_PORT}), tools=_two_tools())
 PARALLEL_RESULTS = _probe(*PARALLEL.messages, _result(), _result(LAST_ANSWER, 2), tools=_two_tools())

@@ -19,7 +19,7 @@ from chatplate.chat.checks import (
     vocabulary,
     whitespace,
 )
-from chatplate.chat.checks.findings import Capabilities, CheckResult, Finding, Severity, Support, gravest_first
+from chatplate.chat.checks.findings import Capabilities, CheckResult, Finding, Severity, Support, by_severity
 from chatplate.chat.checks.prober import LimitPassedError, Prober
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import TemplateError, TemplateLimitError
@@ -92,7 +92,7 @@ def _run(
         remedy = "Fix this first: until then, no more can be checked."
         findings.append(Finding(code=code, severity=Severity.ERROR, message=str(error), remedy=remedy, line=error.line))
     by_code: dict[str, Finding] = {}
-    for finding in gravest_first(findings):
+    for finding in by_severity(findings):
         by_code.setdefault(finding.code, finding)
     result.findings = list(by_code.values())
     return result

@@ -13,13 +13,13 @@ from chatplate.chat.checks.prober import NOW, Prober, at
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, THOUGHT, say
 from chatplate.chat.formats import MARKER
 from chatplate.chat.rendering import Chat
+from chatplate.chat.template import GENERATION_TAG
 
 _LATER = NOW + timedelta(days=433, hours=5, minutes=7, seconds=11)
-_GENERATION_TAG = r"\{%[-+]?\s*generation\b"
 
 
 def check_loss_mask(prober: Prober) -> Iterator[Finding]:
-    if not (line := prober.line_that_mentions([_GENERATION_TAG])):
+    if not (line := prober.line_that_mentions([GENERATION_TAG.pattern])):
         return
     chats = [probes.EXCHANGE, probes.TWO_EXCHANGES, probes.SYSTEM_EXCHANGE]
     for chat in chats + [probes.ROUND_TRIP] * prober.renders_calls:
@@ -28,7 +28,7 @@ def check_loss_mask(prober: Prober) -> Iterator[Finding]:
             yield prober.finding("assistant_mask_wrong", Severity.ERROR, fault, remedy, chat, line)
             return
     for chat, fault in _lesser_mask_faults(prober):
-        remedy = "Start each generation block after the reply's header, and end it after the end-of-turn marker."
+        remedy = "Start each generation block after the reply's header, and end it after the end-of-turn delimiter."
         yield prober.finding("assistant_mask_wrong", Severity.WARNING, fault, remedy, chat, line)
 
 
@@ -50,9 +50,9 @@ def _mask_fault(prober: Prober, chat: Chat) -> str | None:
             return f"The assistant's {found[0]!r} lies outside the loss mask, so it is never trained."
         after = output.text[found.end() :].lstrip()
         closing = prober.between(probes.EXCHANGE, ANSWER) or ""
-        marker = MARKER.match(after) if found[0] != probes.PORT and closing.strip() else None
-        if marker and len(output.text) - len(after) not in masked:
-            return f"{marker[0]} lies outside the loss mask, so the model is never taught to stop."
+        delimiter = MARKER.match(after) if found[0] != probes.PORT and closing.strip() else None
+        if delimiter and len(output.text) - len(after) not in masked:
+            return f"{delimiter[0]} lies outside the loss mask, so the model is never taught to stop."
     for text in (QUESTION, FOLLOW_UP, probes.RULE, probes.RESULT):
         if (start := output.text.find(text)) >= 0 and not masked.isdisjoint(range(start, start + len(text))):
             return f"{text!r} lies inside the loss mask, though the assistant did not write it."

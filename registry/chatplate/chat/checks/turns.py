@@ -29,7 +29,7 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
     gap = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
     if not ending and closes_user and gap.startswith(closes_user[0]) and closing.startswith(closes_user[0]):
         ending = closes_user[0]  # the opening ends with it too, after a preamble
-    remedy = "Close every assistant turn with the end-of-turn marker."
+    remedy = "Close every assistant turn with the end-of-turn delimiter."
     line = prober.line_that_writes(probes.EXCHANGE, ANSWER) if not (closing.strip() and ending) else None
     if not closing.strip() and MARKER.search(ending):
         message = f"The last reply is not closed with {ending!r} as others are, so training never teaches the stop."
@@ -44,7 +44,7 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
         message = "Nothing closes a reply, so generation can stop only at the opening of the next turn."
         yield prober.finding("end_of_turn_missing", Severity.WARNING, message, remedy, probes.EXCHANGE, line)
     elif prober.renders_calls and ending in closing and not _closes_call(prober):
-        message = f"A turn that calls a tool is not closed with {ending!r}, or any marker of its own."
+        message = f"A turn that calls a tool is not closed with {ending!r}, or any delimiter of its own."
         line = prober.line_that_writes(probes.CALL, probes.PORT)
         yield prober.finding("end_of_turn_missing", Severity.WARNING, message, remedy, probes.CALL, line)
 
@@ -52,4 +52,4 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
 def _closes_call(prober: Prober) -> bool:
     """Whether a delimiter ends a turn that calls a tool. The call's own closing tag does not count."""
     after = MARKER.findall(prober.between(probes.CALL, probes.PORT) or "")
-    return any(not marker.startswith("</") or marker in end_of_turn(prober) for marker in after)
+    return any(not delimiter.startswith("</") or delimiter in end_of_turn(prober) for delimiter in after)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.format_match import best_match, catalogued_markers, stop_tokens
+from chatplate.chat.checks.format_match import best_match, catalogued_delimiters, stop_tokens
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
 from chatplate.chat.formats import MARKER
@@ -19,8 +19,8 @@ _OFTEN_PLAIN = re.compile(r"think|tool|SYS")
 
 def doubled_bos(prober: Prober, chat: Chat) -> str | None:
     text = prober.text(chat).lstrip()
-    marker = MARKER.match(text)
-    for bos in (prober.special_tokens.get("bos_token"), marker and marker[0]):
+    delimiter = MARKER.match(text)
+    for bos in (prober.special_tokens.get("bos_token"), delimiter and delimiter[0]):
         if bos and text.startswith(bos) and text.removeprefix(bos).lstrip().startswith(bos):
             return bos
     bos = prober.special_tokens.get("bos_token")
@@ -68,44 +68,44 @@ def check_control_tokens(prober: Prober) -> Iterator[Finding]:
         return
     # llama.cpp goes by a token's type alone; transformers adds whatever its config names.
     known = {*tokenizer.control_tokens, *(() if tokenizer.is_gguf else tokenizer.special_tokens.values())}
-    # A tokenizer with no markers of its own was meant to spell out the likes of [INST].
-    turn_marker = MARKER if known - set(tokenizer.special_tokens.values()) else _BARRED
+    # A tokenizer with no delimiters of its own was meant to spell out the likes of [INST].
+    turn_delimiter = MARKER if known - set(tokenizer.special_tokens.values()) else _BARRED
     turns = prober.between(probes.SECOND_PROMPT, probes.QUESTION) or ""
     for chat in (probes.SECOND_PROMPT, probes.SYSTEM, probes.ROUND_TRIP):
-        pattern = _BARRED if chat.tools else turn_marker
-        # A tag that a system prompt merely mentions is no marker.
+        pattern = _BARRED if chat.tools else turn_delimiter
+        # A tag that a system prompt merely mentions is no delimiter.
         text = _IN_PROSE.sub(lambda word: word[0] * bool(_BARRED.search(word[0])), prober.text(chat))
         if ordinary := [one for one in MARKER.findall(text) if one in tokenizer.vocabulary and one not in known]:
             yield _ordinary_token(prober, tokenizer, chat, list(dict.fromkeys(ordinary)))
         missing = [
-            marker
-            for marker in dict.fromkeys([*_BARRED.findall(text), *pattern.findall(text)])
-            if marker not in known
-            and marker not in tokenizer.vocabulary
+            delimiter
+            for delimiter in dict.fromkeys([*_BARRED.findall(text), *pattern.findall(text)])
+            if delimiter not in known
+            and delimiter not in tokenizer.vocabulary
             and (
-                _BARRED.match(marker)
-                or (not _OFTEN_PLAIN.search(marker) and (marker in turns or marker in catalogued_markers()))
+                _BARRED.match(delimiter)
+                or (not _OFTEN_PLAIN.search(delimiter) and (delimiter in turns or delimiter in catalogued_delimiters()))
             )
         ]
         if missing:
             message = f"The tokenizer has no token {', '.join(missing[:6])}, so the model gets ordinary pieces."
-            remedy = "Use the tokenizer's markers, unless it was trained so."
+            remedy = "Use the tokenizer's delimiters, unless it was trained so."
             line = prober.line_that_writes(chat, missing[0])
             yield prober.finding("control_token_not_in_vocab", Severity.WARNING, message, remedy, chat, line)
             return
 
 
-def _ordinary_token(prober: Prober, tokenizer: TokenTable, chat: Chat, markers: list[str]) -> Finding:
-    named = ", ".join(f"{marker} (id {tokenizer.vocabulary[marker]})" for marker in markers[:6])
+def _ordinary_token(prober: Prober, tokenizer: TokenTable, chat: Chat, delimiters: list[str]) -> Finding:
+    named = ", ".join(f"{delimiter} (id {tokenizer.vocabulary[delimiter]})" for delimiter in delimiters[:6])
     if tokenizer.is_gguf:
         message = f"The vocabulary has {named}, but typed as a normal token, so llama.cpp splits it into pieces."
         remedy = "Convert the model again, so that tokenizer.ggml.token_type has it as a control token (3)."
     else:
         message = f"The vocabulary has {named} as a normal token, not an added one, so it may be split into pieces."
         remedy = "Declare it with tokenizer.add_special_tokens, which keeps its id, and save the tokenizer."
-    is_in_every_turn = not chat.tools and not all(map(_OFTEN_PLAIN.search, markers))
+    is_in_every_turn = not chat.tools and not all(map(_OFTEN_PLAIN.search, delimiters))
     severity = Severity.ERROR if is_in_every_turn and tokenizer.is_gguf else Severity.WARNING
-    line = prober.line_that_writes(chat, markers[0])
+    line = prober.line_that_writes(chat, delimiters[0])
     return prober.finding("control_token_typed_normal", severity, message, remedy, chat, line)
 
 

@@ -20,28 +20,28 @@ def check_whitespace(prober: Prober) -> Iterator[Finding]:
             yield prober.finding("whitespace_leak", Severity.ERROR, message, remedy, chat, indented[0][0])
             return
         if stray := re.search(r"(?:\A|\n)[ \t]+(?=<\|[^<>\s]+>|\Z)", output.text):
-            message = "A line of the prompt is indented before a marker, or at its very end."
+            message = "A line of the prompt is indented before a delimiter, or at its very end."
             line = prober.line_that_writes(chat, stray[0])
             yield prober.finding("whitespace_leak", Severity.WARNING, message, remedy, chat, line)
             return
     plain_lines = {line for chat in (probes.SECOND_PROMPT, probes.TOOLS) for line, _ in prober.output(chat).layout}
     for line, blank in prober.output(probes.CALL_RESULT).layout:
-        # Vendors indent JSON this way on purpose, but not a marker.
+        # Vendors indent JSON this way on purpose, but not a delimiter.
         if (
             line not in plain_lines
             and re.search(r"[ \t]{2}$", blank)
             and f"{blank}<" in prober.text(probes.CALL_RESULT)
         ):
-            message = f"The source's indentation, {blank!r}, is written before a marker of a call or a result."
+            message = f"The source's indentation, {blank!r}, is written before a delimiter of a call or a result."
             yield prober.finding("whitespace_leak", Severity.WARNING, message, remedy, probes.CALL_RESULT, line)
             return
     if (output := prober.output(probes.SECOND_PROMPT)).layout:
         tight = prober.render([probes.SECOND_PROMPT], without_layout=True)[0].text
         # A line break that only the layout supplies is the format's. One beside another is a slip.
         is_doubled = output.text.count("\n\n") > tight.count("\n\n") and _lines(output.text) == _lines(tight)
-        parts_markers = output.text.count("> <") > tight.count("> <")
+        parts_delimiters = output.text.count("> <") > tight.count("> <")
         spoils_format = _is_catalogued(tight) and not _is_catalogued(output.text)
-        if is_doubled or parts_markers or spoils_format or (output.text[:1].isspace() and not tight[:1].isspace()):
+        if is_doubled or parts_delimiters or spoils_format or (output.text[:1].isspace() and not tight[:1].isspace()):
             message = "Blank space between the source's tags is written into the prompt."
             line = output.layout[0][0]
             yield prober.finding("whitespace_leak", Severity.WARNING, message, remedy, probes.SECOND_PROMPT, line)

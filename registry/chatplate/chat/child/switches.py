@@ -27,13 +27,13 @@ class SwitchFinder:
             self._read[node.name] = None
         elif kind in (nodes.Name, nodes.Macro):
             self._bound.add(node.name)
-        elif kind is nodes.Assign and isinstance(node.target, nodes.Name) and (name := _subject(node.node)):
+        elif kind is nodes.Assign and isinstance(node.target, nodes.Name) and (name := _variable_of(node.node)):
             self._aliases[node.target.name] = name
             if name == node.target.name:
                 self._optional.add(name)
         elif kind is nodes.Test and node.name in ("defined", "undefined"):
-            self._optional |= {_subject(node.node)} - self._bound
-        elif kind is nodes.Compare and (name := _subject(node.expr)):
+            self._optional |= {_variable_of(node.node)} - self._bound
+        elif kind is nodes.Compare and (name := _variable_of(node.expr)):
             self._values[self._aliases.get(name, name)] += _constants(node.ops[0].expr)
 
     def switches(self, known: Container[str]) -> Iterator[tuple[str, Any]]:
@@ -46,7 +46,7 @@ class SwitchFinder:
                 yield from ((name, value) for value in (*truths, *values))
 
 
-def _subject(node: Any) -> str:
+def _variable_of(node: Any) -> str:
     """The variable whose value an expression is, past filters and defaults."""
     while isinstance(node, nodes.Filter | nodes.CondExpr | nodes.Or):
         node = getattr(node, "node", None) or getattr(node, "expr1", None) or getattr(node, "left", None)

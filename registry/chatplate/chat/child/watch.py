@@ -28,7 +28,7 @@ _NEEDLESS_GLOBALS = {"lipsum", "cycler", "joiner", "self"}
 class _Notes:
     """What the instrumentation has recorded of the render that is running."""
 
-    spying: bool = False
+    records_operands: bool = False
     without_layout: bool = False
     operands: dict[int, list[Any]] = field(default_factory=dict)
     layout: dict[int, str] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class _Environment(engine.Environment):
 
 @jinja2.pass_context  # so that Jinja does not run it while compiling
 def _operand(_context: object, value: Any, site: int) -> Any:
-    if _notes.spying:
+    if _notes.records_operands:
         _notes.operands.setdefault(site, []).append(value)
     return value
 
@@ -83,7 +83,7 @@ class Watched:
         self._template = _ENVIRONMENT.from_string(tree)
 
     def render(self, job: dict[str, Any], max_chars: int) -> dict[str, Any]:
-        _notes.spying, _notes.without_layout = bool(job.get("marks")), bool(job.get("without_layout"))
+        _notes.records_operands, _notes.without_layout = bool(job.get("marks")), bool(job.get("without_layout"))
         _notes.operands, _notes.layout, _notes.shadowed = {}, {}, {}
         answer = engine.render(self._template, job["variables"], max_chars, trace=bool(job.get("trace")))
         answer["shadowed"] = list(_notes.shadowed.items())

@@ -31,7 +31,7 @@ class GrammarRequest(schemas.TemplateChoice):
     control_tokens: dict[schemas.Line, Annotated[int, Field(ge=0, lt=2**31)]] | None = Field(
         default=None,
         max_length=MAX_CONTROL_TOKENS,
-        description="The tokenizer's `get_added_vocab()`. Without it, markers such as <tool_call> are matched as text.",
+        description="The tokenizer's `get_added_vocab()`. Without it, the likes of <tool_call> are matched as text.",
     )
     variables: dict[str, Any] = Field(default={}, description="Such as eos_token or enable_thinking.")
 
@@ -62,7 +62,7 @@ def check(json: schemas.CheckRequest) -> schemas.Checked:
     if not json.fix:
         return schemas.Checked(**dict(check_template(_source(json))))
     repaired = repair(_source(json), None)
-    return schemas.Checked(**dict(repaired.result), mended=repaired.mended, fixed_source=repaired.source)
+    return schemas.Checked(**dict(repaired.result), mended=repaired.fixed_codes, fixed_source=repaired.source)
 
 
 @routes.post("/grammar")

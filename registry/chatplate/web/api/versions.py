@@ -12,6 +12,7 @@ from chatplate.db.models import Version
 from chatplate.services import publishing, version_reads
 from chatplate.services.versions import SHELVES, TEMPLATES, TOOL_SETS, Shelf
 from chatplate.tools.compatibility import compare_tools
+from chatplate.tools.schemas import load_tools
 from chatplate.web.api.spec import PageQuery, SearchQuery, endpoint, text_file
 from chatplate.web.context import authorize, registry, session
 from chatplate.web.limits import rate_limited
@@ -177,5 +178,5 @@ def diff_templates(name: str, query: DiffQuery) -> schemas.TemplateDiff:
 def diff_tool_sets(name: str, query: DiffQuery) -> schemas.ToolSetDiff:
     """How the tools differ, and whether calls that were valid still are."""
     old, new, fields = _compared(TOOL_SETS, name, query)
-    compatible, changes = compare_tools(*(publishing.published_tools(row.source) for row in (old, new)))
+    compatible, changes = compare_tools(*(load_tools(row.source) for row in (old, new)))
     return schemas.ToolSetDiff(**fields, compatible=compatible, changes=changes)

@@ -9,6 +9,7 @@ from difflib import Match
 from itertools import islice, zip_longest
 
 from chatplate.chat.source_diff import HalvingMatcher
+from chatplate.chat.template import with_plain_line_ends
 from chatplate.web.dashboard import pieces
 from chatplate.web.dashboard.pieces import LINE_END, Piece
 
@@ -27,7 +28,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Row:
+class DiffRow:
     """A line of a side-by-side diff. With neither side, it stands for lines that are left out."""
 
     old: Side | None = None
@@ -57,17 +58,17 @@ def _lines(text: str) -> list[str]:
     return list(filter(None, LINE_END.split(text)))
 
 
-def rows(old: str, new: str, deadline: float, *, as_prompts: bool) -> list[Row]:
+def rows(old: str, new: str, deadline: float, *, as_prompts: bool) -> list[DiffRow]:
     """A side-by-side diff. Prompts show whole; of sources, only the changes and their surroundings show."""
     return list(islice(_rows(old, new, deadline, as_prompts), MAX_ROWS))
 
 
-def _rows(old: str, new: str, deadline: float, as_prompts: bool) -> Iterator[Row]:
+def _rows(old: str, new: str, deadline: float, as_prompts: bool) -> Iterator[DiffRow]:
     before, after = _lines(old), _lines(new)
     context = len(before) if as_prompts else CONTEXT_LINES
     for index, group in enumerate(_Matcher(before, after, deadline).get_grouped_opcodes(context)):
         if index:
-            yield Row()
+            yield DiffRow()
         for tag, *edges in group:
             for left, right in zip_longest(range(*edges[:2]), range(*edges[2:])):
                 texts = ("" if left is None else before[left]), ("" if right is None else after[right])
@@ -75,7 +76,7 @@ def _rows(old: str, new: str, deadline: float, as_prompts: bool) -> Iterator[Row
                 sides = (
                     None if at is None else Side(at + 1, line) for at, line in zip((left, right), marked, strict=True)
                 )
-                yield Row(next(sides), next(sides), tag != "equal")
+                yield DiffRow(next(sides), next(sides), tag != "equal")
 
 
 def _marked(old: str, new: str, deadline: float, as_prompts: bool) -> tuple[list[Piece], list[Piece]]:
@@ -84,7 +85,7 @@ def _marked(old: str, new: str, deadline: float, as_prompts: bool) -> tuple[list
     matcher = _Matcher(words[0], words[1], deadline)
     shared = "".join("".join(words[0][start : start + size]) for start, _, size in matcher.get_matching_blocks())
     # In two lines of source that have little in common, marks on single words are only noise.
-    is_edit = old and new and (as_prompts or 2 * _ink(shared) >= min(_ink(old), _ink(new)))
+    is_edit = old and new and (as_prompts or 2 * _letter_count(shared) >= min(_letter_count(old), _letter_count(new)))
     for tag, *edges in matcher.get_opcodes():
         style = "changed" if tag != "equal" and is_edit else ""
         for side, own, (start, end) in zip(sides, words, (edges[:2], edges[2:]), strict=True):
@@ -96,15 +97,15 @@ def _marked(old: str, new: str, deadline: float, as_prompts: bool) -> tuple[list
     return sides
 
 
-def _ink(text: str) -> int:
+def _letter_count(text: str) -> int:
     return sum(map(str.isalnum, text))
 
 
 def with_line_ends_of(original: str, edited: str) -> str:
     """Restores the line ends that a browser rewrote in a text box. New lines get the commonest."""
-    before, after = _lines(original), _lines(re.sub(r"\r\n?", "\n", edited))
+    before, after = _lines(original), _lines(with_plain_line_ends(edited))
     usual = max(("\n", "\r\n", "\r"), key=re.findall(r"\r\n?|\n", original).count)
-    plain_before = [re.sub(r"\r\n?", "\n", line) for line in before]
+    plain_before = [with_plain_line_ends(line) for line in before]
     if plain_before == after:
         return original
     lines = [line.replace("\n", usual) for line in after]

@@ -8,9 +8,9 @@ from typing import Any
 
 from chatplate.errors import InvalidInputError
 from chatplate.files import BOM
+from chatplate.hub.json_text import value_spans
 from chatplate.tools.schemas import ToolSchemaError
 
-_PUNCTUATION = re.compile(r"[\s,:]*")
 _LINE_END = re.compile(r"\r\n?|\n")
 # By how Python's own message starts.
 _FAULTS = {
@@ -55,29 +55,12 @@ def tools_document(text: str) -> Iterator[Any]:
 
 def line_of(text: str, path: Sequence[str | int]) -> int:
     """Returns the line of the value at this path in valid JSON, or of its nearest parent that is there."""
-    at = _skip(text, 0)
+    at = len(text) - len(text.lstrip())
     for step in path:
-        if (child := _children(text, at).get(step)) is None:
+        if (child := value_spans(text, at).get(step)) is None:
             break
-        at = child
+        at = child.start
     return _line_at(text, at)
-
-
-def _children(text: str, start: int) -> dict[str | int, int]:
-    """Where each value of an object or a list starts."""
-    starts: dict[str | int, int] = {}
-    decode, at = json.JSONDecoder().raw_decode, _skip(text, start + 1)
-    while text[start] in "[{" and text[at] not in "]}":
-        key, at = decode(text, at) if text[start] == "{" else (len(starts), at)
-        starts[key] = _skip(text, at)
-        at = _skip(text, decode(text, starts[key])[1])
-    return starts
-
-
-def _skip(text: str, at: int) -> int:
-    punctuation = _PUNCTUATION.match(text, at)
-    assert punctuation
-    return punctuation.end()
 
 
 def _line_at(text: str, at: int) -> int:

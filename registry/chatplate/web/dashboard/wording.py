@@ -78,7 +78,7 @@ CAPABILITIES = {
 }
 ORIGINS = {
     origin: Term(origin_label(origin), "quiet")
-    for origin in ("catalogue", "published", "imported", "parent", "card", "dictated", "edited")
+    for origin in ("catalogue", "published", "imported", "reference", "parent", "card", "dictated", "edited")
 }
 SUBJECTS = {"inferred": "Inferred from the weights", "shipped": "The one that it ships", "given": "One that was given"}
 _UNITS = ((86_400, "day"), (3600, "hour"), (60, "minute"))

@@ -11,9 +11,9 @@ from chatplate.errors import NotFoundError, TemplateLimitError
 from chatplate.services import browsing, lookups
 from chatplate.services.facts import facts_of
 from chatplate.services.paging import Cursor
-from chatplate.services.publishing import published_tools
 from chatplate.services.versions import SHELVES, Shelf
 from chatplate.tools.compatibility import compare_tools
+from chatplate.tools.schemas import load_tools
 from chatplate.web.api.versions import KIND
 from chatplate.web.context import authorize, registry, session, signed_in
 from chatplate.web.dashboard import diffs, inputs, links, visitors
@@ -55,7 +55,7 @@ def show(kind: str, name: str) -> str:
     shared = {"collection": collection, "row": row, "latest": _chosen(collection, name, ""), "versions": versions}
     if kind == "tools":
         trials = browsing.trials_with(session(), row, inputs.ROWS, signed_in=signed_in())
-        return render_template("tool_set.html", **shared, tools=published_tools(row.source), trials=trials)
+        return render_template("tool_set.html", **shared, tools=load_tools(row.source), trials=trials)
     users = lookups.users_of(session(), row.sha256, inputs.cursor(), signed_in=signed_in())
     return render_template("template.html", **shared, facts=facts_of(registry().store, row.source), users=users)
 
@@ -105,7 +105,7 @@ def _compared(collection: Shelf[Any], name: str, asked: str) -> Version:
 
 
 def _tool_changes(old: str, new: str) -> dict[str, Any]:
-    compatible, changes = compare_tools(published_tools(old), published_tools(new))
+    compatible, changes = compare_tools(load_tools(old), load_tools(new))
     return {"compatible": compatible, "tool_changes": changes}
 
 

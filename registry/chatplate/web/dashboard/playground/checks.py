@@ -11,14 +11,14 @@ from chatplate.web.dashboard import diffs
 
 
 @dataclass(frozen=True)
-class Checked:
+class FindingsAndFix:
     findings: Sequence[Finding]
     fix: Repair | None = None
-    fix_rows: Sequence[diffs.Row] = ()
+    fix_rows: Sequence[diffs.DiffRow] = ()
 
 
-def check(source: str, tokenizer: TokenTable | None) -> Checked:
+def check(source: str, tokenizer: TokenTable | None) -> FindingsAndFix:
     findings = check_template(source, tokenizer).findings
     if not any(finding.code in FIXABLE for finding in findings) or (fix := repair(source, tokenizer)).source == source:
-        return Checked(findings)
-    return Checked(findings, fix, diffs.rows(source, fix.source, diffs.match_deadline(), as_prompts=False))
+        return FindingsAndFix(findings)
+    return FindingsAndFix(findings, fix, diffs.rows(source, fix.source, diffs.match_deadline(), as_prompts=False))

@@ -12,7 +12,7 @@ from chatplate.chat.checks.prober import STAND_IN_TOKENS, LimitPassedError, Prob
 from chatplate.chat.datasets import parse_chat
 from chatplate.chat.rendering import Chat, render_chat
 from chatplate.chat.sandbox import Output
-from chatplate.chat.tokens import Token
+from chatplate.chat.tokens import PromptToken
 from chatplate.db.models import Version
 from chatplate.errors import ChatplateError, InvalidInputError, TemplateError
 from chatplate.hub.public_models import PublicModel
@@ -30,14 +30,14 @@ MAX_CONTROLS = 64
 
 
 @dataclass(frozen=True)
-class Fault:
+class FieldFault:
     field: str
     message: str
     line: int | None
 
 
 @dataclass(frozen=True)
-class Prompt:
+class RenderedPrompt:
     output: Output
     tokens_of: str | None  # the model or format that gave the special tokens
     stand_ins: list[str]  # the special tokens in it that nothing gave
@@ -47,19 +47,19 @@ class Prompt:
 
 @dataclass
 class Result:
-    prompts: dict[str, Prompt] = field(default_factory=dict)  # by the field that holds the template
-    faults: list[Fault] = field(default_factory=list)
+    prompts: dict[str, RenderedPrompt] = field(default_factory=dict)  # by the field that holds the template
+    faults: list[FieldFault] = field(default_factory=list)
     yanked: list[Version] = field(default_factory=list)
-    rows: list[diffs.Row] | None = None  # None unless two prompts differ
-    tokens: list[Token] | None = None
+    rows: list[diffs.DiffRow] | None = None  # None unless two prompts differ
+    tokens: list[PromptToken] | None = None
 
     @contextmanager
-    def blaming(self, name: str) -> Iterator[None]:
+    def faults_of(self, name: str) -> Iterator[None]:
         try:
             yield
         except ChatplateError as error:
-            blamed = "messages" if error.code == "invalid_chat" else name
-            fault = Fault(blamed, str(error), getattr(error, "line", None))
+            at_fault = "messages" if error.code == "invalid_chat" else name
+            fault = FieldFault(at_fault, str(error), getattr(error, "line", None))
             self.faults += [] if fault in self.faults else [fault]
 
 
@@ -71,22 +71,22 @@ def render(fields: Fields) -> Result:
     result.yanked = list(dict.fromkeys(filter(None, yanked)))
     if (chat := _chat(fields, result)) is None:
         return result
-    with result.blaming("tokenizer"):
+    with result.faults_of("tokenizer"):
         model = public_model(fields["tokenizer"]) if fields["tokenizer"] else None
     for name in templates:
-        with result.blaming(name):
+        with result.faults_of(name):
             result.prompts[name] = _prompt(fields[name], chat, model)
     outputs = [prompt.output for prompt in result.prompts.values()]
     if len({output.text for output in outputs}) == 2:
         old, new = (output.text[:SHOWN_CHARS] for output in outputs)
         result.rows = diffs.rows(old, new, diffs.match_deadline(), as_prompts=True)
     elif outputs and model and fields["tokens"]:
-        with result.blaming("tokenizer"):
+        with result.faults_of("tokenizer"):
             result.tokens = model.tokens(replace(outputs[0], text=outputs[0].text[:MAX_TOKENIZED_CHARS]))
     return result
 
 
-def _prompt(source: str, chat: Chat, model: PublicModel | None) -> Prompt:
+def _prompt(source: str, chat: Chat, model: PublicModel | None) -> RenderedPrompt:
     tokens_of, known = (model.table.name, model.table.special_tokens) if model else format_tokens(source)
     unknown = [] if model else [name for name in STAND_IN_TOKENS if name not in {**known, **chat.variables}]
     stand_ins = {name: STAND_IN_TOKENS[name] for name in unknown}
@@ -95,7 +95,7 @@ def _prompt(source: str, chat: Chat, model: PublicModel | None) -> Prompt:
     given = special_tokens_in(chat.variables).values()
     shown = output.text[:SHOWN_CHARS]
     controls = [text for text in (*given, *(model.table.control_tokens if model else ())) if text in shown]
-    return Prompt(
+    return RenderedPrompt(
         output,
         tokens_of if any(text in shown and text in given for text in known.values()) else None,
         [text for name, text in stand_ins.items() if name in source and text in shown],
@@ -127,11 +127,11 @@ def _drops_tools(source: str, chat: Chat, output: Output) -> bool:
 def _chat(fields: Fields, result: Result) -> Chat | None:
     """Builds the chat from the fields. None after a fault in any of them."""
     chat = Chat([], add_generation_prompt=fields["generation_prompt"], continue_final_message=fields["prefill"])
-    with result.blaming("messages"):
+    with result.faults_of("messages"):
         chat = parse_chat(json_text.parse(fields["messages"].rstrip() or "null"), chat)
-    with result.blaming("tools"):
+    with result.faults_of("tools"):
         chat = replace(chat, tools=_tools(fields["tools"].rstrip())) if fields["tools"].strip() else chat
-    with result.blaming("variables"):
+    with result.faults_of("variables"):
         chat = replace(chat, variables={**variables_in(fields), **chat.variables})
     return None if result.faults else chat
 

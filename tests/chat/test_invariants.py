@@ -1,4 +1,4 @@
-"""The laws that hold for any template: of roles, of continuations, of users' data, and of its format."""
+"""What must hold for any template: for its roles, continuations, users' data and format."""
 
 import pytest
 from hypothesis import given, settings
@@ -233,7 +233,7 @@ def test_a_misspelt_control_token_is_an_error_and_is_fixed(right, wrong, needs_t
 def test_a_missing_end_of_turn_is_fixed(source):
     assert "end_of_turn_missing" in [error.code for error in check_template(source, CHATML_TABLE).errors]
     repaired = repair(source, CHATML_TABLE)
-    assert (repaired.mended, repaired.result.errors) == (["end_of_turn_missing"], [])
+    assert (repaired.fixed_codes, repaired.result.errors) == (["end_of_turn_missing"], [])
     assert render(repaired.source, CHAT) == render(CHATML, CHAT)
 
 
@@ -268,4 +268,4 @@ def test_eos_is_added_to_a_format_that_ends_replies_with_it():
 
 @pytest.mark.parametrize("name", ["glm-4", "vicuna-0", "rwkv-world"])
 def test_a_format_that_closes_no_reply_is_left_alone(name):
-    assert repair(find_template(name).source, None).mended == []
+    assert repair(find_template(name).source, None).fixed_codes == []
