@@ -14,6 +14,7 @@ from chatplate.tools.call_format import CallFormat
 from chatplate.tools.changes import Compatibility, ToolChange
 
 MAX_LOOKUPS = 1000
+_REFUSAL = "Why a template that was once verified is not served. The verdict is then `inconclusive`."
 
 T = TypeVar("T")
 Kind = Literal["templates", "tools"]
@@ -168,7 +169,7 @@ class Lookup(Schema):
     template: Template | None = Field(default=None, description="Only when the verdict is `verified`.")
     confidence: float | None = Field(default=None, description="The probability that `template` is the right one.")
     verifier_version: int | None = None
-    refusal: str | None = Field(default=None, description="Why a template that was once verified is not served.")
+    refusal: str | None = Field(default=None, description=_REFUSAL)
     ships_template: bool = False
     shipped_sha256: str | None = None
     stop_tokens: list[str] = []
@@ -200,6 +201,7 @@ class ModelSummary(Schema):
     model: str
     revision: str | None
     verdict: Verdict | None
+    refusal: str | None = Field(default=None, description=_REFUSAL)
 
 
 class ModelList(Listing[ModelSummary]):
@@ -215,6 +217,7 @@ class TemplateUser(Schema):
 class HashLookup(Listing[TemplateUser]):
     sha256: str
     format: str | None
+    refusal: str | None = Field(default=None, description="Why this template is not served, for any checkpoint.")
     versions: list[Version]
 
 
@@ -248,6 +251,7 @@ class JobStatus(Schema, extra="allow"):
     progress: float
     error: JobError | None = Field(description="Why it failed, or why it waits for another try.")
     waiting: Wait | None = None
+    refusal: str | None = Field(default=None, description=_REFUSAL)
     created_at: datetime
     attempts: int
 

@@ -57,4 +57,8 @@ def test_what_a_modelfile_cannot_say_is_refused_or_noted(model, tmp_path):
         result = chatplate("convert", *arguments, "--to", "ollama")
         assert (result.exit_code, result.stdout, cause in result.stderr) == (2, "", True)
     assert "fixed at today's" in for_ollama("{{ strftime_now('%d %b %Y') }}" + CHATML, model, tmp_path).stderr
-    assert "<s>" not in chatplate("convert", "llama-3", "--to", "ollama").stdout
+    without_bos = chatplate("convert", "llama-3", "--to", "ollama")
+    assert "<s>" not in without_bos.stdout
+    assert "add_bos_token" in without_bos.stderr
+    for arguments in (["llama-3", "--tokenizer", model], ["chatml"]):
+        assert "add_bos_token" not in chatplate("convert", *arguments, "--to", "ollama").stderr

@@ -60,6 +60,21 @@ def test_no_page_vouches_for_it_until_a_clean_one_is_verified(registry):
     assert visitor.get(f"/api/v1{page}/template/raw").text == find_template("chatml").source
 
 
+def test_no_other_route_serves_it_or_calls_it_verified(registry):
+    job, visitor = record(registry, **INFERRED), Visitor(registry)
+    record(registry, "Owner/Sound")
+    for path in (f"/api/v1/verifications/{job.id}", f"/verifications/{job.id}/report.json"):
+        found = visitor.get(path).json
+        assert (found["verdict"], found["template"]) == ("inconclusive", None), path
+        assert "hidden_instruction" in found["refusal"]
+    unsafe, sound = visitor.get("/api/v1/models").json["items"]
+    assert (unsafe["verdict"], "hidden_instruction" in unsafe["refusal"]) == ("inconclusive", True)
+    assert (sound["verdict"], sound["refusal"]) == ("verified", None)
+    assert "hidden_instruction" in visitor.get(f"/api/v1/hashes/{UNSAFE.sha256}").json["refusal"]
+    assert "hidden_instruction" in chatplate("lookup", UNSAFE.sha256).stderr
+    assert "inconclusive The template has a security finding" in chatplate("jobs", "show", job.id).stdout
+
+
 def test_it_is_neither_locked_nor_attached(registry, models):
     record(registry, **INFERRED)
     refused, tokenizer = chatplate("lock", models), SimpleNamespace(chat_template=None)

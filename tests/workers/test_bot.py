@@ -13,7 +13,7 @@ from chatplate.db.models import Proposal, now
 from chatplate.errors import ConflictError
 from chatplate.hub import client as hub_client
 from chatplate.hub.ids import owner_or_repository
-from chatplate.report import Sample
+from chatplate.report import VERIFIER_VERSION, Report, Sample
 from chatplate.services import bot_controls, jobs, leases, proposals
 from chatplate.services.paging import Cursor
 from chatplate.services.pull_request_text import TITLE, asks_to_opt_out, describe, text_of
@@ -22,9 +22,11 @@ from chatplate.services.versions import TEMPLATES
 from chatplate.settings import Settings
 from chatplate.web.app import create_app
 from chatplate_workers.bot.dispatcher import handle
+from chatplate_workers.verify import pipeline
 from tests.support.commands import chatplate
+from tests.support.gguf_files import write_gguf
 from tests.support.hub import DROP_REPLY, HANG
-from tests.support.records import all_proposals, claim_next, in_mode, record, work_off_proposals, write
+from tests.support.records import all_proposals, claim_next, in_mode, record, run, work_off_proposals, write
 from tests.support.servers import wait_for
 
 FILES = {"config.json": b"{}", "tokenizer.json": b"{}", "tokenizer_config.json": b'{\n  "eos_token": "\\u00e9"\n}\n'}
@@ -547,3 +549,13 @@ def test_a_held_one_waits_for_a_person_even_in_auto(hub, auto):
     assert "`inconclusive`" in repo.pull_requests[0].description
     lookup = create_app(auto).test_client().get(f"/api/v1/models/{repo.id}/template").json
     assert lookup["tools_verdict"] == "inconclusive"
+
+
+def test_a_verified_gguf_file_gets_no_proposal(hub, auto, tmp_path, monkeypatch):
+    repo = hub.add({"model.gguf": write_gguf(tmp_path / "model.gguf").read_bytes()})
+    found = {"template": find_template("chatml"), "template_origin": "catalogue", "gguf_file": "model.gguf"}
+    verified = Report(model=repo.id, verdict="verified", reasons=[], verifier_version=VERIFIER_VERSION, **found)
+    monkeypatch.setattr(pipeline, "infer", lambda *_, **__: verified)
+    job, report = run(auto, jobs.submit(auto, repo.id))
+    assert (job.state, report.verdict) == ("done", "verified")
+    assert (all_proposals(auto), hub.writes()) == ([], [])

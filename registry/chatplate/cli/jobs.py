@@ -34,7 +34,7 @@ def _detail(job: "JobStatus") -> str:
         return f"{job.progress:.0%} {job.step}"
     if job.error:
         return f"{job.error.code}: {job.error.message} {describe_wait(job.waiting)}".rstrip()
-    return getattr(job, "verdict", "")
+    return f"{getattr(job, 'verdict', '')} {job.refusal or ''}".rstrip()
 
 
 def _echo(job: "JobStatus", *, as_json: bool = False) -> None:

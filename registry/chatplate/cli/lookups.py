@@ -62,6 +62,8 @@ def _show_model(found: "Lookup") -> None:
 
 
 def _show_hash(found: "HashLookup") -> None:
+    if found.refusal:
+        click.echo(found.refusal, err=True)
     click.echo(f"Format    {printable(found.format or 'none that the catalogue has')}")
     click.echo(f"Versions  {printable(', '.join(f'{one.name}@{one.version}' for one in found.versions) or '-')}\n")
     echo_table(

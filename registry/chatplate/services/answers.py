@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -10,7 +11,7 @@ from chatplate.chat.template import Template
 from chatplate.db.plain import Reader, Source, query
 from chatplate.errors import InvalidInputError
 from chatplate.packaging import Packaging
-from chatplate.report import BosRule, ToolsVerdict, Verdict
+from chatplate.report import BosRule, Report, ToolsVerdict, Verdict
 from chatplate.schemas import Facts, Lookup, LookupRequest, Original, Usage
 from chatplate.services import history
 from chatplate.services.facts import facts_of
@@ -78,6 +79,14 @@ def refusals(store: Reader, source: Source, verdicts: Iterable[Standing]) -> dic
     reports = _read_reports(source, [one for one in verdicts if one.verdict == Verdict.VERIFIED])
     facts = {key: facts_of(store, one.template.source) for key, one in reports.items() if isinstance(one, _Served)}
     return {key: refusal for key, one in facts.items() if (refusal := _refusal(one))}
+
+
+def served_report(store: Reader, report: Report) -> dict[str, Any]:
+    """A stored report as JSON data. Where the lookup refuses its template, it is withheld here too."""
+    served = report.model_dump(mode="json")
+    if report.template and (refusal := _refusal(facts_of(store, report.template.source))):
+        served |= {"verdict": Verdict.INCONCLUSIVE, "template": None, "refusal": refusal}
+    return served
 
 
 def _read_reports(source: Source, verdicts: Sequence[Standing]) -> dict[int, _Tested]:

@@ -58,6 +58,11 @@ def modelfile(source: str, tokenizer: TokenTable | None = None, weights: str = D
             template = template.replace(f"{today:%F}", '" }}{{ currentDate }}{{ "')
         else:
             notes.append("The template writes the date in a form that Ollama lacks, so it is fixed at today's.")
+    if tokenizer is None and prober.text(prober.under(probes.PROMPT, ("bos_token", "<|bos|>"))).startswith("<|bos|>"):
+        notes.append(
+            "The template's leading BOS is left out: Ollama adds it if the GGUF file's add_bos_token is true. "
+            "Give --tokenizer MODEL, and it is kept where the file does not."
+        )
     if prober.renders_tools:
         notes.append("Only plain chats are converted. Ollama will refuse requests with tools.")
     padded = Chat([say("user", f" {QUESTION} ")], add_generation_prompt=True)

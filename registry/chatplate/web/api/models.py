@@ -5,11 +5,13 @@ from pydantic import BaseModel
 from sqlalchemy import select
 
 from chatplate import schemas
+from chatplate.chat.checks.findings import refusal_for
 from chatplate.db.models import TemplateVersion
 from chatplate.errors import NotFoundError
 from chatplate.report import Verdict
 from chatplate.services import answers, lookups
 from chatplate.services.facts import facts_of
+from chatplate.services.history import histories
 from chatplate.services.paging import PAGE_SIZE
 from chatplate.web.api.spec import PageQuery, SearchQuery, endpoint, text_file
 from chatplate.web.context import registry, session, signed_in
@@ -72,7 +74,16 @@ def look_up_many(json: schemas.LookupRequest) -> schemas.Lookups:
 def list_models(query: ModelQuery) -> schemas.ModelList:
     """The known checkpoints, by id. `q` is the start of an id or of a name."""
     page = lookups.models(session(), query.cursor, query.q, signed_in=signed_in(), verdict=query.verdict)
-    items = [{"model": model.hub_id, "revision": model.head, "verdict": model.verdict} for model in page.items]
+    verified = [model.key for model in page.items if model.verdict == Verdict.VERIFIED]
+    current = list(filter(None, (one.at(None) for one in histories(session(), verified, signed_in=True).values())))
+    refusals = answers.refusals(registry().store, session(), current)
+    refused = {
+        row.key: {"verdict": Verdict.INCONCLUSIVE, "refusal": refusals[row.id]} for row in current if row.id in refusals
+    }
+    items = [
+        {"model": model.hub_id, "revision": model.head, "verdict": model.verdict, **refused.get(model.key, {})}
+        for model in page.items
+    ]
     return schemas.ModelList.model_validate({"items": items, "next_page": page.next_page})
 
 
@@ -86,9 +97,11 @@ def by_hash(sha256: str, query: PageQuery) -> schemas.HashLookup:
     source = versions[0].source if versions else next((one.shipped_template for one in page.items), None)
     if source is None:
         raise NotFoundError("No known template has this hash. Give the SHA-256 of its UTF-8 bytes, in hexadecimal.")
+    facts = facts_of(registry().store, source)
     return schemas.HashLookup(
         sha256=sha256,
-        format=facts_of(registry().store, source).format,
+        format=facts.format,
+        refusal=refusal_for(facts.security_findings),
         versions=list(map(schemas.Version.model_validate, versions)),
         items=[
             schemas.TemplateUser(

@@ -6,7 +6,7 @@ from flask import Blueprint, url_for
 
 from chatplate.db.models import Job, JobState
 from chatplate.schemas import JobList, JobStatus, NewVerification, WorkerList
-from chatplate.services import jobs, workers
+from chatplate.services import answers, jobs, workers
 from chatplate.web.api.spec import PageQuery, endpoint
 from chatplate.web.context import authorize, registry, session, signed_in
 from chatplate.web.limits import rate_limited
@@ -41,7 +41,7 @@ def read(job_id: str) -> JobStatus:
     """A verification's progress, and then its verdict and evidence."""
     job = jobs.get(session(), job_id, signed_in=signed_in())
     finished = job.verification if job.state == JobState.DONE else None
-    return _status(job, **(finished.report.model_dump() if finished else {}))
+    return _status(job, **(answers.served_report(registry().store, finished.report) if finished else {}))
 
 
 @routes.get("/verifications")

@@ -4,13 +4,14 @@ import shlex
 
 from flask import Blueprint, Response, render_template
 from flask.typing import ResponseReturnValue
+from pydantic_core import to_json
 
 from chatplate.db.models import Job, JobState, Model, Verification
 from chatplate.errors import NotFoundError
 from chatplate.hub.ids import is_hub_id
 from chatplate.report import Verdict
 from chatplate.services import browsing, jobs, lookups, proposals
-from chatplate.services.answers import answers
+from chatplate.services.answers import answers, served_report
 from chatplate.services.paging import Cursor
 from chatplate.snippets import Snippets
 from chatplate.web.context import registry, session, signed_in
@@ -115,4 +116,6 @@ def report(job_id: str) -> Response:
     """The report as JSON. The API has it too, but does not know who is signed in."""
     if not (verification := jobs.get(session(), job_id, signed_in=signed_in()).verification):
         raise NotFoundError("This verification has no report yet. Its page shows how far it is.")
-    return Response(verification.report.model_dump_json(indent=2), mimetype="application/json")
+    return Response(
+        to_json(served_report(registry().store, verification.report), indent=2), mimetype="application/json"
+    )
