@@ -101,8 +101,10 @@ def staleness(bench, processes):
             assert is_served() != was_served
             return stale - started
 
-        timing, shelf = server.time(lambda: [is_served() for _ in range(60)]), server.client.templates
-        return replace(timing, seconds=max(delay(*pair) for pair in [(shelf.yank, True), (shelf.restore, False)] * 2))
+        timing, collection = server.time(lambda: [is_served() for _ in range(60)]), server.client.templates
+        return replace(
+            timing, seconds=max(delay(*pair) for pair in [(collection.yank, True), (collection.restore, False)] * 2)
+        )
 
 
 def model_page(bench, checkpoints):

@@ -71,10 +71,10 @@ def push_by_page(kind, bench, size):
 
 def two_versions(kind, bench, size):
     server, name = bench.service(purpose="writing"), f"compared-{size}"
-    shelf = getattr(server.client, kind.name)
-    if name not in (row.name for row in shelf.latest(name)):
+    collection = getattr(server.client, kind.name)
+    if name not in (row.name for row in collection.latest(name)):
         for edited in (False, True):
-            shelf.push(name, kind.content(bench, size, edited=edited))
+            collection.push(name, kind.content(bench, size, edited=edited))
     return server, name
 
 

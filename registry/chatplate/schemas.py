@@ -46,7 +46,7 @@ class Schema(BaseModel, defer_build=True):
     """Builds its validator at first use, since a command needs few of these."""
 
 
-class Request(Schema, extra="forbid"):
+class RequestBody(Schema, extra="forbid"):
     pass
 
 
@@ -63,14 +63,14 @@ class Listing(Schema, Generic[T], from_attributes=True):
 
 
 class Facts(CheckResult):
-    """What a template is like, whatever model it is used with."""
+    """A template's findings, capabilities and call format, whatever model it is used with."""
 
     format: str | None = Field(default=None, description="The catalogued format whose turns it writes.")
     call_format: CallFormat | None = None
     call_format_refusal: str | None = None
 
 
-class Credit(Request):
+class Credit(RequestBody):
     author: Line | None = Field(default=None, description="Default: the token's name.")
     message: Note | None = None
     licence: Line | None = None
@@ -84,7 +84,7 @@ class NewToolSet(Credit):
     tools: Any
 
 
-class TemplateImport(Request):
+class TemplateImport(RequestBody):
     model: Line = Field(description="A Hub id.")
     revision: RevisionName | None = None
     name: Line | None = Field(default=None, description="Default: the repository's name.")
@@ -118,11 +118,11 @@ class VersionList(Listing[Version]):
     pass
 
 
-class Yank(Request):
+class Yank(RequestBody):
     reason: Note | None = None
 
 
-class TagTarget(Request):
+class TagTarget(RequestBody):
     version: int = Field(ge=1, lt=2**31)
 
 
@@ -182,12 +182,12 @@ class Lookup(Schema):
     evidence: str | None = None
 
 
-class ModelRevision(Request):
+class ModelRevision(RequestBody):
     model: Line
     revision: Line | None = None
 
 
-class LookupRequest(Request):
+class LookupRequest(RequestBody):
     models: list[Line | ModelRevision] = Field(
         max_length=MAX_LOOKUPS, description="`owner/name[@revision]`, or objects."
     )
@@ -221,7 +221,7 @@ class HashLookup(Listing[TemplateUser]):
     versions: list[Version]
 
 
-class NewVerification(Request):
+class NewVerification(RequestBody):
     model: str = Field(description="A Hub id.")
     revision: RevisionName | None = None
     template: Line | None = Field(default=None, description="A published template, as NAME[@VERSION].")
@@ -242,7 +242,7 @@ class Wait(Schema):
 
 
 class JobStatus(Schema, extra="allow"):
-    """When `done`, it also has every key that `chatplate infer --json` prints."""
+    """A verification job. When `done`, it also has every key that `chatplate infer --json` prints."""
 
     id: str
     state: Literal["queued", "running", "done", "failed"]
@@ -272,7 +272,7 @@ class WorkerList(Listing[Worker]):
     pass
 
 
-class TemplateChoice(Request):
+class TemplateChoice(RequestBody):
     source: str | None = Field(default=None, description="Jinja source. Give this or `template`.")
     template: Line | None = Field(default=None, description="A published template, as NAME[@VERSION].")
 
@@ -332,11 +332,11 @@ class BotStatus(Schema):
     owner_cap: int
 
 
-class BotSwitch(Request):
+class BotSwitch(RequestBody):
     paused: bool
 
 
-class NewOptOut(Request):
+class NewOptOut(RequestBody):
     target: Line = Field(description="An owner, a repository as owner/name, or the Hub page of either.")
     reason: Note | None = None
 
@@ -356,7 +356,7 @@ class PullRequestList(Listing[PullRequest]):
     pass
 
 
-class NewToken(Request):
+class NewToken(RequestBody):
     name: Line = Field(min_length=1)
     scope: Scope = "write"
 

@@ -13,7 +13,7 @@ from werkzeug.serving import make_server
 import chatplate as library
 from chatplate.chat.catalogue import find_template
 from chatplate.cli.references import resolve_tools
-from chatplate.services import sightings, tokens
+from chatplate.services import hub_state, tokens
 from chatplate.services.registry import Registry
 from chatplate.web.app import create_app
 from tests.support import tiny
@@ -89,7 +89,7 @@ def test_lookup_and_lock(served, tmp_path):
     assert "was edited" in chatplate("lock", models, "--check").stderr
     lock.write_text(written)
     with served.store.write() as session:
-        sightings.note_sighting(session, "Owner/Model", restricted=False, head="b" * 40)
+        hub_state.note_repository(session, "Owner/Model", restricted=False, head="b" * 40)
     models.write_text("owner/model\nowner/unknown")
     refused = chatplate("lock", models)
     assert (refused.exit_code, lock.read_text()) == (1, written)

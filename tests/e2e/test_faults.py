@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.faults import FaultRun
+from tests.support.fault_run import FaultRun
 from tests.support.hub import DROP_REPLY
 
 

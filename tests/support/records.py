@@ -11,7 +11,7 @@ from chatplate.errors import NotFoundError
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.hub.edit import edited_files, record_of
 from chatplate.report import VERIFIER_VERSION, Report, Sample
-from chatplate.services import jobs, leases, proposals, sightings, verifications
+from chatplate.services import hub_state, jobs, leases, proposals, verifications
 from chatplate.services.paging import Cursor
 from chatplate.services.registry import Registry
 from chatplate_workers.bot.dispatcher import handle
@@ -31,7 +31,7 @@ def record(
     job = jobs.submit(registry, model, revision=ref, **fields.pop("asked", {}))
     with registry.store.write() as session:
         lease = leases.claim(session, job.id, "test")
-        sightings.note_sighting(session, model, restricted=restricted, head=head or commit)
+        hub_state.note_repository(session, model, restricted=restricted, head=head or commit)
     defaults = {"verdict": "verified", "reasons": ["Because."], "verifier_version": VERIFIER_VERSION}
     if fields.get("verdict", "verified") == "verified":
         defaults |= {"template": find_template("chatml"), "template_origin": "catalogue", "stop_tokens": ["<|im_end|>"]}

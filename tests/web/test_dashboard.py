@@ -115,7 +115,7 @@ def test_untrusted_text_stays_text_on_every_page(registry):
         assert "unsafe" not in policy
 
 
-def test_the_badge_says_verified_only_while_that_verdict_stands(client, registry):
+def test_the_badge_says_verified_only_while_that_verdict_is_current(client, registry):
     assert badge(client) == "chat template: unknown"
     record(registry, subject="shipped", ships="x")
     assert badge(client) == "chat template: verified"
@@ -130,7 +130,7 @@ def test_the_badge_says_verified_only_while_that_verdict_stands(client, registry
     assert badge(client) == "chat format: verified: chatml"
     assert re.search(r"does not vouch for that one\.\s+See that test", text_of(client.get(PAGE)))
     with registry.store.write() as session:
-        verifications.note_sighting(session, "Owner/Model", restricted=False, head="b" * 40)
+        verifications.note_repository(session, "Owner/Model", restricted=False, head="b" * 40)
     assert badge(client) == "chat template: changed since tested"
     assert "Verified at commit aaaaaaa" in client.get(PAGE).text
     assert badge(client, f"?revision={COMMIT}") == "chat format @ aaaaaaa: verified: chatml"
@@ -195,7 +195,7 @@ def test_a_proposal_s_page_says_what_was_and_would_be_sent(registry):
     assert ("chatml@2 is yanked" in yanked, "Approve" in yanked) == (True, False)
 
 
-def test_a_pull_request_s_link_shows_the_verdict_that_stands_at_its_commit(registry):
+def test_a_pull_request_s_link_shows_the_current_verdict_at_its_commit(registry):
     overruled = record(registry, reasons=["First."])
     record(registry, verdict="inconclusive", reasons=["Second."], verifier_version=VERIFIER_VERSION + 1)
     record(registry, commit="b" * 40, reasons=["Third."])

@@ -7,7 +7,7 @@ from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template, sha256_of
 from chatplate.db.models import Job, now
 from chatplate.report import VERIFIER_VERSION, Report
-from chatplate.services import jobs, leases, sightings, verifications
+from chatplate.services import hub_state, jobs, leases, verifications
 from chatplate.services.publishing import publish_tools
 from chatplate.services.registry import Registry
 from chatplate.settings import Settings
@@ -146,7 +146,7 @@ def test_many_lookups_at_once_never_guess(client, registry, bearer):
 def test_a_checkpoint_that_has_moved_on_says_so(client, registry):
     record(registry)
     with registry.store.write() as session:
-        sightings.note_sighting(session, "Owner/Model", restricted=False, head="b" * 40)
+        hub_state.note_repository(session, "Owner/Model", restricted=False, head="b" * 40)
     assert client.get(LOOKUP).json.items() >= {"revision": COMMIT, "head": "b" * 40, "moved_on": True}.items()
     assert problem(client.get(f"{LOOKUP}/raw")) == (404, "unknown_revision")
     assert client.get(f"{LOOKUP}/raw?revision={COMMIT}").text == CHATML.source
@@ -323,8 +323,8 @@ def test_a_slow_job_does_not_show_again_what_was_hidden_meanwhile(client, regist
     job = jobs.submit(registry, "Owner/Model")
     with registry.store.write() as session:
         lease = leases.claim(session, job.id, "test")
-        sightings.note_sighting(session, "Owner/Model", restricted=False, head=COMMIT)
-        sightings.note_sighting(session, "owner/model", restricted=True)
+        hub_state.note_repository(session, "Owner/Model", restricted=False, head=COMMIT)
+        hub_state.note_repository(session, "owner/model", restricted=True)
     assert "Owner/Model" not in client.get("/").text
     report = Report(model="Owner/Model", verdict="not_chat", reasons=["No."], verifier_version=2)
     verifications.record(registry, lease, verifications.Inspection("Owner/Model", COMMIT, COMMIT, False, None), report)

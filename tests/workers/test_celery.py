@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from celery import Celery
 from flask import request
 
-from benchmarks.scan import FILES
 from chatplate.services import jobs, queue
 from chatplate.services.registry import Registry
 from chatplate.settings import Settings
 from tests.support import servers
+from tests.support.large_hub import FILES
 
 
 def test_two_workers_share_a_queue_and_events_carry_each_tasks_real_state(hub, tmp_path):

@@ -5,7 +5,6 @@ import json
 import pytest
 from flask import request
 
-from benchmarks.scan import FILES
 from chatplate.errors import ChatplateError
 from chatplate.hub.checkpoint import open_on_hub
 from chatplate.hub.tokens import drop_write_token
@@ -14,6 +13,7 @@ from chatplate.services.registry import Registry
 from chatplate.settings import Settings
 from chatplate.web.app import create_app
 from tests.support.hub import BOT_TOKEN, EGRESS_LIMIT
+from tests.support.large_hub import FILES
 from tests.support.records import all_proposals, record, run, write
 
 

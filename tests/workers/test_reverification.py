@@ -5,7 +5,6 @@ import json
 import pytest
 from sqlalchemy import select, update
 
-from benchmarks.scan import FILES
 from chatplate.chat.catalogue import find_template
 from chatplate.db.models import Job, Proposal, now
 from chatplate.report import VERIFIER_VERSION
@@ -14,9 +13,10 @@ from chatplate.services.publishing import publish_template
 from chatplate.services.pull_request_text import TITLE
 from chatplate.services.registry import Registry
 from chatplate_workers.bot.dispatcher import handle
-from chatplate_workers.bot.listing import Query
-from chatplate_workers.bot.scan import Scan
+from chatplate_workers.bot.listing import ScanQuery
+from chatplate_workers.bot.scan import Scanner
 from tests.support.commands import chatplate
+from tests.support.large_hub import FILES
 from tests.support.pages import Visitor
 from tests.support.records import all_proposals, in_mode, record, write
 
@@ -25,7 +25,7 @@ OLD = {"verifier_version": VERIFIER_VERSION - 1}
 
 def scan(registry, author=None, **options):
     found = []
-    Scan(registry, Query(author), on_queued=lambda one: found.append(one.id), **options).run()
+    Scanner(registry, ScanQuery(author), on_queued=lambda one: found.append(one.id), **options).run()
     return found
 
 

@@ -8,7 +8,6 @@ import pytest
 from flask import request
 from sqlalchemy import select, update
 
-from benchmarks.scan import FILES, LargeHub
 from chatplate.db.models import Job, Model, Scan, now
 from chatplate.errors import InvalidInputError
 from chatplate.services import bot_controls, leases, scans
@@ -16,9 +15,10 @@ from chatplate.services.registry import Registry
 from chatplate.web.app import create_app
 from chatplate_workers.bot import scan as scanning
 from chatplate_workers.bot.dispatcher import handle
-from chatplate_workers.bot.listing import Listed, Query
-from chatplate_workers.sighting import check_visibility
+from chatplate_workers.bot.listing import Listed, ScanQuery
+from chatplate_workers.hub_sync import check_visibility
 from tests.support.commands import chatplate
+from tests.support.large_hub import FILES, LargeHub
 from tests.support.records import all_proposals, claim_next, in_mode, record, work_off_proposals, write
 
 
@@ -70,13 +70,13 @@ def test_what_the_listing_rules_out_costs_no_request(hub, monkeypatch):
 def test_only_what_has_changed_is_read_again(hub, registry):
     same, changed, unlucky, verified = (hub.add(FILES, f"a/{number}") for number in range(4))
     record(registry, verified.id, commit=verified.head)
-    assert scanning.Scan(registry, Query()).run() == "finished"
+    assert scanning.Scanner(registry, ScanQuery()).run() == "finished"
     with registry.store.write() as session:
         session.execute(update(Job).filter_by(state="queued").values(state="failed", error_code="cancelled"))
         session.execute(update(Job).filter_by(model=unlucky.id).values(error_code="unavailable"))
     changed.commit({"model.safetensors": b"new"})
     hub.requests.clear()
-    scanning.Scan(registry, Query()).run()
+    scanning.Scanner(registry, ScanQuery()).run()
     assert set(queue(registry)) == asked_about(hub) == {changed.id, unlucky.id}
     assert same.id not in queue(registry)
 
@@ -122,7 +122,7 @@ def test_the_schedule_remembers_its_last_scan_and_spares_those_who_opted_out(hub
     registry = Registry()
     with registry.store.write() as session:
         bot_controls.opt_out(session, many[0], "test")
-    [query] = Query.parse_all(" Author: a, ")
+    [query] = ScanQuery.parse_all(" Author: a, ")
     assert scanning.run_if_due(registry, query)
     late = hub.add(FILES, "a/late").id
     scanning.run_if_due(registry, query)
@@ -130,7 +130,7 @@ def test_the_schedule_remembers_its_last_scan_and_spares_those_who_opted_out(hub
     scanning.run_if_due(in_mode(registry, "dry-run", scan_hours=1e-9), query)
     assert queue() == [*many[1:], late]
     with pytest.raises(InvalidInputError, match="CHATPLATE_SCAN"):
-        Query.parse_all("acme")
+        ScanQuery.parse_all("acme")
 
 
 def test_a_webhook_needs_its_secret_and_is_only_a_hint(hub, registry):

@@ -18,7 +18,7 @@ from chatplate.errors import UnavailableError
 from chatplate.services import leases, queue, workers
 from chatplate.services.registry import Registry
 from chatplate.settings import Settings
-from chatplate_workers.bot.listing import Query
+from chatplate_workers.bot.listing import ScanQuery
 from chatplate_workers.jobs.watcher import preload
 from chatplate_workers.probes import Liveness
 from chatplate_workers.slot import Slot
@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 def run_worker(registry: Registry, slot: Slot, liveness: Liveness) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Runs the worker until SIGTERM or Ctrl-C."""
     app, settings = registry.celery, registry.settings
     WorkerTask.registry, WorkerTask.slot, WorkerTask.stopping = registry, slot, multiprocessing.RawValue(c_bool)
     limits = dict.fromkeys((queue.PROPOSE_TASK, queue.HINT_TASK, queue.VISIBILITY_TASK), float(HUB_TASK_SECONDS))
@@ -94,14 +94,14 @@ def schedule(settings: Settings, role: str) -> dict[str, dict[str, Any]]:
     if role == "hub":
         seconds = max(min(VISIBILITY_SECONDS, settings.visibility_hours * 3600), 1)
         entries["visibility"] = every(seconds, queue.VISIBILITY_TASK)
-    for query in Query.parse_all(settings.scan or "") if role == queue.SCAN_QUEUE else []:
+    for query in ScanQuery.parse_all(settings.scan or "") if role == queue.SCAN_QUEUE else []:
         seconds = max(min(SCAN_SECONDS, settings.scan_hours * 3600), 1)
         entries[f"scan {query.name}"] = every(seconds, queue.SCAN_TASK, query.author, query.search)
     return entries
 
 
 def _stop(*_: object) -> None:
-    """A verification hands its job back. A task in a call to the Hub is cut short, and its lease brings it back."""
+    """The signal handler. A verification hands its job back; any other task is cut short, and runs again later."""
     WorkerTask.stopping.value = True
     state.should_stop = 0  # type: ignore[assignment]
     timer = threading.Timer(STOP_SECONDS, os._exit, [0])

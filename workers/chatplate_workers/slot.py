@@ -69,7 +69,7 @@ def list_gpus() -> list[Gpu]:
 
 
 def take_gpus(present: Sequence[Gpu], wanted: Sequence[int]) -> list[Gpu]:
-    """Those that are wanted, or else the first that is free. From then on, this process's children see no other."""
+    """Locks the wanted GPUs, or else the first that is free. From then on, this process's children see no other."""
     if missing := set(wanted) - {gpu.index for gpu in present}:
         raise InvalidInputError(f"There is no GPU {min(missing)}: torch sees {len(present)}. Change or drop --gpu.")
     # By UUID, because each process can number them differently.
@@ -89,7 +89,7 @@ def take_gpus(present: Sequence[Gpu], wanted: Sequence[int]) -> list[Gpu]:
 
 
 def _lock_for_life(path: Path) -> bool:
-    """The system lets go of it when this process ends, however that comes."""
+    """Takes a file lock, which the system releases when this process ends. False if another has it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDONLY if path.exists() else os.O_RDONLY | os.O_CREAT, 0o644)
     try:

@@ -12,9 +12,9 @@ from chatplate.db.models import Job, JobState, now
 from chatplate.errors import ChatplateError, UnavailableError
 from chatplate.services import jobs, leases, proposals, queue, sweep, workers
 from chatplate.services.registry import Registry
-from chatplate_workers import sighting
+from chatplate_workers import hub_sync
 from chatplate_workers.bot import dispatcher, scan
-from chatplate_workers.bot.listing import Query
+from chatplate_workers.bot.listing import ScanQuery
 from chatplate_workers.jobs import watcher
 from chatplate_workers.slot import Slot
 
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class WorkerTask(Task[Any, Any]):
-    """The worker sets these before it forks its pool."""
+    """The base of all tasks. The worker sets its attributes before it forks its pool."""
 
     registry: ClassVar[Registry]
     slot: ClassVar[Slot]
@@ -82,12 +82,12 @@ def follow_hint(task: WorkerTask, key: str) -> str:
 
 @shared_task(name=queue.VISIBILITY_TASK, base=WorkerTask, bind=True)
 def check_visibility(task: WorkerTask) -> int:
-    return sighting.check_visibility(task.registry)
+    return hub_sync.check_visibility(task.registry)
 
 
 @shared_task(name=queue.SCAN_TASK, base=WorkerTask, bind=True)
 def scan_if_due(task: WorkerTask, author: str | None, search: str | None) -> str:
-    return scan.run_if_due(task.registry, Query(author, search)) or NOTHING_TO_DO
+    return scan.run_if_due(task.registry, ScanQuery(author, search)) or NOTHING_TO_DO
 
 
 @shared_task(name=queue.SWEEP_TASK, base=WorkerTask, bind=True)

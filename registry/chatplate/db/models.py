@@ -36,12 +36,12 @@ def now() -> datetime:
 
 
 def starts_with(key: SQLColumnExpression[Any], start: str) -> ColumnElement[bool]:
-    """Of a key in ASCII. Unlike LIKE, it uses the index on both databases."""
+    """A prefix test for a key in ASCII. Unlike LIKE, it uses the index on both databases."""
     return (key >= start) & (key < start + "\x7f")
 
 
 class UtcTime(TypeDecorator[datetime]):
-    """SQLite forgets time zones."""
+    """A datetime that is always read in UTC, since SQLite forgets time zones."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
@@ -86,7 +86,7 @@ class Tag(Row):
 
 
 class Version(Row):
-    """Triggers refuse to delete one, or to change its name, number or bytes."""
+    """One version of a template or tool set. Triggers refuse to delete it, or to change its name, number or bytes."""
 
     __abstract__ = True
     kind: ClassVar[str]
@@ -138,7 +138,7 @@ class TemplateVersion(Version):
 
 
 class TemplateFacts(Row):
-    """By hash, so that versions with the same bytes share them, and so does a checkpoint that ships those."""
+    """A template's check results, by hash, so that all versions and checkpoints with those bytes share them."""
 
     __tablename__ = "template_facts"
     __table_args__ = (UniqueConstraint("sha256", "checks_version"),)
@@ -153,7 +153,7 @@ class ToolSetName(Named):
 
 
 class ToolSetVersion(Version):
-    """Its source is text, because JSONB reorders keys and key order changes prompts."""
+    """A tool set's version. Its source is text, because JSONB reorders keys and key order changes prompts."""
 
     kind = "tools"
     __tablename__ = "tool_set_versions"
@@ -171,7 +171,7 @@ class Model(Row):
     hub_id: Mapped[str]
     restricted: Mapped[bool]  # private or gated: hidden from anonymous readers
     head: Mapped[str | None]  # the default branch's commit when we last looked
-    verdict: Mapped[str | None]  # the one that stands for that commit, kept here for lists and filters
+    verdict: Mapped[str | None]  # the current one for that commit, kept here for lists and filters
     name_key: Mapped[str | None] = mapped_column(_BYTE_ORDERED, index=True)  # the key without its owner
     former_key: Mapped[str | None] = mapped_column(index=True)  # before a rename; lookups still answer to it
     checked_at: Mapped[datetime | None] = mapped_column(default=now, index=True)  # when `restricted` was last asked
@@ -182,7 +182,7 @@ class Model(Row):
 
     @classmethod
     def within(cls, target: str) -> ColumnElement[bool]:
-        """An owner's checkpoints, or the one with this key."""
+        """The condition for an owner's checkpoints, or for the one with this key."""
         return (cls.key == target) | starts_with(cls.key, f"{target}/")
 
 
@@ -200,7 +200,7 @@ class Revision(Row):
 
 
 class Verification(Row):
-    """Triggers refuse to change or delete one."""
+    """A verdict with its evidence. Triggers refuse to change or delete one."""
 
     __tablename__ = "verifications"
     __table_args__ = (Index(None, "template_version_id", "revision_id"),)
@@ -233,7 +233,7 @@ class JobState(StrEnum):
 
 
 class Job(Base):
-    """The truth about a requested verification, whatever the broker loses or doubles."""
+    """A requested verification. This row is the source of truth, whatever the broker loses or repeats."""
 
     __tablename__ = "jobs"
     __table_args__ = (
@@ -281,7 +281,7 @@ class Worker(Named):
 
 
 class Scan(Named):
-    """Named by what it asks the Hub for."""
+    """The progress of a scan, which is named by its query."""
 
     __tablename__ = "scans"
 
@@ -289,7 +289,7 @@ class Scan(Named):
     finished_at: Mapped[datetime | None]
 
 
-class Sighting(Row):
+class ScannedRepository(Row):
     """A repository whose files a scan has read, or is to read."""
 
     __tablename__ = "sightings"
@@ -314,7 +314,7 @@ class ProposalState(StrEnum):
 
 
 class Proposal(Row):
-    """One with a `number` has a pull request. Until that is merged or closed, the other states are of an update."""
+    """A pull request that the bot would open, or has opened if it has a `number`. Later states are of an update."""
 
     __tablename__ = "proposals"
     __table_args__ = (Index(None, "state", "number"),)

@@ -19,7 +19,7 @@ SCRATCH_BYTES = 2**28
 
 
 class BoundedCache:
-    """For one job in one process. It makes room by deleting the commits that were used longest ago."""
+    """One job's download cache. It makes room by deleting the commits that were used longest ago."""
 
     def __init__(self, folder: Path, budget: int) -> None:
         self._folder, self._budget = folder, budget
@@ -41,7 +41,7 @@ class BoundedCache:
 
     @cached_property
     def _sizes(self) -> dict[Path, int]:
-        """Oldest first. A download counts in full from when it starts."""
+        """Each cached commit's size, oldest first. A download counts in full from when it starts."""
         folders = sorted(self._folder.iterdir(), key=lambda folder: folder.stat().st_mtime)
         for partial in self._folder.rglob("*.incomplete"):  # left by a job that was killed
             partial.unlink()
@@ -73,7 +73,7 @@ class BoundedCache:
 
 
 class ScratchFiles:
-    """For small files that are read once. Each takes one request, where a cached download takes three."""
+    """Downloads small files that are read once, with one request each where a cached download takes three."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._left = folder, SCRATCH_BYTES

@@ -1,4 +1,4 @@
-"""huggingface_hub, with time-outs, an eye on the rate limits, and its errors put in our words."""
+"""huggingface_hub with time-outs and rate-limit tracking, and with its errors turned into ChatplateError."""
 
 import logging
 import time
@@ -51,12 +51,12 @@ def _note_allowance(response: httpx2.Response) -> None:
 
 
 def seconds_until_allowed() -> float:
-    """How long work that can wait should keep off the Hub."""
+    """How long background work should wait before it calls the Hub."""
     return max(max(list(_spent_until.values()), default=0) - time.monotonic(), 0)
 
 
 def spare_requests(most: int) -> int:
-    """How many requests such work may start at once."""
+    """How many requests background work may start at once."""
     spares = (until if reset > time.monotonic() else after for reset, until, after in list(_spare.values()))
     return max(int(min([most, *spares])), 1)
 
@@ -80,7 +80,7 @@ def _api() -> HfApi:
 
 
 def be_quiet() -> None:
-    """We report progress and failures ourselves."""
+    """Turns off huggingface_hub's progress bars and warnings."""
     disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
@@ -100,7 +100,7 @@ def no_such_model(repo_id: str) -> NotFoundError:
 
 @contextmanager
 def hub_api(repo_id: str) -> Iterator[HfApi]:
-    """The client, for calls about one repository. Whatever may pass by itself raises UnavailableError."""
+    """The client, for calls about one repository. A transient failure raises UnavailableError."""
     try:
         yield _api()
     except errors.HFValidationError as error:

@@ -23,7 +23,7 @@ def without_address(text: str) -> str:
 
 
 def owner_or_repository(text: str) -> str | None:
-    """In lower case, from its name or from the address of any of its pages. None when the text names neither."""
+    """Parses `owner` or `owner/name`, or the address of any of its pages, to lower case. None if it is neither."""
     text = text.strip().lower().removeprefix("@").removesuffix("*")
     parts = without_address(text).split("/")
     if _PAGE.fullmatch(text):

@@ -9,7 +9,7 @@ _USES_READ_TOKEN = "CHATPLATE_USES_READ_TOKEN"  # set for the processes that tak
 
 
 def drop_write_token(environment: MutableMapping[str, str], settings: Settings) -> None:
-    """In a dry run nothing is written, so unless a read token is named, HF_TOKEN is taken for one."""
+    """Replaces HF_TOKEN by the read token. A dry run with no read token keeps it, since it writes nothing."""
     keeps_token = settings.bot_mode == "dry-run" and not settings.hf_read_token
     if not (keeps_token and environment.get("HF_TOKEN")):
         environment[_USES_READ_TOKEN] = "1"

@@ -15,7 +15,7 @@ from chatplate.report import BosRule, Report, ToolsVerdict, Verdict
 from chatplate.schemas import Facts, Lookup, LookupRequest, Original, Usage
 from chatplate.services import history
 from chatplate.services.facts import facts_of
-from chatplate.services.history import Standing, histories
+from chatplate.services.history import VerdictRow, histories
 from chatplate.snippets import Snippets
 from chatplate.tools.call_format import CallFormat
 from chatplate.tools.response_template import response_template
@@ -45,7 +45,7 @@ def look_up(store: Reader, hub_id: str, revision: str | None, *, signed_in: bool
 
 
 def look_up_many(store: Reader, request: LookupRequest, *, signed_in: bool) -> list[Lookup]:
-    """In order. A model with no verdict has the status `unknown`."""
+    """Answers lookups in order. A model with no verdict has the status `unknown`."""
     asked = [one.partition("@")[::2] if isinstance(one, str) else (one.model, one.revision) for one in request.models]
     by_model = histories(store, {model for model, _ in asked}, signed_in=signed_in)
     rows = [by_model[model].at(revision) for model, revision in asked]
@@ -54,7 +54,7 @@ def look_up_many(store: Reader, request: LookupRequest, *, signed_in: bool) -> l
     return [next(known) if row else Lookup(model=model, status="unknown") for (model, _), row in pairs]
 
 
-def answers(store: Reader, source: Source, rows: Sequence[Standing]) -> list[Lookup]:
+def answers(store: Reader, source: Source, rows: Sequence[VerdictRow]) -> list[Lookup]:
     reports = _read_reports(source, rows)
     served = [report for row in rows if isinstance(report := reports[row.id], _Served)]
     if sum(len(one.template.source) for one in served) > MAX_TEMPLATE_CHARS:
@@ -63,8 +63,8 @@ def answers(store: Reader, source: Source, rows: Sequence[Standing]) -> list[Loo
     return [_answer(store, row, reports[row.id], originals.get(row.id)) for row in rows]
 
 
-def _originals(source: Source, rows: Sequence[Standing]) -> dict[int, Original]:
-    """By verification id, where a quantized checkpoint that could not be run came from."""
+def _originals(source: Source, rows: Sequence[VerdictRow]) -> dict[int, Original]:
+    """The original of each quantized checkpoint that could not be run, by verification id."""
     names = {row.id: row.quantized_from for row in rows if row.quantized_from and row.verdict == Verdict.UNSUPPORTED}
     known = histories(source, set(names.values()), signed_in=False) if names else {}
     verdicts = {name: found.verdict for name, one in known.items() if (found := one.at(None))}
@@ -74,8 +74,8 @@ def _originals(source: Source, rows: Sequence[Standing]) -> dict[int, Original]:
     }
 
 
-def refusals(store: Reader, source: Source, verdicts: Iterable[Standing]) -> dict[int, str]:
-    """By id, the `verified` ones that the lookup refuses to serve, and why. Each needs only `id` and `verdict`."""
+def refusals(store: Reader, source: Source, verdicts: Iterable[VerdictRow]) -> dict[int, str]:
+    """Why the lookup refuses to serve some `verified` verdicts, by id. Each needs only `id` and `verdict`."""
     reports = _read_reports(source, [one for one in verdicts if one.verdict == Verdict.VERIFIED])
     facts = {key: facts_of(store, one.template.source) for key, one in reports.items() if isinstance(one, _Served)}
     return {key: refusal for key, one in facts.items() if (refusal := _refusal(one))}
@@ -89,7 +89,7 @@ def served_report(store: Reader, report: Report) -> dict[str, Any]:
     return served
 
 
-def _read_reports(source: Source, verdicts: Sequence[Standing]) -> dict[int, _Tested]:
+def _read_reports(source: Source, verdicts: Sequence[VerdictRow]) -> dict[int, _Tested]:
     rows = query(
         source, "SELECT id, verdict, evidence FROM verifications WHERE id IN (?)", [one.id for one in verdicts]
     )
@@ -100,12 +100,12 @@ def _read_reports(source: Source, verdicts: Sequence[Standing]) -> dict[int, _Te
 
 
 def _refusal(facts: Facts) -> str | None:
-    """Stored verdicts never change, and they can be older than the checks or than the verifier's use of them."""
+    """Why a verified template is not served: a stored verdict can be older than the security checks."""
     refusal = refusal_for(facts.security_findings)
     return refusal and f"{refusal} Verify the checkpoint again to look for a clean one."
 
 
-def _answer(store: Reader, row: Standing, served: _Tested, original: Original | None) -> Lookup:
+def _answer(store: Reader, row: VerdictRow, served: _Tested, original: Original | None) -> Lookup:
     lookup = Lookup(
         model=row.hub_id,
         status="shipped" if row.shipped_sha256 else "base_model" if row.verdict == Verdict.NOT_CHAT else "unknown",
@@ -142,7 +142,7 @@ def _response_template(call_format: CallFormat, stops: tuple[str, ...]) -> dict[
     return response_template(call_format, stops)
 
 
-def _usage(row: Standing, served: _Served) -> Usage:
-    """Each expects the template as chat_template.jinja, from `/template/raw`."""
+def _usage(row: VerdictRow, served: _Served) -> Usage:
+    """The code that runs the model, with the template from `/template/raw` saved as chat_template.jinja."""
     lines = Snippets(row.hub_id, row.commit, served.stop_tokens, served.stop_token_ids, served.packaging)
     return Usage(transformers=lines.transformers(), vllm=lines.vllm(), llama_cpp=lines.llama_cpp())

@@ -22,7 +22,7 @@ OPTED_OUT = "Its owner has opted out."
 
 
 def lock(session: Session) -> Switch:
-    """Whoever sends, pauses or opts out holds this, so that none of them acts on an old answer."""
+    """Locks the pause switch. Sending, pausing and opting out all do, so that none acts on an old answer."""
     return lock_or_create(session, Switch, {"name": "paused"}, is_on=False)
 
 
@@ -47,7 +47,7 @@ def status(session: Session, settings: Settings, *, signed_in: bool = True) -> B
 
 
 def reason_to_hold(proposal: Proposal, mode: BotMode) -> str | None:
-    """Why it waits for a person's approval."""
+    """Why a proposal waits for a person's approval, or None."""
     hold = None if proposal.approver else proposal.verification.report.hold_reason
     if mode == "dry-run":
         return f"Dry run: nothing is sent. {hold or ''}".strip()
@@ -75,7 +75,7 @@ def owner_of(hub_id: str) -> str:
 
 
 def opt_out(session: Session, target: str, actor: str, reason: str | None = None) -> OptOut:
-    """Of an owner, or of one repository. A pull request that is open already stays for its owner to decide."""
+    """Opts out an owner or one repository. A pull request that is open already stays for its owner to decide."""
     lock(session)
     if row := session.scalar(select(OptOut).filter_by(target=(target := _target(target)))):
         return row
@@ -88,7 +88,7 @@ def opt_out(session: Session, target: str, actor: str, reason: str | None = None
 
 
 def opt_in(session: Session, target: str, actor: str, mode: BotMode = "approve") -> None:
-    """The proposals that the opt-out stopped go on, unless another still covers them."""
+    """Takes an opt-out back. The proposals that it stopped go on, unless another still covers them."""
     lock(session)
     if session.scalar(delete(OptOut).filter_by(target=(target := _target(target))).returning(OptOut.id)) is None:
         raise NotFoundError(f"{target} has not opted out. `chatplate prs opt-outs` lists those who have.")

@@ -11,7 +11,7 @@ from chatplate.db.models import Job, Model, Revision, Tag, Verification, Version
 from chatplate.services import search
 from chatplate.services.jobs import ACTIVE, visible
 from chatplate.services.paging import Cursor, Page, paged
-from chatplate.services.versions import Shelf
+from chatplate.services.versions import VersionCollection
 
 MAX_TAGS = 30
 RECENT_JOBS = 10_000
@@ -40,13 +40,13 @@ def verifications_of(session: Session, model: Model, cursor: Cursor) -> Page[Ver
     return paged(session, query.options(defer(Verification.evidence)), cursor, Verification.id, descending=True)
 
 
-def tags_on(session: Session, collection: Shelf[Any]) -> Sequence[str]:
+def tags_on(session: Session, collection: VersionCollection[Any]) -> Sequence[str]:
     query = select(Tag.tag).filter_by(kind=collection.kind).distinct()
     return session.scalars(query.order_by(Tag.tag).limit(MAX_TAGS)).all()
 
 
 def listed(
-    session: Session, collection: Shelf[Any], cursor: Cursor, text: str, *, origin: str | None, tag: str
+    session: Session, collection: VersionCollection[Any], cursor: Cursor, text: str, *, origin: str | None, tag: str
 ) -> Page[Version]:
     """A page of versions. With an origin or a tag, each name shows the version that has it, not its latest."""
     if not (text or origin or tag):
@@ -56,7 +56,7 @@ def listed(
     return search.ranked(session, versions, text, cursor, *filters)
 
 
-def yanked_with(session: Session, collection: Shelf[Any], source: str) -> Version | None:
+def yanked_with(session: Session, collection: VersionCollection[Any], source: str) -> Version | None:
     """A yanked version that has exactly these bytes."""
     versions = collection.versions
     same = select(versions).filter_by(sha256=sha256_of(source)).where(versions.yanked_at.is_not(None))
@@ -64,5 +64,5 @@ def yanked_with(session: Session, collection: Shelf[Any], source: str) -> Versio
     return row
 
 
-def last_version_id(session: Session, collection: Shelf[Any]) -> int:
+def last_version_id(session: Session, collection: VersionCollection[Any]) -> int:
     return session.scalar(select(func.max(collection.versions.id))) or 0

@@ -10,7 +10,7 @@ from chatplate.errors import NotFoundError
 from chatplate.hub.ids import is_hub_id
 
 # Someone's failed try with another template says nothing of the checkpoint.
-SPEAKS = "(verifications.subject <> 'given' OR verifications.verdict IN ('verified', 'not_chat'))"
+IS_ABOUT_CHECKPOINT = "(verifications.subject <> 'given' OR verifications.verdict IN ('verified', 'not_chat'))"
 # A commit's first verdict in this order is current, unless it is yanked: a yank must not bring back one it overruled.
 PRECEDENCE = """
     verifications.verdict = 'unsupported',
@@ -24,7 +24,8 @@ PRECEDENCE = """
 _VERDICTS = f"""
     SELECT checkpoints.key, checkpoints.former_key, checkpoints.hub_id, checkpoints.restricted, checkpoints.head,
         revisions."commit", revisions.shipped_sha256, revisions.quantized_from,
-        verifications.id, verifications.job_id, verifications.subject, verifications.verdict, {SPEAKS} AS speaks,
+        verifications.id, verifications.job_id, verifications.subject, verifications.verdict,
+        {IS_ABOUT_CHECKPOINT} AS is_about_checkpoint,
         verifications.verifier_version, verifications.created_at, jobs.revision AS asked,
         template_versions.name, template_versions.version, template_versions.yanked_at
     FROM checkpoints
@@ -36,16 +37,16 @@ _VERDICTS = f"""
     ORDER BY {PRECEDENCE}
 """
 
-Standing: TypeAlias = SqlRow  # one of those rows
+VerdictRow: TypeAlias = SqlRow  # a row of that query
 
 
 @dataclass(frozen=True)
 class History:
     """All the verdicts on one checkpoint, in order of precedence."""
 
-    rows: Sequence[Standing]
+    rows: Sequence[VerdictRow]
 
-    def at(self, revision: str | None) -> Standing | None:
+    def at(self, revision: str | None) -> VerdictRow | None:
         """The current verdict at a commit, a branch or a tag, or by default at the default branch.
 
         If that branch has moved to a commit with no verdict, the answer is about where it last had one.
@@ -53,24 +54,25 @@ class History:
         if not self.rows:
             return None
         on_default = revision in (None, "", "main")
-        if on_default and any(row.speaks and row.commit == row.head for row in self.rows):
-            return self.standing(self.rows[0].head)
+        if on_default and any(row.is_about_checkpoint and row.commit == row.head for row in self.rows):
+            return self.current(self.rows[0].head)
         asked = [row for row in self.rows if row.asked in ((None, "main") if on_default else (revision,))]
-        return self.standing(max(asked, key=lambda row: row.id).commit if asked else self._commit(revision or ""))
+        return self.current(max(asked, key=lambda row: row.id).commit if asked else self._commit(revision or ""))
 
     def _commit(self, start: str) -> str | None:
         """The one commit with this prefix. Pages show commits cut to 7 or 12 characters."""
         found = {row.commit for row in self.rows if row.commit.startswith(start.lower())}
         return found.pop() if len(found) == 1 and len(start) >= 7 else None
 
-    def standing(self, commit: str | None) -> Standing | None:
-        best = next((row for row in self.rows if row.speaks and row.commit == commit), None)
+    def current(self, commit: str | None) -> VerdictRow | None:
+        """The verdict that counts at this commit. None if there is none, or if its template is yanked."""
+        best = next((row for row in self.rows if row.is_about_checkpoint and row.commit == commit), None)
         return None if best is None or best.yanked_at else best
 
 
 def histories(source: Source, hub_ids: Collection[str], *, signed_in: bool) -> dict[str, History]:
     """Each model's history, by its id as it was given. A hidden model's is empty, like an unknown one's."""
-    rows: dict[str, list[Standing]] = defaultdict(list)
+    rows: dict[str, list[VerdictRow]] = defaultdict(list)
     keys = list({hub_id.lower() for hub_id in hub_ids if is_hub_id(hub_id)})
     for row in query(source, _VERDICTS, keys, keys):
         if signed_in or not row.restricted:
@@ -79,10 +81,10 @@ def histories(source: Source, hub_ids: Collection[str], *, signed_in: bool) -> d
     return {hub_id: History(rows[hub_id.lower()]) for hub_id in hub_ids}
 
 
-def look_up(source: Source, hub_id: str, revision: str | None, *, signed_in: bool) -> Standing:
+def look_up(source: Source, hub_id: str, revision: str | None, *, signed_in: bool) -> VerdictRow:
     history = histories(source, [hub_id], signed_in=signed_in)[hub_id]
-    if standing := history.at(revision):
-        return standing
+    if current := history.at(revision):
+        return current
     if not history.rows:
         raise unknown_model()
     cause = " Its template was yanked." if any(row.yanked_at for row in history.rows) else ""

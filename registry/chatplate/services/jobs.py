@@ -16,7 +16,7 @@ from chatplate.schemas import Wait
 from chatplate.services import audit, queue, workers
 from chatplate.services.paging import Cursor, Page
 from chatplate.services.registry import Registry
-from chatplate.services.versions import TEMPLATES, TOOL_SETS, Shelf
+from chatplate.services.versions import TEMPLATES, TOOL_SETS, VersionCollection
 
 MAX_QUEUED = 20_000
 ACTIVE = (JobState.QUEUED, JobState.RUNNING)
@@ -55,7 +55,7 @@ def submit(
 
 
 def send(registry: Registry, job: Job) -> None:
-    """Sends its task, if it waits. Call this after the row is committed."""
+    """Sends a queued job's Celery task. Call this after the row is committed."""
     if job.state == JobState.QUEUED:
         with registry.store.read() as session:
             chosen = route(job.place, job.memory_bytes, workers.most_memory(session))
@@ -74,15 +74,15 @@ def waiting_for(job: Job) -> Wait | None:
     return Wait(text=f"It waits for {awaited.get(job.error_code, 'another try')}.", next_at=job.due_at)
 
 
-def _usable(session: Session, shelf: Shelf[Any], reference: str | None) -> int | None:
-    row = None if reference is None else shelf.get(session, reference)
+def _usable(session: Session, collection: VersionCollection[Any], reference: str | None) -> int | None:
+    row = None if reference is None else collection.get(session, reference)
     if row and row.yanked:
         raise ConflictError(f"{row.reference} is yanked. Name another version.", code="yanked")
     return row.id if row else None
 
 
 def add(session: Session, job: Job, actor: str, *, place: int = ASKED_FOR, room: int = MAX_QUEUED) -> Job:
-    """The job, or the unfinished one for the same request, which moves up to this place."""
+    """Adds the job, or returns the unfinished one for the same request, which moves up to this place."""
     job.request_key = request_key(job)
     while not (twin := _unfinished(session, job.request_key)):
         if session.scalar(select(Job.id).filter_by(state=JobState.QUEUED).offset(room - 1).limit(1)):
@@ -128,7 +128,7 @@ def get(session: Session, job_id: str, *, signed_in: bool) -> Job:
 
 
 def visible(*, signed_in: bool) -> ColumnElement[bool]:
-    """A job is public only once the Hub has said that its checkpoint is."""
+    """The condition for the jobs that a caller may see. One is public once the Hub has said that its checkpoint is."""
     return true() if signed_in else Job.restricted.is_(False)
 
 
@@ -141,7 +141,7 @@ def listed(
     hub_id: str = "",
     cancelled: bool | None = None,
 ) -> Page[Job]:
-    """Newest first. Ids are random, so here the cursor counts rows."""
+    """A page of jobs, newest first. Ids are random, so here the cursor counts rows."""
     query = select(Job).where(visible(signed_in=signed_in)).order_by(Job.created_at.desc())
     if hub_id:
         query = query.where(Job.model_key == hub_id.lower())
@@ -160,7 +160,7 @@ def any_exist(session: Session, states: Sequence[JobState] = tuple(JobState)) ->
 
 
 def cancel(registry: Registry, job_id: str, actor: str) -> Job:
-    """It ends as `failed`, which is what those who wait for it look for. Its worker stops it within seconds."""
+    """Ends a job as `failed`, with the code `cancelled`. Its worker stops it within seconds."""
     with registry.store.write() as session:
         job = _locked(session, job_id)
         if job.error_code == "cancelled":

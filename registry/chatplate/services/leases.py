@@ -32,7 +32,7 @@ class Lease:
 
 
 def claim(session: Session, job_id: str, worker: str, memory_bytes: int | None = None) -> Lease | None:
-    """None when the message that names the job is a double, is early, or has reached too small a worker."""
+    """Leases a job to a worker. None when the message is a duplicate, is early, or reached too small a worker."""
     is_due = (Job.id == job_id) & (Job.state == JobState.QUEUED) & (Job.due_at <= now())
     if memory_bytes is not None and workers.has_larger(session, memory_bytes):
         is_due &= Job.memory_bytes <= queue.memory_class(memory_bytes)
@@ -50,7 +50,7 @@ def update_held(session: Session, lease: Lease, **values: Any) -> bool:
 
 
 def hand_back(session: Session, lease: Lease, **values: Any) -> None:
-    """For another worker, or a later one. It does not count as a try."""
+    """Puts a job back in the queue. That does not count as a try."""
     update_held(session, lease, state=JobState.QUEUED, due_at=now(), step="", progress=0.0, **values)
 
 

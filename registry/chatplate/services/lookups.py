@@ -8,17 +8,14 @@ from sqlalchemy.orm import Session
 from chatplate.db.models import Model, Revision, TemplateVersion, Verification, starts_with
 from chatplate.hub.ids import is_hub_id
 from chatplate.report import Verdict
-from chatplate.services.history import PRECEDENCE, SPEAKS, unknown_model
-from chatplate.services.history import History as History
-from chatplate.services.history import Standing as Standing
-from chatplate.services.history import histories as histories
+from chatplate.services.history import IS_ABOUT_CHECKPOINT, PRECEDENCE, histories, unknown_model
 from chatplate.services.paging import PAGE_SIZE, Cursor, Page, paged
 
 _VERDICT_AT_HEAD = (
     select(case((TemplateVersion.yanked_at.is_(None), Verification.verdict)))
     .join_from(Revision, Verification)
     .outerjoin(TemplateVersion, TemplateVersion.id == Verification.template_version_id)
-    .where(Revision.checkpoint_id == Model.id, Revision.commit == Model.head, text(SPEAKS))
+    .where(Revision.checkpoint_id == Model.id, Revision.commit == Model.head, text(IS_ABOUT_CHECKPOINT))
     .order_by(text(PRECEDENCE))
     .limit(1)
     .scalar_subquery()
@@ -32,15 +29,15 @@ def find_model(session: Session, hub_id: str, *, signed_in: bool) -> Model:
     return model
 
 
-def standing_at_head(session: Session, model: Model) -> Verification | None:
-    row = histories(session, [model.key], signed_in=True)[model.key].standing(model.head)
+def current_at_head(session: Session, model: Model) -> Verification | None:
+    row = histories(session, [model.key], signed_in=True)[model.key].current(model.head)
     return session.get_one(Verification, row.id) if row else None
 
 
 def models(
     session: Session, cursor: Cursor, search: str = "", *, signed_in: bool, verdict: str | None = None
 ) -> Page[Model]:
-    """`search` is the start of an id, or of a name without its owner."""
+    """A page of checkpoints. `search` is the start of an id, or of a name without its owner."""
     visible = select(Model) if signed_in else select(Model).where(~Model.restricted)
     query = visible.filter_by(verdict=verdict) if verdict else visible
     if words := search.lower().split():
@@ -60,7 +57,7 @@ def coverage(session: Session) -> dict[str, int]:
 
 
 def refresh_verdicts(session: Session, which: ColumnElement[bool]) -> None:
-    """Call this for the checkpoints whose head, verdicts or template have changed."""
+    """Recomputes `Model.verdict`. Call it for the checkpoints whose head, verdicts or template have changed."""
     session.flush()
     session.execute(
         update(Model).where(which).values(verdict=_VERDICT_AT_HEAD), execution_options={"synchronize_session": False}

@@ -16,6 +16,7 @@ from chatplate.hub.edit import EditRecord
 from chatplate.report import Verdict
 from chatplate.schemas import Wait
 from chatplate.services import audit, bot_controls, lookups, queue
+from chatplate.services.history import histories
 from chatplate.services.paging import Cursor, Page, paged
 from chatplate.services.registry import Registry
 from chatplate.settings import BotMode
@@ -50,14 +51,14 @@ def follow_verification(
     proposal = session.scalar(select(Proposal).filter_by(checkpoint_id=model.id).with_for_update(of=Proposal))
     if proposal and (proposal.state not in _RENEWABLE or (proposal.number and not proposal.sent_at)):
         return None
-    standing = lookups.standing_at_head(session, model)
-    is_upheld = standing and standing.verdict == Verdict.VERIFIED and not _fails_to_confirm(verification, proposal)
-    if revision.shipped_template or not is_upheld:
+    current = lookups.current_at_head(session, model)
+    is_confirmed = current and current.verdict == Verdict.VERIFIED and not _fails_to_confirm(verification, proposal)
+    if revision.shipped_template or not is_confirmed:
         if proposal:
             cause = HAS_TEMPLATE if revision.shipped_template else NO_LONGER_VERIFIED
             proposal.state, proposal.note, proposal.due_at = State.SKIPPED, cause, now()
         return proposal if proposal and proposal.number else None
-    if standing is not verification or edit is None:
+    if current is not verification or edit is None:
         return None
     approver = _lasting_approver(proposal, edit) if proposal else None
     proposal = proposal or Proposal(model=model)
@@ -71,13 +72,13 @@ def follow_verification(
         hold or "",
     )
     session.add(proposal)
-    if against := edit.fault or objection(session, proposal, faults):
+    if against := edit.fault or reason_not_to_send(session, proposal, faults):
         proposal.state, proposal.note = State.SKIPPED, against
     return proposal if proposal.state == State.APPROVED or proposal.number else None
 
 
 def _fails_to_confirm(verification: Verification, proposal: Proposal | None) -> bool:
-    """`unsupported` and a given template's failure displace no verdict, but an outdated proposal needs a new one."""
+    """Whether a new verification fails to confirm an outdated proposal, though it displaces no verdict."""
     if not proposal or not proposal.verification.is_outdated or verification.is_outdated:
         return False
     is_its_template = verification.template_version_id == proposal.verification.template_version_id
@@ -85,13 +86,13 @@ def _fails_to_confirm(verification: Verification, proposal: Proposal | None) -> 
 
 
 def _lasting_approver(proposal: Proposal, edit: EditRecord) -> str | None:
-    """An approval that only waited for the current verifier holds, as long as the edit has the same bytes."""
+    """The approver, if the approval only waited for the current verifier and the edit has the same bytes."""
     was_waiting = proposal.state == State.APPROVED and proposal.verification.is_outdated
     return proposal.approver if was_waiting and proposal.hashes == edit.hashes else None
 
 
 def note_of(proposal: Proposal) -> str:
-    """Its note, after the reason for waiting that no stored note can give: the verifier has been replaced."""
+    """A proposal's note, preceded by a notice if its verdict is from an older verifier."""
     if proposal.state in (*APPROVABLE, State.APPROVED) and proposal.verification.is_outdated:
         return f"{OUTDATED.format(model=proposal.model.hub_id)} {proposal.note}".strip()
     return proposal.note
@@ -130,17 +131,17 @@ def waiting_for(proposal: Proposal) -> Wait | None:
     return Wait(text=text, next_at=proposal.due_at, until=until)
 
 
-def objection(session: Session, proposal: Proposal, faults: Sequence[Finding]) -> str | None:
-    """What the store says against offering it. `faults` are the errors that the checks find in its template."""
+def reason_not_to_send(session: Session, proposal: Proposal, faults: Sequence[Finding]) -> str | None:
+    """Why the proposal must not be sent, by the store. `faults` are the checks' errors in its template."""
     verification, key = proposal.verification, proposal.model.key
     if verification.template_version and verification.template_version.yanked:
         return f"{verification.template_version.reference} is yanked."
     if faults:
         return f"The template has errors: {', '.join(fault.code for fault in faults)}."
-    standing = lookups.histories(session, [key], signed_in=True)[key].standing(verification.revision.commit)
-    if not standing or standing.verdict != Verdict.VERIFIED:
+    current = histories(session, [key], signed_in=True)[key].current(verification.revision.commit)
+    if not current or current.verdict != Verdict.VERIFIED:
         return NO_LONGER_VERIFIED
-    ours, confirmed = verification.report.template, session.get_one(Verification, standing.id).report.template
+    ours, confirmed = verification.report.template, session.get_one(Verification, current.id).report.template
     if not (ours and confirmed and ours.source == confirmed.source):
         return NO_LONGER_VERIFIED
     return bot_controls.OPTED_OUT if not proposal.number and bot_controls.opt_out_of(session, key) else None
@@ -192,7 +193,7 @@ def move(session: Session, proposal: Proposal, allowed: Collection[str], state: 
 
 
 def approve(registry: Registry, proposal_id: int, actor: str, *, seen: int | None = None) -> Proposal:
-    """`seen` is the `verification_id` of what the approver was shown."""
+    """Approves a proposal and sends its task. `seen` is the `verification_id` of what the approver was shown."""
     with registry.store.write() as session:
         proposal = get(session, proposal_id)
         if registry.settings.bot_mode == "dry-run":
@@ -210,7 +211,7 @@ def approve(registry: Registry, proposal_id: int, actor: str, *, seen: int | Non
 
 
 def reject(registry: Registry, proposal_id: int, actor: str) -> Proposal:
-    """The hub worker closes its pull request, if it has one or may have: that no longer says what we believe."""
+    """Rejects a proposal. The hub worker closes its pull request, if it has one or may have."""
     with registry.store.write() as session:
         proposal = get(session, proposal_id)
         if not move(session, proposal, REJECTABLE, State.REJECTED, note=""):
@@ -246,12 +247,12 @@ def due(session: Session, limit: int) -> Sequence[int]:
 
 
 def claim(session: Session, proposal_id: int) -> bool:
-    """False when the message that names it is a double, or early. Should this worker die, it is due again soon."""
+    """Leases a due proposal. False when the message is a duplicate, or early."""
     claimed = update(Proposal).where(Proposal.id == proposal_id, _is_due(session)).values(due_at=now() + LEASE)
     return session.scalar(claimed.returning(Proposal.id)) is not None
 
 
 def look_soon(session: Session, hub_id: str) -> None:
-    """At this repository's pull request, if we follow or seek one."""
+    """Makes this repository's proposal due now, if the bot follows or seeks its pull request."""
     here = Proposal.checkpoint_id.in_(select(Model.id).where(Model.named(hub_id)))
     session.execute(update(Proposal).where(here, _IS_FOLLOWED | _IS_SOUGHT).values(due_at=now()))

@@ -15,7 +15,7 @@ from chatplate.hub.ids import is_hub_id
 from chatplate.services.facts import facts_of
 from chatplate.services.version_reads import CATALOGUE_PREFIX, USER_ORIGINS
 from chatplate.services.versions import TEMPLATES, TOOL_SETS
-from chatplate.tools.schemas import Tool, dump_tools, load_tools, parse_tools
+from chatplate.tools.schemas import dump_tools, parse_tools
 
 MAX_CANDIDATES = 1000
 MAX_IMPORTED = 16  # named templates of one repository
@@ -40,11 +40,6 @@ def publish_tools(
     source = dump_tools(parse_tools(document))
     with store.write() as session:
         return TOOL_SETS.add(session, name, source, actor, origin="published", **credit)
-
-
-def published_tools(source: str) -> list[Tool]:
-    """Of a version. They are not validated again, which takes milliseconds for each."""
-    return load_tools(source)
 
 
 def import_templates(

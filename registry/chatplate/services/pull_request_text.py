@@ -78,12 +78,12 @@ def describe(proposal: Proposal, settings: Settings) -> str:
     return "\n\n".join(section for section in sections if section and isinstance(section, str)) + "\n"
 
 
-def farewell(reason: str) -> str:
+def closing_comment(reason: str) -> str:
     return f"The bot is closing this pull request, and will open no other here.\n\n{_quoted(reason)}\n"
 
 
 def asks_to_opt_out(comment: str) -> bool:
-    """A quotation of our own description does not."""
+    """Whether a comment asks to opt out. A quotation of our own description does not."""
     own = (line for line in comment.splitlines() if not line.lstrip().startswith(">") and "To keep it" not in line)
     return any(re.search(r"chatplate\W{0,3}opt\W?out", line, re.IGNORECASE) for line in own)
 

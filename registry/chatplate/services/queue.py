@@ -41,7 +41,7 @@ def _class_queue(size: int) -> str:
 
 
 def job_route(needed_bytes: int, most_memory: int, *, is_urgent: bool) -> Route:
-    """A job that fits no worker goes to the largest, which gives it its verdict."""
+    """The queue and priority for a job. One that fits no worker goes to the largest, which gives it its verdict."""
     fitting = [size for size in MEMORY_CLASSES if size >= needed_bytes]
     size = min([*fitting, memory_class(most_memory)]) if needed_bytes else 0
     queue = _class_queue(size) if size else "gpu" if is_urgent else BACKGROUND_QUEUE
@@ -49,7 +49,7 @@ def job_route(needed_bytes: int, most_memory: int, *, is_urgent: bool) -> Route:
 
 
 def queues_of(role: str, memory_bytes: int) -> list[str]:
-    """Those that a worker takes from."""
+    """The queues that a worker consumes."""
     classes = [_class_queue(size) for size in MEMORY_CLASSES if size <= memory_bytes]
     return [role, SWEEP_QUEUE, *([BACKGROUND_QUEUE, *classes] if role == "gpu" else [])]
 
@@ -88,7 +88,7 @@ def make_celery(settings: Settings) -> "Celery":
 
 
 def send(app: "Celery", task: str, row_id: str | int, **options: Any) -> None:
-    """Call this after the row is committed. If the broker is down, a sweep sends it once that is back."""
+    """Sends a task. Call this after the row is committed. If the broker is down, a sweep sends it later."""
     try:
         app.send_task(task, args=[row_id], **options)
     except Exception as error:

@@ -7,19 +7,20 @@ from sqlalchemy.orm import Session
 
 from chatplate.db.models import UNFINISHED, Job, JobState, Model, Proposal, ProposalState, Verification
 from chatplate.report import VERIFIER_VERSION
-from chatplate.services import bot_controls, jobs, leases, lookups, scans
+from chatplate.services import bot_controls, jobs, leases, scans
+from chatplate.services.history import VerdictRow, histories
 
 PROPOSALS_PLACE = jobs.ASKED_FOR + 1  # a proposal waits on these, so they go before a scan's other jobs
 _LIVE = (ProposalState.PENDING, ProposalState.APPROVED, ProposalState.FAILED, ProposalState.OPEN)
 
 
-def outdated_verdicts(session: Session, keys: Collection[str]) -> dict[str, lookups.Standing]:
+def outdated_verdicts(session: Session, keys: Collection[str]) -> dict[str, VerdictRow]:
     """By key, the default branch's verdict, where the current verifier has given none on that commit."""
     found = {}
-    for key, history in lookups.histories(session, keys, signed_in=True).items():
+    for key, history in histories(session, keys, signed_in=True).items():
         # An `unsupported` displaces no older verdict, but a second try would only repeat it.
-        versions = [row.verifier_version for row in history.rows if row.speaks and row.commit == row.head]
-        if versions and max(versions) < VERIFIER_VERSION and (verdict := history.standing(history.rows[0].head)):
+        versions = [row.verifier_version for row in history.rows if row.is_about_checkpoint and row.commit == row.head]
+        if versions and max(versions) < VERIFIER_VERSION and (verdict := history.current(history.rows[0].head)):
             found[key] = verdict
     return found
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from chatplate.db.models import Job, JobState, Model, Revision, Scan, Sighting, Verification, now
+from chatplate.db.models import Job, JobState, Model, Revision, Scan, ScannedRepository, Verification, now
 from chatplate.db.store import lock_or_create
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.services import jobs, leases, proposals
@@ -21,14 +21,14 @@ def progress(session: Session, name: str) -> Scan | None:
 
 
 def save_progress(session: Session, name: str, next_url: str | None) -> None:
-    """With no `next_url`, the scan has come to its end."""
+    """Saves where a scan goes on. With no `next_url`, it has come to its end."""
     scan = lock_or_create(session, Scan, {"name": name})
     scan.next_url, scan.finished_at = next_url, scan.finished_at if next_url else now()
 
 
 def settled(session: Session, keys: Collection[str]) -> set[tuple[str, str | None]]:
-    """The commits of these repositories that need no other look. A job that failed by no fault of theirs earns one."""
-    read = select(Sighting.key, Sighting.commit).outerjoin(Job).where(Sighting.key.in_(keys))
+    """The commits of these repositories that need no other look. One whose job failed by chance is not among them."""
+    read = select(ScannedRepository.key, ScannedRepository.commit).outerjoin(Job).where(ScannedRepository.key.in_(keys))
     verified = select(Model.key, Revision.commit).join(Revision).where(Model.key.in_(keys), Model.verdict.is_not(None))
     by_worker = select(Verification.id).join(Job).where(Job.worker.is_distinct_from(jobs.LOCAL))
     verified = verified.where(by_worker.where(Verification.revision_id == Revision.id).exists())
@@ -37,8 +37,8 @@ def settled(session: Session, keys: Collection[str]) -> set[tuple[str, str | Non
 
 
 def note_read(session: Session, hub_id: str, commit: str | None, job: Job | None = None) -> None:
-    sighting = lock_or_create(session, Sighting, {"key": hub_id.lower()})
-    sighting.commit, sighting.job_id = commit, job.id if job else None
+    scanned = lock_or_create(session, ScannedRepository, {"key": hub_id.lower()})
+    scanned.commit, scanned.job_id = commit, job.id if job else None
 
 
 def place_for(downloads: int) -> int:
@@ -46,7 +46,7 @@ def place_for(downloads: int) -> int:
 
 
 def queue_job(session: Session, checkpoint: Checkpoint, downloads: int) -> bool:
-    """False while a job for it is running, which may be on an older commit."""
+    """Queues a checkpoint that a scan found. False while a job for it is running, which may be on an older commit."""
     request = Job(model=checkpoint.name, ignore_template=False, restricted=checkpoint.restricted)
     job = jobs.add(session, request, "scan", place=place_for(downloads), room=MAX_QUEUED)
     if job.state != JobState.RUNNING:
@@ -55,23 +55,23 @@ def queue_job(session: Session, checkpoint: Checkpoint, downloads: int) -> bool:
 
 
 def take_hint(session: Session, hub_id: str, *, has_new_commit: bool) -> None:
-    """A webhook's word only makes the bot look sooner. What it then does follows from what the Hub says."""
+    """Makes the bot look sooner at a repository that a webhook named. What it then does follows from the Hub alone."""
     proposals.look_soon(session, hub_id)
     if has_new_commit:
-        lock_or_create(session, Sighting, {"key": hub_id.lower()}).hinted_at = now()
+        lock_or_create(session, ScannedRepository, {"key": hub_id.lower()}).hinted_at = now()
 
 
 def due_hints(session: Session, limit: int) -> Sequence[str]:
-    due = select(Sighting.key).where(Sighting.hinted_at <= now())
-    return session.scalars(due.order_by(Sighting.hinted_at).limit(limit)).all()
+    due = select(ScannedRepository.key).where(ScannedRepository.hinted_at <= now())
+    return session.scalars(due.order_by(ScannedRepository.hinted_at).limit(limit)).all()
 
 
 def claim_hint(session: Session, key: str) -> datetime | None:
-    """When the hint comes due again, should this worker die. None when another has it."""
-    due = update(Sighting).where(Sighting.key == key, Sighting.hinted_at <= now())
-    return session.scalar(due.values(hinted_at=now() + HINT_LEASE).returning(Sighting.hinted_at))
+    """Leases a hint, and returns when the lease ends. None when another worker has it."""
+    due = update(ScannedRepository).where(ScannedRepository.key == key, ScannedRepository.hinted_at <= now())
+    return session.scalar(due.values(hinted_at=now() + HINT_LEASE).returning(ScannedRepository.hinted_at))
 
 
 def finish_hint(session: Session, key: str, until: datetime) -> None:
-    """Unless another has come meanwhile."""
-    session.execute(update(Sighting).filter_by(key=key, hinted_at=until).values(hinted_at=None))
+    """Clears a hint, unless another has come meanwhile."""
+    session.execute(update(ScannedRepository).filter_by(key=key, hinted_at=until).values(hinted_at=None))

@@ -16,7 +16,7 @@ Message = tuple[str, str | int, queue.Route]  # the task, and the row's id
 
 
 def sweep(registry: Registry) -> int:
-    """Returns how many it sent. No broker says which messages it holds, so it fills only the queues that are empty."""
+    """Sends the tasks, and returns how many. No broker lists its messages, so only empty queues are filled."""
     with registry.store.write() as session:
         leases.reclaim(session)
         workers.forget_old(session)

@@ -11,8 +11,8 @@ from chatplate.hub.edit import EditRecord
 from chatplate.report import Report
 from chatplate.services import audit, jobs, leases, lookups, proposals, queue
 from chatplate.services.facts import facts_of
+from chatplate.services.hub_state import find_or_add, note_repository
 from chatplate.services.registry import Registry
-from chatplate.services.sightings import find_or_add, note_sighting
 from chatplate.services.versions import TEMPLATES
 
 
@@ -31,10 +31,10 @@ class Inspection:
 def record(
     registry: Registry, lease: leases.Lease, inspection: Inspection, report: Report, edit: EditRecord | None = None
 ) -> None:
-    """`edit` is what a pull request would change, for a verified template that the checkpoint lacks."""
+    """Stores a job's verdict. `edit` is what a pull request would change, for a template that the checkpoint lacks."""
     faults = facts_of(registry.store, report.template.source).errors if report.template else []
     with registry.store.write() as session:
-        # The checkpoint before the job, as in `note_sighting`, so that neither waits on the other.
+        # The checkpoint before the job, as in `note_repository`, so that neither waits on the other.
         # Others may have looked at the Hub since this job did, so it does not put back what it saw.
         model = find_or_add(session, inspection.hub_id, restricted=inspection.restricted, head=inspection.head)
         done = {"state": JobState.DONE, "progress": 1.0, "step": "", "error": None, "error_code": None}
@@ -58,7 +58,7 @@ def record_local(
     """Records what `infer` or `verify` found for a Hub model. It makes no proposal, and sends no task."""
     asked = {"model": inspection.hub_id, "revision": revision, "base": base, "ignore_template": ignore_template}
     with registry.store.write() as session:
-        note_sighting(session, inspection.hub_id, restricted=inspection.restricted, head=inspection.head)
+        note_repository(session, inspection.hub_id, restricted=inspection.restricted, head=inspection.head)
         session.add(job := Job(**asked, state=JobState.DONE, worker=jobs.LOCAL, attempts=1, progress=1.0, due_at=now()))
         _add(session, find_or_add(session, inspection.hub_id), job, inspection, report)
 

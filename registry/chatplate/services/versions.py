@@ -21,7 +21,7 @@ VersionT = TypeVar("VersionT", bound=Version)
 
 
 @dataclass(frozen=True)
-class Shelf(Generic[VersionT]):
+class VersionCollection(Generic[VersionT]):
     """The versions of all templates, or of all tool sets. Names ignore letter case, and are kept in lower case.
 
     A template's name belongs to the catalogue or to users, whichever had it first. Where users had it first, the
@@ -132,6 +132,6 @@ class Shelf(Generic[VersionT]):
         return row
 
 
-TEMPLATES = Shelf("templates", "template", TemplateName, TemplateVersion)
-TOOL_SETS = Shelf("tools", "tool set", ToolSetName, ToolSetVersion)
-SHELVES: dict[str, Shelf[Any]] = {shelf.kind: shelf for shelf in (TEMPLATES, TOOL_SETS)}
+TEMPLATES = VersionCollection("templates", "template", TemplateName, TemplateVersion)
+TOOL_SETS = VersionCollection("tools", "tool set", ToolSetName, ToolSetVersion)
+COLLECTIONS: dict[str, VersionCollection[Any]] = {collection.kind: collection for collection in (TEMPLATES, TOOL_SETS)}

@@ -1,4 +1,4 @@
-"""Which workers there are. Each says so every few seconds."""
+"""The workers that are alive, by their heartbeats."""
 
 from collections.abc import Sequence
 from datetime import timedelta

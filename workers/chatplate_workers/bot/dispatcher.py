@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def handle(registry: Registry, proposal_id: int, *, throw: bool = False) -> str:
-    """Returns its state. With `throw`, a failure is raised once it is recorded: UnavailableError if a retry is due."""
+    """Takes a proposal's next step, and returns its state. `throw` raises failures: UnavailableError for a retry."""
     with scratch_files() as cache:
         task = ProposalTask(registry, proposal_id, cache)
         try:
@@ -50,7 +50,7 @@ def _step(task: ProposalTask) -> None:
 
 
 def _record_failure(task: ProposalTask, error: ChatplateError) -> int | None:
-    """The seconds until a retry, or None when there is to be none."""
+    """Stores a failure, and returns the seconds until a retry, or None when there is to be none."""
     proposal, cause = task.proposal, str(error).removesuffix(TRY_LATER)
     is_outage = isinstance(error, UnavailableError | RateLimitError)
     attempts = proposal.attempts + 1

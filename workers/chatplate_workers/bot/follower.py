@@ -1,4 +1,4 @@
-"""Follows a pull request until it is merged, and keeps it true while it is open."""
+"""Follows a pull request until it is merged, and updates or closes it when its checkpoint changes."""
 
 from contextlib import suppress
 
@@ -18,7 +18,7 @@ from chatplate.hub.checkpoint import GENERATION_CONFIG, Checkpoint, open_on_hub
 from chatplate.hub.client import hub_api
 from chatplate.hub.edit import hashes_of
 from chatplate.services import bot_controls, leases, proposals
-from chatplate.services.pull_request_text import describe, farewell, with_number
+from chatplate.services.pull_request_text import closing_comment, describe, with_number
 from chatplate_workers.bot import policy
 from chatplate_workers.bot.task import ProposalTask
 
@@ -28,7 +28,7 @@ CLOSED_BY_BOT = "The bot closed it."
 
 
 def seconds_to_next_look(task: ProposalTask) -> float:
-    """Most are answered soon or never, so each look waits a tenth of the pull request's age."""
+    """The polling interval: a tenth of the pull request's age, since most are answered soon or never."""
     age = now() - (task.proposal.sent_at or task.proposal.created_at)
     return min(max(age.total_seconds() / 10, FIRST_LOOK_SECONDS), RAREST_LOOK_SECONDS)
 
@@ -44,7 +44,7 @@ def follow(task: ProposalTask) -> None:
     if (ours := policy.find_ours(head.name, task.proposal.number)) is None:
         _wait(task, State.CLOSED, "It has been deleted on the Hub.")
         return
-    task.heed_opt_out(ours)
+    task.record_opt_out(ours)
     if ours.url != task.proposal.url:  # after a rename
         task.move(task.state, url=ours.url, after=proposals.LEASE.seconds)
     if ours.status == "merged":
@@ -56,11 +56,11 @@ def follow(task: ProposalTask) -> None:
     else:
         if task.state == State.CLOSED:
             _resume(task, head, ours)
-        _keep_true(task, head, ours)
+        _update_or_close(task, head, ours)
 
 
 def _resume(task: ProposalTask, head: Checkpoint, ours: DiscussionWithDetails) -> None:
-    """It is open again. If it was closed before an update reached it, a person decides on that update."""
+    """Handles a reopened pull request. If it was closed before an update reached it, a person decides on that."""
     branch = open_on_hub(head.name, f"refs/pr/{ours.num}", head.cache)
     offered = {file: _content(branch, file) or b"" for file in task.proposal.hashes}
     is_current = hashes_of(offered) == task.proposal.hashes
@@ -68,7 +68,7 @@ def _resume(task: ProposalTask, head: Checkpoint, ours: DiscussionWithDetails) -
     task.move(state, note=note, checked_commit=None, recheck_id=None, after=proposals.LEASE.seconds)
 
 
-def _keep_true(task: ProposalTask, head: Checkpoint, ours: DiscussionWithDetails) -> None:
+def _update_or_close(task: ProposalTask, head: Checkpoint, ours: DiscussionWithDetails) -> None:
     if reason := _reason_to_close(task, head):
         _close(task, ours, reason)
     elif _is_out_of_date(task, head):
@@ -125,7 +125,7 @@ def _reason_to_close(task: ProposalTask, head: Checkpoint) -> str | None:
         return proposals.HAS_TEMPLATE
     if _failure_of_recheck(task) not in (None, *leases.TRANSIENT_ERRORS):
         return "The checkpoint has changed, and could not be verified again."
-    return task.objection()
+    return task.reason_not_to_send()
 
 
 def _failure_of_recheck(task: ProposalTask) -> str | None:
@@ -151,12 +151,12 @@ def _close(task: ProposalTask, ours: DiscussionWithDetails, reason: str) -> None
         _wait(task, State.REJECTED if task.state == State.REJECTED else State.SKIPPED, reason)
         return
     with hub_api(ours.repo_id) as api:
-        api.change_discussion_status(ours.repo_id, ours.num, "closed", comment=farewell(reason))
+        api.change_discussion_status(ours.repo_id, ours.num, "closed", comment=closing_comment(reason))
     _wait(task, State.CLOSED, f"{CLOSED_BY_BOT} {reason}")
 
 
 def _update(task: ProposalTask, head: Checkpoint, ours: DiscussionWithDetails) -> None:
-    """Each step is left out when it has been done, so a lost reply does no harm."""
+    """Commits an approved update, and comments on it. Steps that are done are skipped, so a retry does no harm."""
     with task.store.read() as session:
         has_opted_out = bot_controls.opt_out_of(session, task.repo_id)
     if has_opted_out or policy.card_opts_out(head):
@@ -168,7 +168,7 @@ def _update(task: ProposalTask, head: Checkpoint, ours: DiscussionWithDetails) -
         _wait(task, State.APPROVED, bot_controls.PAUSED)
         return
     files = task.verified_files(head)
-    assert files, "_keep_true has seen that the model is the same"
+    assert files, "_update_or_close has seen that the model is the same"
     ref = f"refs/pr/{ours.num}"
     branch = open_on_hub(head.name, ref, head.cache)
     wanted = {GENERATION_CONFIG: _content(head, GENERATION_CONFIG), **files}  # which undoes a stop that we had added

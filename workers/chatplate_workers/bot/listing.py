@@ -19,7 +19,7 @@ _NOT_CAUSAL = ("Classification", "MaskedLM", "QuestionAnswering", "CTC", "Multip
 
 
 @dataclass(frozen=True)
-class Query:
+class ScanQuery:
     author: str | None = None
     search: str | None = None
 
@@ -28,8 +28,8 @@ class Query:
             raise InvalidInputError(f"{self.author[:100]!r} is not a Hub user or organisation. Give its name alone.")
 
     @classmethod
-    def parse_all(cls, setting: str) -> list["Query"]:
-        """Such as `author:acme,search:instruct`, or `all`."""
+    def parse_all(cls, setting: str) -> list["ScanQuery"]:
+        """Parses CHATPLATE_SCAN, such as `author:acme,search:instruct`, or `all`."""
         queries = []
         for part in filter(None, map(str.strip, setting.split(","))):
             kind, _, value = map(str.strip, part.partition(":"))
@@ -52,7 +52,7 @@ class _Sibling(BaseModel):
 
 
 class Listed(BaseModel):
-    """A field that the listing leaves out rules nothing out. `config` is its owner's, so it can hold anything."""
+    """One model in the listing. A missing field rules nothing out, and its owner can put anything in `config`."""
 
     id: str
     sha: str | None = None
@@ -66,7 +66,7 @@ class Listed(BaseModel):
     siblings: list[_Sibling] | None = None
 
     def checkpoint(self) -> Checkpoint | None:
-        """None when the listing leaves out its commit or its files."""
+        """The model as a Checkpoint, or None when the listing leaves out its commit or its files."""
         if not (self.siblings and self.sha and re.fullmatch("[0-9a-f]{40}", self.sha)):
             return None
         return Checkpoint(self.id, frozenset(one.rfilename for one in self.siblings), self.sha)
@@ -88,7 +88,7 @@ class Listed(BaseModel):
 
 
 def cannot_run(config: object) -> bool:
-    """Only what is plain without transformers. The worker decides the rest."""
+    """Whether the config plainly is no causal language model's. The worker decides the rest."""
     architectures = _dig(config, "architectures")
     is_other_head = isinstance(architectures, list) and str(architectures[:1]).strip("[]'").endswith(_NOT_CAUSAL)
     return is_other_head or bool(_dig(config, "is_encoder_decoder"))
@@ -110,7 +110,7 @@ _PAGE = TypeAdapter(list[Listed])
 
 
 def read_page(query_string: str) -> tuple[list[Listed], str | None]:
-    """With the next page's query. `list_models` hides that, and so could not be resumed."""
+    """Returns a page of models, and the next page's query. `list_models` hides that, so cannot be resumed."""
     # Only the query is taken from a link, so the token goes nowhere but to the Hub.
     with hub_api("the list of models") as api, streamed(f"{api.endpoint}/api/models?{query_string}") as response:
         response.read()

@@ -28,7 +28,7 @@ _NOT_THE_MODEL = re.compile(
 
 
 def pull_requests(repo_id: str) -> list[Discussion]:
-    """In every status: a closed one is a no for good."""
+    """A repository's pull requests in every status, since a closed one is a refusal for good."""
     with hub_api(repo_id) as api:
         return list(api.get_repo_discussions(repo_id, discussion_type="pull_request"))
 
@@ -39,7 +39,7 @@ def details(repo_id: str, number: int) -> DiscussionWithDetails:
 
 
 def ours_among(listed: list[Discussion]) -> Discussion | None:
-    """By title and not by author, so that a new bot account or another Chatplate does not repeat one."""
+    """Finds our pull request by its title, so that a new bot account or another Chatplate does not repeat it."""
     declined = [one for one in listed if one.status == "closed"][:MAX_DECLINED]
     titled = (one for one in listed if one.title == TITLE)
     return next(chain(titled, filter(_had_our_title, declined)), None)
@@ -50,7 +50,7 @@ def _had_our_title(pull_request: Discussion) -> bool:
 
 
 def find_ours(repo_id: str, number: int) -> DiscussionWithDetails | None:
-    """None when it is deleted. In a repository that was made anew, its number can belong to another."""
+    """Our pull request with this number. None if it is deleted, or if the repository was made anew with another."""
     try:
         found = details(repo_id, number)
     except ChatplateError as error:
@@ -61,7 +61,7 @@ def find_ours(repo_id: str, number: int) -> DiscussionWithDetails | None:
     return found if found.is_pull_request and TITLE in (found.title, *titles) else None
 
 
-def objection(head: Checkpoint, listed: list[Discussion]) -> str | None:
+def reason_not_to_send(head: Checkpoint, listed: list[Discussion]) -> str | None:
     if has_template(head):
         return HAS_TEMPLATE
     if card_opts_out(head):
@@ -90,7 +90,7 @@ def _adds_template(head: Checkpoint, pull_request: Discussion) -> bool:
 
 
 def has_template(checkpoint: Checkpoint) -> bool:
-    """In any place where one can live."""
+    """Whether the checkpoint has a template anywhere, GGUF files included."""
     ggufs = [checkpoint.gguf_file] if checkpoint.gguf_file else sorted(_ggufs(checkpoint))[:MAX_GGUFS]
     return _has_template_file(checkpoint) or any(_gguf_has_one(checkpoint, file) for file in ggufs)
 
@@ -100,7 +100,7 @@ def _ggufs(checkpoint: Checkpoint) -> set[str]:
 
 
 def _has_template_file(checkpoint: Checkpoint) -> bool:
-    """Outside GGUF files, which `shipped_template` would download whole."""
+    """Whether it has a template outside GGUF files, which `shipped_template` would download whole."""
     # In Python 3.11 a cached_property has one lock for all instances, and so for all of a scan's threads.
     read = Checkpoint.shipped_template.func  # type: ignore[attr-defined]
     return bool(read(replace(checkpoint, files=checkpoint.files - _ggufs(checkpoint))))
@@ -137,7 +137,7 @@ def _etag(checkpoint: Checkpoint, file: str) -> str | None:
 
 
 def last_opt_out(pull_request: DiscussionWithDetails) -> DiscussionComment | None:
-    """Anyone's word is taken: the Hub does not say who speaks for an organisation, and to stay away harms nobody."""
+    """The latest comment that asks to opt out. Anyone's counts: the Hub does not say who speaks for an owner."""
     comments = (event for event in reversed(pull_request.events) if isinstance(event, DiscussionComment))
     others = (comment for comment in comments if comment.author != pull_request.author and not comment.hidden)
     return next((comment for comment in others if asks_to_opt_out(comment.content)), None)

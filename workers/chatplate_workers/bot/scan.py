@@ -19,11 +19,11 @@ from chatplate.errors import ChatplateError, ForbiddenError, InvalidInputError, 
 from chatplate.hub.cache import scratch_files
 from chatplate.hub.checkpoint import Checkpoint
 from chatplate.hub.client import seconds_until_allowed, spare_requests
-from chatplate.services import bot_controls, reverification, scans, sightings
+from chatplate.services import bot_controls, hub_state, reverification, scans
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import listing, policy
-from chatplate_workers.bot.listing import Listed, Query
-from chatplate_workers.sighting import open_head
+from chatplate_workers.bot.listing import Listed, ScanQuery
+from chatplate_workers.hub_sync import open_head
 
 MAX_TRIES = 6
 THREADS = 8
@@ -35,17 +35,17 @@ Ending = Literal["finished", "limit", "queue_full"]
 logger = logging.getLogger(__name__)
 
 
-class Reading(NamedTuple):
+class ScanResult(NamedTuple):
     outcome: str
     checkpoint: Checkpoint | None = None  # None when there is nothing to remember
 
 
 @dataclass
-class Scan:
-    """It holds one page at a time, and saves its place after each."""
+class Scanner:
+    """One run of a scan. It holds one page of the listing at a time, and saves its place after each."""
 
     registry: Registry
-    query: Query
+    query: ScanQuery
     limit: int | None = None  # of jobs to queue
     min_downloads: int = 0
     dry_run: bool = False  # nothing is queued or remembered
@@ -56,11 +56,11 @@ class Scan:
 
     def run(self, *, restart: bool = False) -> Ending:
         try:
-            return "finished" if self._renew_proposals() and self._go_through_pages(restart=restart) else "limit"
+            return "finished" if self._renew_proposals() and self._scan_pages(restart=restart) else "limit"
         except RateLimitError:
             return "queue_full"
 
-    def _go_through_pages(self, *, restart: bool) -> bool:
+    def _scan_pages(self, *, restart: bool) -> bool:
         name = self.query.name + (f"&downloads={self.min_downloads}" if self.min_downloads else "")
         with self.registry.store.read() as session:
             saved = scans.progress(session, name)
@@ -71,7 +71,7 @@ class Scan:
             page, place = self._read_page(self.query.first_page())
         while True:
             wanted = [one for one in page if (one.downloads or 0) >= self.min_downloads]
-            if not self._go_through(wanted):
+            if not self._scan_page(wanted):
                 return False
             place = place if len(wanted) == len(page) else None  # the most downloaded come first
             if not self.dry_run:
@@ -83,7 +83,7 @@ class Scan:
             page, place = self._read_page(place)
 
     def _renew_proposals(self) -> bool:
-        """Those on an older verifier's verdict, whether or not this scan's listing shows their checkpoints."""
+        """Queues the checkpoints whose proposals rest on an older verifier's verdict, listed by this scan or not."""
         with self.registry.store.read() as session:
             outdated = reverification.behind_proposals(session)
         for hub_id, verification_id in outdated:
@@ -109,12 +109,12 @@ class Scan:
     def _read_page(self, place: str) -> tuple[list[Listed], str | None]:
         return self._with_retries(lambda: listing.read_page(place), MAX_TRIES)
 
-    def _go_through(self, page: list[Listed]) -> bool:
-        """False when it stopped at the limit."""
+    def _scan_page(self, page: list[Listed]) -> bool:
+        """Handles one page of the listing. False when it stopped at the limit."""
         keys = [one.id.lower() for one in page if not (one.private or one.gated)]
         with self.registry.store.write() as session:
-            sightings.hide(session, [one.id.lower() for one in page if one.private or one.gated])
-            settled, known = scans.settled(session, keys), sightings.known(session, keys)
+            hub_state.hide(session, [one.id.lower() for one in page if one.private or one.gated])
+            settled, known = scans.settled(session, keys), hub_state.known(session, keys)
             outdated = reverification.outdated_verdicts(session, known)
             opted_out = bot_controls.opted_out_among(session, keys)
         batch: list[Listed] = []
@@ -135,25 +135,25 @@ class Scan:
             else:
                 batch.append(one)
             if batch and len(batch) >= spare_requests(self._room()):
-                self._look_at(batch, known)
+                self._scan_batch(batch, known)
                 batch = []
-        self._look_at(batch, known)
+        self._scan_batch(batch, known)
         return True
 
-    def _look_at(self, batch: list[Listed], known: Collection[str]) -> None:
-        """Reads them concurrently, and queues them in their order."""
-        readings = list(self._read_all(batch, known))
+    def _scan_batch(self, batch: list[Listed], known: Collection[str]) -> None:
+        """Reads repositories concurrently, and queues them in their order."""
+        results = list(self._read_all(batch, known))
         full = None
         with self.registry.store.write() as session:
             try:
-                for one, reading in zip(batch, readings, strict=True):
-                    self._count(one, reading.outcome if self.dry_run else _remember(session, reading, one.downloads))
+                for one, result in zip(batch, results, strict=True):
+                    self._count(one, result.outcome if self.dry_run else _remember(session, result, one.downloads))
             except RateLimitError as error:  # those before it are kept
                 full = error
         if full:
             raise full
 
-    def _read_all(self, batch: list[Listed], known: Collection[str]) -> Iterator[Reading]:
+    def _read_all(self, batch: list[Listed], known: Collection[str]) -> Iterator[ScanResult]:
         # A listing can lag. That does no harm to a new repository, whose job asks the Hub again.
         reads = [
             partial(_read, self.registry, one.id, None if one.id.lower() in known else one.checkpoint())
@@ -171,7 +171,7 @@ class Scan:
                     raise
                 self._read_page(self.query.first_page())  # which raises in an outage. One bad repository stops no scan
                 logger.warning("A repository cannot be read", extra={"model": one.id, "cause": str(error)})
-                yield Reading("unreadable")
+                yield ScanResult("unreadable")
 
     def _wait(self, seconds: float) -> None:
         if (seconds := max(seconds, seconds_until_allowed())) > 0:
@@ -190,8 +190,8 @@ class Scan:
                     raise UnavailableError(message, code=error.code) from error
 
 
-def _read(registry: Registry, hub_id: str, listed: Checkpoint | None = None) -> Reading:
-    """Whether a repository's files call for a verification. An outage raises."""
+def _read(registry: Registry, hub_id: str, listed: Checkpoint | None = None) -> ScanResult:
+    """Reads a repository's files, to decide whether it needs a verification. An outage raises."""
     checkpoint = None
     with scratch_files() as cache:
         try:
@@ -202,25 +202,25 @@ def _read(registry: Registry, hub_id: str, listed: Checkpoint | None = None) -> 
                 with registry.store.read() as session:
                     key = checkpoint.name.lower()
                     if (key, checkpoint.revision) in scans.settled(session, [key]):
-                        return Reading("unchanged")
+                        return ScanResult("unchanged")
             if checkpoint.restricted:  # not remembered, since that can change with no commit
-                return Reading("restricted")
+                return ScanResult("restricted")
             if policy.has_template(checkpoint):
-                return Reading("has_template", checkpoint)
+                return ScanResult("has_template", checkpoint)
             is_unfit = listing.lacks_files(checkpoint) or listing.cannot_run(checkpoint.settings("config.json"))
-            return Reading("unsupported" if is_unfit else "queued", checkpoint)
+            return ScanResult("unsupported" if is_unfit else "queued", checkpoint)
         except (UnavailableError, SQLAlchemyError, OSError):
             raise
         except Exception as error:  # a card's metadata can make huggingface_hub raise anything
             logger.info("A repository cannot be read", extra={"model": hub_id, "cause": str(error)})
-            return Reading(
+            return ScanResult(
                 "unreadable", checkpoint if isinstance(error, InvalidInputError) else None
             )  # a bad file lasts
 
 
-def _remember(session: Session, reading: Reading, downloads: int | None = None) -> str:
+def _remember(session: Session, result: ScanResult, downloads: int | None = None) -> str:
     """Queues its job if it needs one, and returns the outcome."""
-    outcome, checkpoint = reading
+    outcome, checkpoint = result
     if checkpoint and outcome != "queued":
         scans.note_read(session, checkpoint.name, checkpoint.revision)
     elif checkpoint and not scans.queue_job(session, checkpoint, downloads or checkpoint.downloads):
@@ -236,23 +236,23 @@ def follow_hint(registry: Registry, key: str) -> str | None:
         return None
     outcome = "unreadable"
     with suppress(UnavailableError, RateLimitError):
-        reading = _read(registry, key)  # also after an opt-out, since it may have turned private
+        result = _read(registry, key)  # also after an opt-out, since it may have turned private
         with registry.store.write() as session:
-            outcome = "opted_out" if bot_controls.opt_out_of(session, key) else _remember(session, reading)
+            outcome = "opted_out" if bot_controls.opt_out_of(session, key) else _remember(session, result)
     if outcome != "running":  # that job may be on an older commit, so the hint comes due again
         with registry.store.write() as session:
             scans.finish_hint(session, key, until)
     return outcome
 
 
-def run_if_due(registry: Registry, query: Query) -> Ending | None:
-    """Some hours after it last came to its end. That time is in the store, so a restart does not scan anew."""
+def run_if_due(registry: Registry, query: ScanQuery) -> Ending | None:
+    """Runs a scan if CHATPLATE_SCAN_HOURS have passed since it last ended, by the time in the store."""
     with registry.store.read() as session:
         saved = scans.progress(session, query.name)
     due = now() - timedelta(hours=registry.settings.scan_hours)
     if saved and not saved.next_url and saved.finished_at and saved.finished_at > due:
         return None
-    scan = Scan(registry, query)
+    scan = Scanner(registry, query)
     try:
         ending = scan.run()
     except ChatplateError as error:

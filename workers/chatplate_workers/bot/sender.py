@@ -31,7 +31,7 @@ def find_lost(task: ProposalTask) -> None:
 
 
 def look_later(task: ProposalTask, error: str | None = None) -> None:
-    """For a pull request that may exist. The first error, which is the commit call's, is the one that is kept."""
+    """Schedules another look for a pull request that may exist. It keeps the first error: the commit call's."""
     proposal = task.proposal
     assert proposal.sent_at
     left = (proposal.sent_at + proposals.LOOK_FOR - now()).total_seconds()
@@ -50,8 +50,8 @@ def send(task: ProposalTask) -> None:
     _read_earlier_answers(task)
     if head.name.lower() != task.repo_id.lower():
         task.move(State.SKIPPED, note=f"The repository is now {head.name}. Verify it under that name.")
-    elif objection := task.objection() or policy.objection(head, listed):
-        task.move(State.SKIPPED, note=objection)
+    elif reason := task.reason_not_to_send() or policy.reason_not_to_send(head, listed):
+        task.move(State.SKIPPED, note=reason)
     elif (files := task.verified_files(head)) is None:
         note = "The repository has changed since it was verified. It is being verified again."
         task.move(State.SKIPPED if task.verify_again() else State.APPROVED, note=note, after=FIRST_LOOK_SECONDS)
@@ -60,7 +60,7 @@ def send(task: ProposalTask) -> None:
 
 
 def _is_held_back(task: ProposalTask) -> bool:
-    """What can be known without asking the Hub."""
+    """Whether the pause switch or a cap holds the proposal back. If so, it is rescheduled."""
     with task.store.read() as session:
         wait = bot_controls.reason_to_wait(session, task.registry.settings, task.repo_id)
     if wait:
@@ -69,13 +69,13 @@ def _is_held_back(task: ProposalTask) -> bool:
 
 
 def _read_earlier_answers(task: ProposalTask) -> None:
-    """An owner may opt out under a pull request that is merged, or since the last look at it."""
+    """Reads the owner's earlier pull requests, merged ones too, for a comment that opts out."""
     with task.store.read() as session:
         earlier = proposals.sent_to(session, bot_controls.owner_of(task.repo_id), EARLIER_PULL_REQUESTS)
     for proposal in earlier:
         assert proposal.number
         with suppress(NotFoundError, ForbiddenError):
-            task.heed_opt_out(policy.details(proposal.model.hub_id, proposal.number))
+            task.record_opt_out(policy.details(proposal.model.hub_id, proposal.number))
 
 
 def _open(task: ProposalTask, head: Checkpoint, listed: list[Discussion], files: dict[str, bytes]) -> None:
@@ -120,7 +120,7 @@ def _begin_sending(task: ProposalTask, description: str) -> bool:
     with task.store.write() as session:
         bot_controls.lock(session)
         proposal = session.get_one(Proposal, task.proposal.id)
-        if proposals.objection(session, proposal, []) or bot_controls.reason_to_wait(
+        if proposals.reason_not_to_send(session, proposal, []) or bot_controls.reason_to_wait(
             session, task.registry.settings, task.repo_id
         ):
             task.move_in(session, State.APPROVED)  # the next task says why
@@ -130,7 +130,7 @@ def _begin_sending(task: ProposalTask, description: str) -> bool:
 
 
 def _adopt(task: ProposalTask, listed: list[Discussion]) -> bool:
-    """The follower takes it from here. With no `sent_at` it is another bot's, and is only watched."""
+    """Records a pull request of ours that exists already. With no `sent_at` it is another bot's, and only watched."""
     if found := policy.ours_among(listed):
         state, note = State.OPEN if found.status == "draft" else State(found.status), ""
         if state == State.OPEN and task.state in (State.REJECTED, State.SKIPPED):  # so that it is closed

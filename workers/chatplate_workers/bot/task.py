@@ -18,7 +18,7 @@ from chatplate.services import audit, bot_controls, jobs, proposals, reverificat
 from chatplate.services.facts import facts_of
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import policy
-from chatplate_workers.sighting import open_head
+from chatplate_workers.hub_sync import open_head
 
 OUTDATED_SECONDS = 3600  # the new verdict makes it due at once, so this only makes up for an outage
 _MOVES = Counter("chatplate_worker_proposals", "Proposals that this worker has moved to each state.", ["state"])
@@ -43,39 +43,39 @@ class ProposalTask:
         return self.proposal.model.hub_id
 
     def open_head(self) -> Checkpoint:
-        """After a rename, `repo_id` is the new name, unless that has verdicts of its own."""
+        """Opens the default branch. After a rename, `repo_id` is the new name, unless that has verdicts of its own."""
         head = open_head(self.store, self.repo_id, self._cache)
         with self.store.read() as session:
             self.proposal.model.hub_id = session.get_one(Model, self.proposal.checkpoint_id).hub_id
         return head
 
     def awaits_approval(self) -> bool:
-        """The mode may have changed since it was approved. If it now needs a person's word, it is put back."""
+        """Whether it needs a person's approval now, as after a change of mode. If so, it goes back to `pending`."""
         if reason := bot_controls.reason_to_hold(self.proposal, self.registry.settings.bot_mode):
             self.move(State.PENDING, note=reason)
         return bool(reason)
 
     def awaits_verifier(self) -> bool:
-        """Nothing is sent on an older verifier's verdict. The checkpoint is queued again, and an approval is kept."""
+        """Whether its verdict is an older verifier's. If so, the checkpoint is queued again; an approval is kept."""
         if not self.proposal.verification.is_outdated:
             return False
-        if objection := self.objection():
-            self.move(State.SKIPPED, note=objection)
+        if reason := self.reason_not_to_send():
+            self.move(State.SKIPPED, note=reason)
             return True
         with self.store.write() as session:
             if self.move_in(session, State.APPROVED, note="", after=OUTDATED_SECONDS):
                 reverification.queue(session, self.proposal.verification_id, "bot")
         return True
 
-    def objection(self) -> str | None:
-        """The template may have been yanked since, or the checks may have grown."""
+    def reason_not_to_send(self) -> str | None:
+        """Why it must not be sent now: the template may have been yanked since, or may fail a newer check."""
         assert self.report.template
         faults = facts_of(self.store, self.report.template.source).errors
         with self.store.read() as session:
-            return proposals.objection(session, session.get_one(Proposal, self.proposal.id), faults)
+            return proposals.reason_not_to_send(session, session.get_one(Proposal, self.proposal.id), faults)
 
     def verified_files(self, head: Checkpoint) -> dict[str, bytes] | None:
-        """The very bytes that transformers has loaded. None when the checkpoint must be verified again first."""
+        """The edited files, as the round-trip check loaded them. None when the checkpoint must be verified again."""
         if self.proposal.edit is None or not policy.is_same_model(head, self.commit):
             return None
         files = edited_files(head, self.report)
@@ -84,14 +84,14 @@ class ProposalTask:
         return files
 
     def verify_again(self) -> Job | None:
-        """As it was asked the first time. None while that is running already, perhaps on an older commit."""
+        """Queues the first job's request again. None while that is running already, perhaps on an older commit."""
         with self.store.write() as session:
             first = session.get_one(Job, self.proposal.verification.job_id)
             job = jobs.add(session, jobs.repeat(first, self.repo_id), "bot")
         jobs.send(self.registry, job)
         return None if job.state == JobState.RUNNING else job
 
-    def heed_opt_out(self, pull_request: DiscussionWithDetails) -> None:
+    def record_opt_out(self, pull_request: DiscussionWithDetails) -> None:
         if comment := policy.last_opt_out(pull_request):
             owner = bot_controls.owner_of(pull_request.repo_id)
             with self.store.write() as session:
@@ -99,7 +99,7 @@ class ProposalTask:
                     bot_controls.opt_out(session, owner, "bot", f"{comment.author} asked at {pull_request.url}")
 
     def move(self, state: str, *, after: float = 0, **values: Any) -> bool:
-        """False when someone else has moved it meanwhile. It is next due `after` so many seconds."""
+        """Sets the proposal's state, due `after` so many seconds. False if another has changed it meanwhile."""
         with self.store.write() as session:
             return self.move_in(session, state, after=after, **values)
 

@@ -48,8 +48,8 @@ def scan(
     """
     from chatplate.cli.admin import own_registry
     from chatplate.hub.client import be_quiet
-    from chatplate_workers.bot.listing import Query
-    from chatplate_workers.bot.scan import Scan
+    from chatplate_workers.bot.listing import ScanQuery
+    from chatplate_workers.bot.scan import Scanner
 
     queued: list[str] = []
 
@@ -59,8 +59,10 @@ def scan(
             click.echo(printable(model.id + ("" if model.downloads is None else f"  ({model.downloads:,} downloads)")))
 
     be_quiet()
-    query = Query(author, search)
-    running = Scan(own_registry(), query, limit, min_downloads, dry_run, note, lambda line: click.echo(line, err=True))
+    query = ScanQuery(author, search)
+    running = Scanner(
+        own_registry(), query, limit, min_downloads, dry_run, note, lambda line: click.echo(line, err=True)
+    )
     ending, counts = running.run(restart=restart), running.outcomes
     if as_json:
         outcomes = {name: counts[name] for name in _OUTCOMES}

@@ -15,10 +15,11 @@ from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.hub.lineage import find_parents, read_card
 from chatplate.report import Verdict
 from chatplate.services import leases, verifications, workers
-from chatplate.services.publishing import published_candidates, published_tools, yanked_templates
+from chatplate.services.publishing import published_candidates, yanked_templates
 from chatplate.services.registry import Registry
+from chatplate.tools.schemas import load_tools
+from chatplate_workers.hub_sync import open_head
 from chatplate_workers.round_trip import checked_record
-from chatplate_workers.sighting import open_head
 from chatplate_workers.slot import Slot
 from chatplate_workers.verify import pipeline
 from chatplate_workers.verify.metadata import Options
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 def main(registry: Registry, slot: Slot, lease: leases.Lease) -> None:
-    """In a fork of Celery's pool process, whose signal handlers it must not keep."""
+    """The job process's entry point. It is a fork of Celery's pool process, whose signal handlers it drops."""
     set_pdeathsig("SIGKILL")
     for number in signal.valid_signals() - {signal.SIGINT}:
         if callable(signal.getsignal(number)):
@@ -63,7 +64,7 @@ def _verify(registry: Registry, slot: Slot, lease: leases.Lease) -> None:
     with registry.store.read() as session:
         job = session.get_one(Job, lease.job_id)
         template = job.template_version.template() if job.template_version else None
-        tools = published_tools(job.tool_set_version.source) if job.tool_set_version else None
+        tools = load_tools(job.tool_set_version.source) if job.tool_set_version else None
         published, yanked = published_candidates(session), yanked_templates(session)
 
     def progress(step: str, fraction: float) -> None:
@@ -100,7 +101,7 @@ def _quantized_from(checkpoint: Checkpoint) -> str | None:
 
 
 def _open(registry: Registry, lease: leases.Lease, job: Job, downloads: BoundedCache) -> tuple[Checkpoint, str]:
-    """At the job's revision, and the default branch's commit."""
+    """Opens the checkpoint at the job's revision. Returns it, and the default branch's commit."""
     head = open_head(registry.store, job.model, downloads)
     with registry.store.write() as session:
         leases.update_held(session, lease, restricted=head.restricted)
@@ -109,7 +110,7 @@ def _open(registry: Registry, lease: leases.Lease, job: Job, downloads: BoundedC
 
 
 def _left_to_larger_worker(registry: Registry, slot: Slot, lease: leases.Lease, checkpoint: Checkpoint) -> bool:
-    """Known from the config, before any weights are downloaded."""
+    """Hands the job back if its config shows that it needs a larger worker, before any weights are fetched."""
     from chatplate_workers.runtime.loading import memory_needed
 
     with registry.store.read() as session:

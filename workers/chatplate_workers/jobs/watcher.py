@@ -25,12 +25,12 @@ RENEW_SECONDS = 2
 
 
 def preload() -> None:
-    """Importing torch takes longer than a small job. With a GPU each job does it: CUDA does not survive a fork."""
+    """Imports torch once for all jobs on the CPU. With a GPU each job does it, since CUDA does not survive a fork."""
     importlib.import_module("chatplate_workers.jobs.preload")
 
 
 def run_attempt(registry: Registry, slot: Slot, lease: leases.Lease, stopping: c_bool) -> None:
-    """Afterwards the job has ended, or is queued again."""
+    """Runs one attempt in a child process. Afterwards the job has ended, or is queued again."""
     registry.store.engine.dispose()  # a connection must not cross a fork
     process = ForkProcess(target=runner.main, args=(registry, slot, lease), daemon=True)
     failure = None

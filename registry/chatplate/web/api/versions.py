@@ -10,7 +10,7 @@ from chatplate.chat.checks.comparison import compare_prompts
 from chatplate.chat.source_diff import source_diff
 from chatplate.db.models import Version
 from chatplate.services import publishing, version_reads
-from chatplate.services.versions import SHELVES, TEMPLATES, TOOL_SETS, Shelf
+from chatplate.services.versions import COLLECTIONS, TEMPLATES, TOOL_SETS, VersionCollection
 from chatplate.tools.compatibility import compare_tools
 from chatplate.tools.schemas import load_tools
 from chatplate.web.api.spec import PageQuery, SearchQuery, endpoint, text_file
@@ -74,14 +74,14 @@ def import_templates(json: schemas.TemplateImport) -> schemas.VersionList:
 @endpoint(TAG, None, HTTP_200=schemas.VersionList)
 def list_latest(kind: str, query: SearchQuery) -> schemas.VersionList:
     """The latest version under each name. `q` searches names, authors, messages and provenance."""
-    return schemas.VersionList.model_validate(SHELVES[kind].latest(session(), query.cursor, query.q))
+    return schemas.VersionList.model_validate(COLLECTIONS[kind].latest(session(), query.cursor, query.q))
 
 
 @routes.get(f"{KIND}/<name>/versions")
 @endpoint(TAG, None, HTTP_200=schemas.VersionList)
 def list_versions(kind: str, name: str, query: PageQuery) -> schemas.VersionList:
     """The versions under one name, newest first."""
-    return schemas.VersionList.model_validate(SHELVES[kind].history(session(), name, query.cursor))
+    return schemas.VersionList.model_validate(COLLECTIONS[kind].history(session(), name, query.cursor))
 
 
 @routes.get("/templates/<name>/versions/<version>")
@@ -110,7 +110,7 @@ def read_raw(kind: str, name: str, version: str) -> Response:
 @endpoint(TAG, None, HTTP_200=schemas.Version)
 def read_by_hash(kind: str, sha256: str) -> schemas.Version:
     """The first version with these bytes, under whatever name."""
-    return schemas.Version.model_validate(SHELVES[kind].get(session(), f"sha256:{sha256}"))
+    return schemas.Version.model_validate(COLLECTIONS[kind].get(session(), f"sha256:{sha256}"))
 
 
 @routes.post(f"{KIND}/<name>/versions/<version>/yank")
@@ -129,7 +129,7 @@ def restore(kind: str, name: str, version: str) -> schemas.Version:
 
 def _set_yanked(kind: str, reference: str, *, yanked: bool, reason: str | None = None) -> schemas.Version:
     with registry().store.write() as writing:
-        row = SHELVES[kind].set_yanked(writing, reference, authorize("write").actor, yanked=yanked, reason=reason)
+        row = COLLECTIONS[kind].set_yanked(writing, reference, authorize("write").actor, yanked=yanked, reason=reason)
         return schemas.Version.model_validate(row)
 
 
@@ -138,7 +138,7 @@ def _set_yanked(kind: str, reference: str, *, yanked: bool, reason: str | None =
 def set_tag(kind: str, name: str, tag: str, json: schemas.TagTarget) -> schemas.Version:
     """Point a tag, such as `stable`, at a version."""
     with registry().store.write() as writing:
-        row = SHELVES[kind].set_tag(writing, f"{name}@{json.version}", tag, authorize("write").actor)
+        row = COLLECTIONS[kind].set_tag(writing, f"{name}@{json.version}", tag, authorize("write").actor)
         return schemas.Version.model_validate(row)
 
 
@@ -147,12 +147,14 @@ def set_tag(kind: str, name: str, tag: str, json: schemas.TagTarget) -> schemas.
 def remove_tag(kind: str, name: str, tag: str) -> Response:
     """Remove a tag."""
     with registry().store.write() as writing:
-        SHELVES[kind].remove_tag(writing, name, tag, authorize("write").actor)
+        COLLECTIONS[kind].remove_tag(writing, name, tag, authorize("write").actor)
     return Response(status=204)
 
 
-def _compared(shelf: Shelf[Any], name: str, query: DiffQuery) -> tuple[Version, Version, dict[str, Any]]:
-    old, new = (shelf.get(session(), one if "@" in one else f"{name}@{one}") for one in (query.old, query.new))
+def _compared(
+    collection: VersionCollection[Any], name: str, query: DiffQuery
+) -> tuple[Version, Version, dict[str, Any]]:
+    old, new = (collection.get(session(), one if "@" in one else f"{name}@{one}") for one in (query.old, query.new))
     diff = source_diff(old.source, new.source, old.reference, new.reference)
     return old, new, {"old": old.reference, "new": new.reference, "source": diff}
 

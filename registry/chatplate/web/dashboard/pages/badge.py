@@ -3,7 +3,7 @@
 from flask import Blueprint, Response, render_template, request
 
 from chatplate.report import Verdict
-from chatplate.services import lookups
+from chatplate.services.history import History, histories
 from chatplate.web.context import session
 from chatplate.web.dashboard import caveats, inputs
 from chatplate.web.dashboard.wording import VERDICTS
@@ -14,7 +14,7 @@ routes = Blueprint("badge", __name__)
 @routes.get("/models/<path:hub_id>/badge.svg")
 def show(hub_id: str) -> Response:
     revision = inputs.line("revision")
-    label, message, tone = _words(lookups.histories(session(), [hub_id], signed_in=False)[hub_id], revision)
+    label, message, tone = _words(histories(session(), [hub_id], signed_in=False)[hub_id], revision)
     response = Response(render_template("badge.svg", label=label, message=message, tone=tone), mimetype="image/svg+xml")
     response.headers["Cache-Control"] = "no-cache"  # a verdict can be overruled
     response.add_etag()
@@ -22,7 +22,7 @@ def show(hub_id: str) -> Response:
     return response
 
 
-def _words(history: lookups.History, revision: str) -> tuple[str, str, str]:
+def _words(history: History, revision: str) -> tuple[str, str, str]:
     current, is_pinned = history.at(revision), revision not in ("", "main")
     label = f"chat template @ {current.commit[:7]}" if current and is_pinned else "chat template"
     if current is None:

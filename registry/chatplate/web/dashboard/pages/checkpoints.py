@@ -12,6 +12,7 @@ from chatplate.hub.ids import is_hub_id
 from chatplate.report import Verdict
 from chatplate.services import browsing, jobs, lookups, proposals
 from chatplate.services.answers import answers, served_report
+from chatplate.services.history import History, VerdictRow, histories
 from chatplate.services.paging import Cursor
 from chatplate.snippets import Snippets
 from chatplate.web.context import registry, session, signed_in
@@ -26,9 +27,9 @@ routes = Blueprint("checkpoints", __name__)
 def index() -> str:
     search, verdict = references.search_text(inputs.line("q")), inputs.choice("verdict", VERDICTS)
     page = lookups.models(session(), inputs.cursor(), search, signed_in=signed_in(), verdict=verdict)
-    listed = lookups.histories(session(), [model.key for model in page.items], signed_in=signed_in())
+    listed = histories(session(), [model.key for model in page.items], signed_in=signed_in())
     rows = [(model, listed[model.key]) for model in page.items]
-    refusals = caveats.refusals(history.standing(model.head) for model, history in rows)
+    refusals = caveats.refusals(history.current(model.head) for model, history in rows)
     return render_template("checkpoints.html", page=page, rows=rows, refusals=refusals, pasted=references.parse(search))
 
 
@@ -36,7 +37,7 @@ def index() -> str:
 def show(hub_id: str) -> ResponseReturnValue:
     if not is_hub_id(hub_id):
         raise NotFoundError("This is not the address of a checkpoint. Paste its id, as owner/name, on the home page.")
-    history, revision = lookups.histories(session(), [hub_id], signed_in=signed_in())[hub_id], inputs.line("revision")
+    history, revision = histories(session(), [hub_id], signed_in=signed_in())[hub_id], inputs.line("revision")
     if not history.rows:
         return untested(hub_id, revision), 404
     model = lookups.find_model(session(), hub_id, signed_in=signed_in())
@@ -61,26 +62,26 @@ def untested(hub_id: str, revision: str | None) -> str:
     return render_template("untested.html", hub_id=hub_id, revision=revision, active_job=job, failed_job=failed)
 
 
-def _surroundings(model: Model, history: lookups.History) -> dict[str, object]:
+def _surroundings(model: Model, history: History) -> dict[str, object]:
     page = browsing.verifications_of(session(), model, inputs.cursor())
     listed = {one.id for one in page.items}
     commits = dict.fromkeys(one.revision.commit for one in page.items)
     return {
         "model": model,
         "hub_id": model.hub_id,
-        "head_has_verdict": history.standing(model.head) is not None,
+        "head_has_verdict": history.current(model.head) is not None,
         "history": page,
         "by_commit": {commit: [one for one in page.items if one.revision.commit == commit] for commit in commits},
         "yanked_ids": {row.id for row in history.rows if row.yanked_at},
         "refusals": caveats.refusals(row for row in history.rows if row.id in listed),
-        "current_ids": {current.id for current in map(history.standing, commits) if current},
+        "current_ids": {current.id for current in map(history.current, commits) if current},
         "proposal": proposals.of_model(session(), model),
         "active_job": browsing.active_job_for(session(), model.hub_id, signed_in=signed_in()),
     }
 
 
-def _evidence(history: lookups.History, row: lookups.Standing) -> dict[str, object]:
-    shown, current = session().get_one(Verification, row.id), history.standing(row.commit)
+def _evidence(history: History, row: VerdictRow) -> dict[str, object]:
+    shown, current = session().get_one(Verification, row.id), history.current(row.commit)
     refusal = caveats.refusals([row]).get(row.id)
     is_current = current is not None and current.id == row.id and not refusal
     job, report = session().get_one(Job, shown.job_id), shown.report

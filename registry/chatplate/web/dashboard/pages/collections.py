@@ -11,7 +11,7 @@ from chatplate.errors import NotFoundError, TemplateLimitError
 from chatplate.services import browsing, lookups
 from chatplate.services.facts import facts_of
 from chatplate.services.paging import Cursor
-from chatplate.services.versions import SHELVES, Shelf
+from chatplate.services.versions import COLLECTIONS, VersionCollection
 from chatplate.tools.compatibility import compare_tools
 from chatplate.tools.schemas import load_tools
 from chatplate.web.api.versions import KIND
@@ -29,14 +29,14 @@ routes = Blueprint("collections", __name__)
 
 @routes.get(KIND)
 def index(kind: str) -> str:
-    collection = SHELVES[kind]
+    collection = COLLECTIONS[kind]
     origin, tag = inputs.choice("origin", ORIGINS), inputs.line("tag").lower()
     page = browsing.listed(session(), collection, inputs.cursor(), inputs.line("q"), origin=origin, tag=tag)
     tags = browsing.tags_on(session(), collection)
     return render_template("collection.html", collection=collection, page=page, origins=ORIGINS, tags=tags)
 
 
-def _chosen(collection: Shelf[Any], name: str, version: str) -> Version:
+def _chosen(collection: VersionCollection[Any], name: str, version: str) -> Version:
     """The version that was asked for, or else the latest, even when every version is yanked."""
     try:
         row: Version = collection.get(session(), f"{name}@{version or 'latest'}")
@@ -49,7 +49,7 @@ def _chosen(collection: Shelf[Any], name: str, version: str) -> Version:
 
 @routes.get(f"{KIND}/<name>")
 def show(kind: str, name: str) -> str:
-    collection = SHELVES[kind]
+    collection = COLLECTIONS[kind]
     row = _chosen(collection, name, inputs.line("version"))
     versions = collection.history(session(), name, inputs.cursor("older"))
     shared = {"collection": collection, "row": row, "latest": _chosen(collection, name, ""), "versions": versions}
@@ -63,7 +63,7 @@ def show(kind: str, name: str) -> str:
 @routes.post(f"{KIND}/<name>/<any(tag, untag, yank, restore):action>")
 @visitors.form("write", lambda kind, name, action: show(kind, name))
 def change(kind: str, name: str, action: str) -> ResponseReturnValue:
-    collection, actor = SHELVES[kind], authorize("admin" if action == "restore" else "write").actor
+    collection, actor = COLLECTIONS[kind], authorize("admin" if action == "restore" else "write").actor
     with registry().store.write() as writing:
         row = collection.get(writing, f"{name}@{inputs.line('version')}")
         if action == "tag":
@@ -79,7 +79,7 @@ def change(kind: str, name: str, action: str) -> ResponseReturnValue:
 @routes.get(f"{KIND}/<name>/compare")
 @rate_limited()
 def compare(kind: str, name: str) -> str:
-    collection = SHELVES[kind]
+    collection = COLLECTIONS[kind]
     new = _compared(collection, name, inputs.line("new"))
     old = _compared(collection, name, inputs.line("old") or f"{new.name}@{max(new.version - 1, 1)}")
     return render_template(
@@ -93,7 +93,7 @@ def compare(kind: str, name: str) -> str:
     )
 
 
-def _compared(collection: Shelf[Any], name: str, asked: str) -> Version:
+def _compared(collection: VersionCollection[Any], name: str, asked: str) -> Version:
     """Finds a version by a number, a tag or a hash of this name, or else as NAME[@VERSION]."""
     try:
         return _chosen(collection, name, asked)

@@ -7,6 +7,7 @@ from flask import Blueprint, current_app, render_template, url_for
 from flask.typing import ResponseReturnValue
 
 from chatplate.services import browsing, jobs, lookups, proposals, workers
+from chatplate.services.history import histories
 from chatplate.services.paging import Cursor
 from chatplate.web.context import authorize, registry, session, signed_in
 from chatplate.web.dashboard import inputs, links, references, visitors
@@ -67,7 +68,7 @@ def _answer_or(otherwise: Callable[[Reference], ResponseReturnValue]) -> Respons
     text = inputs.line("model")
     if not (asked := references.parse(text)):
         return links.see(url_for("pages.checkpoints.index", q=text))
-    history = lookups.histories(session(), [asked.hub_id], signed_in=signed_in())[asked.hub_id]
+    history = histories(session(), [asked.hub_id], signed_in=signed_in())[asked.hub_id]
     if history.at(asked.revision) or (history.rows and not visitors.may("write")):
         return links.see(links.checkpoint(history.rows[0].hub_id, revision=asked.revision))
     return otherwise(asked)

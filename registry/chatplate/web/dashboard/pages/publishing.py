@@ -10,7 +10,7 @@ from chatplate.errors import InvalidInputError
 from chatplate.files import BOM
 from chatplate.schemas import Credit
 from chatplate.services import browsing, publishing
-from chatplate.services.versions import SHELVES
+from chatplate.services.versions import COLLECTIONS
 from chatplate.web.api.versions import KIND
 from chatplate.web.context import authorize, registry, session
 from chatplate.web.dashboard import inputs, json_text, links, visitors
@@ -28,8 +28,8 @@ def new(kind: str) -> str:
         source = inputs.editor_text("source", source)
         with suppress(InvalidInputError):  # a browser does not send a file twice, so the editor takes it over
             source = _upload() or source
-    last_id = browsing.last_version_id(session(), SHELVES[kind])
-    return render_template("publish.html", collection=SHELVES[kind], row=based_on, source=source, last_id=last_id)
+    last_id = browsing.last_version_id(session(), COLLECTIONS[kind])
+    return render_template("publish.html", collection=COLLECTIONS[kind], row=based_on, source=source, last_id=last_id)
 
 
 @routes.post(f"/publish{KIND}")
@@ -48,7 +48,7 @@ def publish(kind: str) -> ResponseReturnValue:
 
 
 def _based_on(kind: str) -> Version | None:
-    return SHELVES[kind].get(session(), reference) if (reference := inputs.line("based_on")) else None
+    return COLLECTIONS[kind].get(session(), reference) if (reference := inputs.line("based_on")) else None
 
 
 def _upload() -> str | None:

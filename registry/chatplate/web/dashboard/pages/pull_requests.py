@@ -37,7 +37,7 @@ def show(proposal_id: int) -> str:
     proposal, settings = proposals.get(session(), proposal_id, signed_in=signed_in()), registry().settings
     template = proposal.verification.report.template
     faults = facts_of(registry().store, template.source).security_findings if template else []
-    reason_against = proposals.objection(session(), proposal, faults)
+    reason_against = proposals.reason_not_to_send(session(), proposal, faults)
     return render_template(
         "pull_request.html",
         proposal=proposal,

@@ -9,8 +9,9 @@ from chatplate.chat.catalogue import formats
 from chatplate.errors import ChatplateError, InvalidInputError, NotFoundError
 from chatplate.hub import public_models
 from chatplate.hub.public_models import PublicModel
-from chatplate.services import jobs, lookups
+from chatplate.services import jobs
 from chatplate.services.answers import answers
+from chatplate.services.history import histories
 from chatplate.services.versions import TEMPLATES, TOOL_SETS
 from chatplate.web.context import registry, session, signed_in
 from chatplate.web.dashboard import inputs, references
@@ -80,7 +81,7 @@ def of_model(text: str) -> Fields:
 
 
 def _verified(hub_id: str, commit: str) -> dict[str, str]:
-    verdict = lookups.histories(session(), [hub_id], signed_in=False)[hub_id].at(commit)
+    verdict = histories(session(), [hub_id], signed_in=False)[hub_id].at(commit)
     if verdict and (template := answers(registry().store, session(), [verdict])[0].template):
         return {"default": template.source}
     raise NotFoundError(f"{hub_id} ships no template, and none is verified for it. Verify it to find one.")

@@ -25,7 +25,7 @@ def find_or_add(session: Session, hub_id: str, **first_seen: object) -> Model:
 
 
 def _release_former_name(session: Session, hub_id: str) -> None:
-    """A repository has this name now, so it no longer leads to the one that had it."""
+    """Stops a name from leading to the repository that once had it, since another has it now."""
     if session.scalars(
         update(Model).filter_by(former_key=hub_id.lower()).values(former_key=None).returning(Model.id)
     ).all():
@@ -41,15 +41,15 @@ def known(session: Session, keys: Collection[str]) -> set[str]:
 
 
 def hide(session: Session, keys: Collection[str]) -> None:
-    """Those of these that we know as public have turned private or gated."""
+    """Marks these checkpoints as private or gated, if they were known as public."""
     for key in session.scalars(select(Model.key).where(Model.key.in_(keys), ~Model.restricted)).all():
-        note_sighting(session, key, restricted=True)
+        note_repository(session, key, restricted=True)
 
 
-def note_sighting(
+def note_repository(
     session: Session, hub_id: str, *, restricted: bool, head: str | None = None, add_if_new: bool = True
 ) -> None:
-    """What the Hub says of a repository now. If it has turned private, its verdicts and jobs are hidden too."""
+    """Records a repository's head and visibility. If it has turned private, its verdicts and jobs are hidden too."""
     model = find_or_add(session, hub_id, restricted=restricted) if head and add_if_new else _locked(session, hub_id)
     if model:
         model.checked_at = now()
@@ -71,12 +71,12 @@ def note_sighting(
 
 
 def note_rename(session: Session, old: str, new: str, *, restricted: bool) -> None:
-    """Its verdicts, proposal and opt-out follow it. If both names have verdicts already, each keeps its own."""
+    """Moves a checkpoint's verdicts, proposal and opt-out to its new name, unless that has verdicts already."""
     if bot_controls.opt_out_of(session, old) and not bot_controls.has_opted_in_since(session, new.lower(), EPOCH):
         bot_controls.opt_out(session, new, "bot", f"It was {old}, which is opted out.")
     if (model := _locked(session, old)) is None:
         return
-    note_sighting(session, old, restricted=restricted)
+    note_repository(session, old, restricted=restricted)
     if other := _locked(session, new):
         if session.scalar(select(Revision.id).filter_by(checkpoint_id=other.id).limit(1)):
             return
@@ -89,7 +89,7 @@ def note_rename(session: Session, old: str, new: str, *, restricted: bool) -> No
 
 
 def claim_check(session: Session, period: timedelta) -> str | None:
-    """The checkpoint that is most overdue for a look. If that look fails, it is due again soon."""
+    """Leases the checkpoint whose visibility check is most overdue, and returns its id."""
     overdue = select(Model).where(Model.checked_at <= now() - period).order_by(Model.checked_at).limit(1)
     if (model := session.scalar(overdue.with_for_update(skip_locked=True))) is None:
         return None

@@ -8,7 +8,7 @@ from chatplate.errors import ChatplateError, NotFoundError, UnavailableError
 from chatplate.hub.cache import Downloads
 from chatplate.hub.checkpoint import Checkpoint, open_on_hub
 from chatplate.hub.client import seconds_until_allowed
-from chatplate.services import sightings
+from chatplate.services import hub_state
 from chatplate.services.registry import Registry
 
 CHECKS_AT_A_TIME = 50
@@ -17,10 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 def open_head(store: Store, hub_id: str, cache: Downloads, *, add_if_new: bool = True) -> Checkpoint:
-    """At its default branch."""
+    """Opens a repository at its default branch, and records its head and visibility in the store."""
     head = _open(store, hub_id, cache)
     with store.write() as session:
-        sightings.note_sighting(
+        hub_state.note_repository(
             session, head.name, restricted=head.restricted, head=head.revision, add_if_new=add_if_new
         )
     return head
@@ -32,11 +32,11 @@ def _open(store: Store, hub_id: str, cache: Downloads | None = None) -> Checkpoi
     except ChatplateError as error:
         if error.code in ("repository_not_found", "gated"):  # the first is also how a private one looks from outside
             with store.write() as session:
-                sightings.note_sighting(session, hub_id, restricted=True)
+                hub_state.note_repository(session, hub_id, restricted=True)
         raise
     if head.name.lower() != hub_id.lower():
         with store.write() as session:
-            sightings.note_rename(session, hub_id, head.name, restricted=head.restricted)
+            hub_state.note_rename(session, hub_id, head.name, restricted=head.restricted)
     return head
 
 
@@ -48,7 +48,7 @@ def check_visibility(registry: Registry) -> int:
     period = timedelta(hours=registry.settings.visibility_hours)
     for count in range(CHECKS_AT_A_TIME):
         with registry.store.write() as session:
-            hub_id = None if seconds_until_allowed() else sightings.claim_check(session, period)
+            hub_id = None if seconds_until_allowed() else hub_state.claim_check(session, period)
         if hub_id is None:
             return count
         try:
@@ -61,5 +61,5 @@ def check_visibility(registry: Registry) -> int:
                 return count
             continue
         with registry.store.write() as session:
-            sightings.note_sighting(session, head.name, restricted=head.restricted, add_if_new=False)
+            hub_state.note_repository(session, head.name, restricted=head.restricted, add_if_new=False)
     return CHECKS_AT_A_TIME
