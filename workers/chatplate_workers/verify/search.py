@@ -1,6 +1,7 @@
 """Chooses which candidates to measure: a cheap screen of all, then the likely ones, then the leaders' neighbours."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -15,7 +16,7 @@ from chatplate_workers.verify.edits import neighbours
 from chatplate_workers.verify.extraction import extract
 from chatplate_workers.verify.features import Measurement
 from chatplate_workers.verify.layout import lay_out
-from chatplate_workers.verify.likelihood import FLOOR, measure_first_tokens, measure_likelihoods
+from chatplate_workers.verify.likelihood import FLOOR, Likelihood, measure_first_tokens, measure_likelihoods
 from chatplate_workers.verify.metadata import Progress
 from chatplate_workers.verify.targets import Targets
 
@@ -51,6 +52,7 @@ class Search:
     def __init__(self, model: LanguageModel, pool: Pool, delta: WeightDelta | None) -> None:
         self._model, self._pool, self._delta = model, pool, delta
         self.measured: dict[Candidate, Measurement] = {}
+        self._likelihoods: dict[Candidate, Likelihood] = {}
         # Those with the same two headers are screened as one.
         self._families: dict[tuple[str, str], list[Candidate]] = {}
         listed = [one for one in pool if one.origin not in ("edited", "dictated") and self._can_read(one)]
@@ -58,6 +60,12 @@ class Search:
             self._families.setdefault(_family(candidate), []).append(candidate)
         firsts = [members[0] for members in self._families.values()]
         self.screened = dict(zip(firsts, screen(model, firsts, delta), strict=True))
+
+    def without_base(self) -> "Search":
+        """A new search that keeps the screening and the likelihoods, which do not depend on a base."""
+        search = copy(self)
+        search._delta, search.measured = None, {}
+        return search
 
     def run(self, progress: Progress) -> Decision:
         if promising := self._promising():
@@ -112,8 +120,13 @@ class Search:
         """A model whose stop is ordinary text to its tokenizer may end its turn under no other format."""
         spelled = [one for one in self.screened if one.stop.token_id is None and one.stop.is_artificial]
         spelled = [one for one in spelled if one.delimiters.closing.strip()]
-        stops = dict(zip(spelled, (one.stop for one in measure_likelihoods(self._model, spelled)), strict=True))
-        return sorted(spelled, key=lambda one: -stops[one])[:BY_LIKELIHOOD]
+        likelihoods = self._with_likelihoods(spelled)
+        return sorted(spelled, key=lambda one: -likelihoods[one].stop)[:BY_LIKELIHOOD]
+
+    def _with_likelihoods(self, candidates: Sequence[Candidate]) -> dict[Candidate, Likelihood]:
+        new = [one for one in candidates if one not in self._likelihoods]
+        self._likelihoods.update(zip(new, measure_likelihoods(self._model, new), strict=True))
+        return self._likelihoods
 
     def _neighbours(self, leader: Candidate) -> list[Candidate]:
         vocabulary = self._model.vocabulary
@@ -133,7 +146,7 @@ class Search:
         """Those that the likelihood already ranks far below `beside` are spared the dearer measurements."""
         new = [one for one in dict.fromkeys(candidates) if one not in self.measured and self._can_read(one)]
         model, delta = self._model, self._delta
-        likelihoods = dict(zip(new, measure_likelihoods(model, new), strict=True))
+        likelihoods = self._with_likelihoods(new)
         if beside and beside.header_learned > 1 / 4 and sum(beside.likelihood.header) > -FLOOR / 4:
             new = [one for one in new if not beside.likelihood.refutes(likelihoods[one])]
         self.measured |= {one: Measurement(likelihoods[one]) for one in new}

@@ -37,7 +37,7 @@ class Verifier:
         self.probabilities: dict[Outcome, float] = defaultdict(float, self.decision.probabilities)
         # If this fine-tune taught no format, the model has the one that it had before, or none.
         if (unchanged := self.probabilities.pop("unchanged", 0)) > 1 - THRESHOLD:
-            search = Search(model, pool, None)
+            search = self.search.without_base()
             decision = search.run(options.progress)
             for outcome, probability in decision.probabilities.items():
                 self.probabilities[outcome] += unchanged * probability
