@@ -147,6 +147,7 @@ def test_a_gguf_file_is_copied_with_its_tensors_and_other_keys_unchanged(tmp_pat
 def test_a_gguf_file_is_replaced_only_when_it_is_named_twice(tmp_path):
     file, other = write_gguf(tmp_path / "a.gguf"), write_gguf(tmp_path / "b.gguf")
     (cut := tmp_path / "cut.gguf").write_bytes(file.read_bytes()[:-20_000])
+    (tmp_path / "imatrix.gguf").write_bytes(b"")  # no model, so it is not counted
     before = contents(tmp_path)
     for arguments, cause in [
         ([file], "--output"),

@@ -12,7 +12,7 @@ from chatplate.chat.template import with_plain_line_ends
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import InvalidInputError, NotFoundError
 from chatplate.files import BOM
-from chatplate.hub import edit
+from chatplate.hub import edit, gguf
 from chatplate.hub.adapters import with_base
 from chatplate.hub.checkpoint import GENERATION_CONFIG, Checkpoint, open_checkpoint
 from chatplate.hub.gguf_edit import gguf_edit
@@ -39,7 +39,7 @@ def plan(target: str, templates: Mapping[str, str], output: Path | None = None) 
     checkpoint = open_checkpoint(target)
     # As Jinja2 reads them, so that other engines do too.
     templates = {name: with_plain_line_ends(source.removeprefix(BOM)) for name, source in templates.items()}
-    ggufs = sorted(file for file in checkpoint.files if file.lower().endswith(".gguf") and "mmproj" not in file)
+    ggufs = sorted(file for file in checkpoint.files if gguf.is_language_model(file))
     if checkpoint.gguf_file and (output or not checkpoint.has_tokenizer):
         if len(ggufs) > 1:
             raise InvalidInputError(f"{target} holds {len(ggufs)} GGUF files. Name one, such as {ggufs[0]}.")

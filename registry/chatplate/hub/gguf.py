@@ -102,6 +102,11 @@ def _reading(path: Path) -> Iterator[_Reader]:
         ) from error
 
 
+def is_language_model(file: str) -> bool:
+    """By its name. An image encoder and an importance matrix are GGUF files too."""
+    return file.lower().endswith(".gguf") and "mmproj" not in file and "imatrix.gguf" not in file
+
+
 def read_metadata(path: Path) -> dict[str, Any]:
     with _reading(path) as reader:
         return reader.metadata
