@@ -1,6 +1,6 @@
 """Where `tools_verdict` is made: a multinomial logit model over a template's features, and one threshold.
 
-`python -m benchmarks.tool_verdicts` regenerates weights.json.
+`python -m benchmarks.tool_verdicts.evaluate` regenerates weights.json.
 """
 
 import json

@@ -1,6 +1,6 @@
 """Regenerates the weights behind `tools_verdict`, and says how often it is right.
 
-python -m benchmarks.tool_verdicts [--held-out]
+python -m benchmarks.tool_verdicts.evaluate [--held-out]
 """
 
 import argparse
@@ -47,4 +47,5 @@ def main():
     return score("With its model left out", tuning, lambda case: without[case.model])
 
 
-main()
+if __name__ == "__main__":
+    main()
