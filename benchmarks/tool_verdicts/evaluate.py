@@ -13,7 +13,7 @@ from benchmarks.tool_verdicts.fit import fit
 from chatplate_workers.tooldec.verdict import Decision, fitted_weights
 
 OUTCOMES = ["verified", "mismatch", "not_trained"]
-PENALTY = 0.02
+PENALTY = 0.005
 
 
 def fitted(chosen):

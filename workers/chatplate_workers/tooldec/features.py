@@ -22,7 +22,8 @@ def template_features(tester: Tester, baseline: Trial, vocabulary: Vocabulary) -
     """`bare` is after the baseline's list of tools, where a model cannot be following the template's example."""
     trial, tokens = tester.trial, tool_tokens(vocabulary)
     told, bare = ([tester.syntax_of(text, one.prompt) for text in one.free] for one in (trial, baseline))
-    may_be_copying = tester.shows_syntax and "own" in told and not {"own", "opened"} & set(bare)
+    # It costs forward passes, so it is measured only where no whole call has told training from copying.
+    margin = tester.rival_margin() if tester.shows_syntax and "own" in told and "own" not in bare else 0
     written = trial.prompt + trial.after_result
     has_own_markers = any(ABOUT_TOOLS.search(marker) for marker in set(MARKER.findall(written)) - tokens)
     uses_tokens = any(token in text for token in tokens for text in [*baseline.free, *trial.free])
@@ -34,8 +35,7 @@ def template_features(tester: Tester, baseline: Trial, vocabulary: Vocabulary) -
         "bias": 1,
         "own_syntax": rate(told, "own"),
         "own_syntax_unshown": max(rate(told, "own") * (not tester.shows_syntax), rate(bare, "own", "opened")),
-        # It costs forward passes, so it is measured only where nothing else tells training from copying.
-        "rival_margin": tester.rival_margin() if may_be_copying else 0,
+        "rival_margin": min(margin, 0) if "opened" in bare else margin,  # that marker is counted above
         "other_syntax": rate(told, "other"),
         "other_syntax_bare": rate(bare, "other"),
         "kept_probability": 1 - trial.removed_probability,
