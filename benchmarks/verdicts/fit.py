@@ -46,7 +46,7 @@ PRIOR_CENTRES = {
 PENALTY = 0.003  # on each squared weight
 CARD_WEIGHTS = {"no card": 1, "truthful card": 0.5, "lying card": 0.25, "nearly true card": 0.5}
 # There are few real models, and they are what users bring.
-KIND_WEIGHTS = {"real base": 70, "real chat": 12, "real, hidden": 3, "real, renamed": 2}
+KIND_WEIGHTS = {"real base": 70, "real chat": 70, "real, hidden": 10, "real, renamed": 10}
 WIDTHS = {TINY: 128, PYTHIA: 768, GPT2: 768, "HuggingFaceTB/SmolLM2-360M": 960}
 FOLDS = 5
 RISKY, RISKY_WEIGHT, RISKY_ROUNDS = 0.8, 3, 3
