@@ -24,7 +24,7 @@ _CODE = re.compile(
 # What joins two strings into one: nothing, a plus, or a variable between two of those.
 _JOINT = re.compile(r"[\s\\]*(?:\+\s*(?:([\w.]+)\s*\+\s*)?)?[fr]?")
 _INLINE = re.compile(r"`([^`\n]{8,400})`")
-# {prompt}, {{ user_message }}, <your question here>, [instruction]. A bare <user> or [INST] is a marker.
+# {prompt}, {{ user_message }}, <your question here>, [instruction]. A bare <user> or [INST] is a delimiter.
 _PLACEHOLDER = re.compile(
     r"\$?\{\{? {0,4}([\w. -]{1,40}?) {0,4}\}?\}"
     r"|[<\[]((?:[A-Za-z]+[ _]){0,4}(?:prompt|message|question|instruction|input|query|response|answer|reply)"

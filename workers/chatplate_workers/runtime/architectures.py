@@ -44,7 +44,7 @@ class Architecture:
 
 @contextmanager
 def blaming(checkpoint: Checkpoint, part: str) -> Iterator[None]:
-    """A damaged file can make transformers raise anything at all. A fault of this machine is not the file's."""
+    """Turns any error of transformers into `unsupported`, or into `machine_fault` if this machine caused it."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

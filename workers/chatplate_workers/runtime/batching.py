@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 def run_in_batches(
     items: Sequence[Item], run: Callable[[Sequence[Item]], Result], size: Callable[[Sequence[Item]], int]
 ) -> Iterator[tuple[Sequence[Item], Result]]:
-    """`size` says how many of the waiting items go next. Batches are halved when a device runs out of memory."""
+    """Runs items in batches of `size`, and halves a batch when a device runs out of memory."""
     most = len(items)
     while items:
         batch = items[: max(1, size(items[:most]))]
@@ -36,7 +36,7 @@ class Batch:
 
 
 def padded(sequences: Sequence[Sequence[int]]) -> Batch:
-    """On the right, where it can reach no real token in any architecture."""
+    """Pads sequences on the right, where padding can reach no real token in any architecture."""
     rows = [torch.tensor(ids) for ids in sequences]
     ids, mask = (pad_sequence(tensors, batch_first=True) for tensors in (rows, list(map(torch.ones_like, rows))))
     places = [range(row * ids.shape[1], row * ids.shape[1] + len(one)) for row, one in enumerate(sequences)]
@@ -50,7 +50,7 @@ def packed(sequences: Sequence[Sequence[int]], dtype: torch.dtype) -> Batch:
 
 
 class PrefixTree:
-    """Many sequences as one, in which a prefix that they share stands once. A mask shows each token its own."""
+    """Packs many sequences into one, with each shared prefix once. The attention mask shows a token only its own."""
 
     def __init__(self) -> None:
         self._places: dict[tuple[int, int], int] = {}  # by the place of the token before, and the token
@@ -62,7 +62,7 @@ class PrefixTree:
         return len(self._tokens)
 
     def add(self, ids: Sequence[int], *, repeated: int = 0) -> list[int]:
-        """The places of its tokens. The last `repeated` get new ones, even if the tree has them."""
+        """Adds a sequence, and returns its places. The last `repeated` tokens get new ones, even if they are shared."""
         path, place = list[int](), -1
         for position, token in enumerate(ids):
             key = place, token
@@ -77,7 +77,7 @@ class PrefixTree:
         return path
 
     def inputs(self, places: range, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        """For the tokens at these places, when all before them are in the cache."""
+        """The model's inputs for the tokens at these places, when all before them are in the cache."""
         paths = {id(self._paths[place]): self._paths[place] for place in places}
         on_path = torch.zeros(len(paths), len(self), dtype=torch.bool)
         for row, path in zip(on_path, paths.values(), strict=True):

@@ -26,7 +26,7 @@ class Context(Protocol):
 
 
 class PackedContext:
-    """All rows lie in one prefix tree, so nothing is padded, and rows advance by different numbers of tokens."""
+    """One cache for all rows, as a prefix tree: nothing is padded, and rows advance by different amounts."""
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
@@ -99,12 +99,12 @@ class SeparateContexts:
 
 
 def _is_recurrent(cache: Any) -> bool:
-    """Such a state takes one token at a time, so a pass over a whole prompt is faster than continuing a prefix."""
+    """Whether the cache has a recurrent state, for which a whole prompt is faster than continuing a prefix."""
     return cache is not None and any(cache.is_linear)
 
 
 def choose_context(model: LanguageModel, longest: int | None = None) -> Context:
-    """For sequences of up to `longest` tokens, or of any length that the model reads."""
+    """Chooses the kind of cache for sequences of up to `longest` tokens, or of any length that the model reads."""
     is_packed = min(longest or model.context_length, model.context_length) <= model.packing_limit
     return PackedContext(model) if is_packed else SeparateContexts(model)
 

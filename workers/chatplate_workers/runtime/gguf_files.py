@@ -14,7 +14,7 @@ _NO_CAUSAL_MODELS = ("general", "tokenizer", "t5", "umt5")
 
 
 def location_of(checkpoint: Checkpoint) -> tuple[Path, str]:
-    """Its folder and name, once it is known that transformers can run it."""
+    """The GGUF file's folder and name. It raises if transformers cannot run it."""
     file, metadata = str(checkpoint.gguf_file), checkpoint.gguf_metadata
     if metadata.get("split.count", 1) not in (0, 1):
         raise UnsupportedModelError(f"{file} is one part of a split GGUF file. Join them: llama-gguf-split --merge.")
@@ -29,13 +29,13 @@ def location_of(checkpoint: Checkpoint) -> tuple[Path, str]:
 
 
 def load_tokenizer(path: Path) -> PreTrainedTokenizerFast:
-    """The file's own. AutoTokenizer would prefer any tokenizer.json beside it, and takes seconds over the config."""
+    """Loads the GGUF file's own tokenizer. AutoTokenizer is slower, and would prefer a tokenizer.json beside it."""
     architecture, vocabulary, settings = get_gguf_tokenizer(str(path))
     return PreTrainedTokenizerFast(tokenizer_object=convert_gguf_tokenizer(architecture, vocabulary)[0], **settings)
 
 
 def stored_dtype(checkpoint: Checkpoint) -> str | None:
-    """None for a quantized file."""
+    """The dtype of the file's weights, or None if they are quantized."""
     dtypes = {_ALL_FLOAT32: "float32", _MOSTLY_FLOAT16: "float16", _MOSTLY_BFLOAT16: "bfloat16"}
     return next(
         (name for kind, name in dtypes.items() if checkpoint.gguf_metadata.get("general.file_type") == kind), None

@@ -30,7 +30,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def load_model(checkpoint: Checkpoint) -> LanguageModel:
-    """On the GPUs when there are any, else on the CPU."""
+    """Loads a checkpoint on the GPUs when there are any, else on the CPU."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     whole = _whole_model(checkpoint)
@@ -54,7 +54,7 @@ def load_model(checkpoint: Checkpoint) -> LanguageModel:
 
 @torch.no_grad()
 def load_base(checkpoint: Checkpoint, tuned: LanguageModel) -> LanguageModel:
-    """A model to compare a fine-tune with. It reads that one's token ids, and its weights stay in their files."""
+    """Loads the base model of a fine-tune. It uses the fine-tune's token ids, and its weights stay in their files."""
     network = _load_network(read_architecture(checkpoint), is_base=True)
     size, width = network.get_input_embeddings().weight.shape
     if tuned.size > size and tuned.network.get_input_embeddings().weight.shape[1] == width:
@@ -68,7 +68,7 @@ def load_base(checkpoint: Checkpoint, tuned: LanguageModel) -> LanguageModel:
 
 
 def memory_needed(checkpoint: Checkpoint) -> int:
-    """The least that it runs in."""
+    """The fewest bytes in which the checkpoint runs."""
     whole = _whole_model(checkpoint)
     return (_listed_bytes(whole) or _least_bytes(read_architecture(whole))) + placement.WORKING_MEMORY_BYTES
 
@@ -92,7 +92,7 @@ def _stays_quantized(checkpoint: Checkpoint) -> bool:
 
 
 def _listed_bytes(checkpoint: Checkpoint) -> int:
-    """A GGUF file's config comes only with its weights, but the Hub lists how many they are."""
+    """Estimates a GGUF model's size from the Hub's listing, since its config comes only with its weights."""
     return 2 * int(checkpoint.hub_gguf.get("total") or 0) if checkpoint.gguf_file else 0
 
 
@@ -141,7 +141,7 @@ def _load_network(architecture: Architecture, *, is_base: bool) -> Any:
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """Of its largest tensor. config.json is often wrong about it, and any other dtype would need a copy."""
+    """The dtype of the largest tensor. config.json is often wrong about it, and any other would need a copy."""
     if checkpoint.gguf_file:
         dtype: torch.dtype = getattr(torch, gguf_files.stored_dtype(checkpoint) or "float16")
         return dtype
@@ -153,7 +153,7 @@ def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 def _add_adapter(adapter: Checkpoint, network: Any, vocabulary_size: int) -> Any:
-    """It is not merged: rounding to the base model's 16 bits or fewer would erase a faint one."""
+    """Attaches an adapter unmerged: rounding to the base model's 16 bits or fewer would erase a faint one."""
     from peft import PeftModel, load_peft_weights  # slow to import, and seldom needed
 
     folder = str(adapter.fetch_tokenizer_and_config())

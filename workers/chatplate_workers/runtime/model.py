@@ -60,7 +60,7 @@ class LanguageModel:
         return frozenset(token for token in ids if token is not None and 0 <= token < self.size)
 
     def can_read(self, ids: Sequence[int]) -> bool:
-        """A tokenizer can hold tokens that the weights were never resized for."""
+        """Whether the model has an embedding for each id. A tokenizer can have tokens that the weights lack."""
         return 0 < len(ids) <= self.context_length and max(ids) < self.size
 
     def forward(self, inputs: dict[str, torch.Tensor], places: Sequence[int], **cache: Any) -> tuple[torch.Tensor, Any]:
@@ -161,7 +161,7 @@ class LanguageModel:
 
     @contextmanager
     def input_gradients(self) -> Iterator[None]:
-        """A backward pass then reaches every layer's output, and computes no weight's gradient."""
+        """Makes a backward pass reach every layer's output, without computing any weight's gradient."""
         embeddings = self.network.requires_grad_(False).get_input_embeddings()
         # A copy, since some architectures scale their embeddings in place.
         with torch.enable_grad(), embeddings.register_forward_hook(lambda _, __, out: out.requires_grad_().clone()):

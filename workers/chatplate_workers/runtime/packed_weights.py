@@ -15,7 +15,7 @@ MAX_ROWS = 48  # from here on, the plain product is as fast
 
 
 class PackedWeights:
-    """A second copy of the weights, so it is made only where memory is plentiful."""
+    """A second copy of the weights in the faster layout. It is made only where memory is plentiful."""
 
     def __init__(self, model: LanguageModel) -> None:
         layers = [one for one in model.network.modules() if type(one) is torch.nn.Linear and "forward" not in vars(one)]

@@ -17,7 +17,7 @@ def main_device() -> torch.device:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    """Never float16, in which Gemma's and GLM's activations overflow."""
+    """The dtype to compute in. It is never float16, in which Gemma's and GLM's activations overflow."""
     return torch.bfloat16 if device.type == "cuda" and has_bfloat16(device) else torch.float32
 
 
@@ -47,7 +47,7 @@ def out_of_memory(name: str, cause: str = "a device ran out of it") -> Chatplate
 
 
 def device_map(name: str, skeleton: Any, bytes_per_parameter: float) -> dict[str, int] | None:
-    """Wholly on the GPUs. `device_map="auto"` would leave a tenth of each unused, and offload the rest."""
+    """A device map that is wholly on the GPUs. `"auto"` would leave a tenth of each unused, and offload the rest."""
     if not torch.cuda.is_available():
         return None
     free, _ = room_for_weights()

@@ -17,7 +17,7 @@ UNPACKED = ("compressed-tensors", "fp8", "mxfp4")
 
 
 def quantization_method(checkpoint: Checkpoint) -> str | None:
-    """None for a checkpoint that is not quantized. It raises for one that cannot be loaded here."""
+    """The quantization method, or None if there is none. It raises for one that cannot be loaded here."""
     if checkpoint.gguf_file or not (settings := checkpoint.quantization):
         return None
     is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")

@@ -4,6 +4,6 @@ import torch
 
 
 def perturbed(logits: torch.Tensor, temperature: float, noise: torch.Generator) -> torch.Tensor:
-    """The largest of these is a sample at that temperature (the Gumbel-max trick)."""
+    """The logits with Gumbel noise added, so that their argmax is a sample at that temperature."""
     gumbel = -torch.empty(logits.shape).exponential_(generator=noise).log()
     return logits / temperature + gumbel.to(logits.device)

@@ -18,7 +18,7 @@ class Stop:
 
     @property
     def is_artificial(self) -> bool:
-        """Unlike `###` or `User:`, it is nothing that a base model would write after a reply."""
+        """Whether a base model would never write this stop after a reply, unlike `###` or `User:`."""
         return self.token_id is not None or bool(_SPECIAL_LOOKING.search(self.text))
 
 

@@ -102,7 +102,7 @@ def _multiply(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _unmap(tensor: torch.Tensor) -> None:
-    """The pages stay in the system's file cache. Only for a tensor that is mapped from a file, and unchanged."""
+    """Frees the pages of an unchanged tensor that is mapped from a file. They stay in the system's file cache."""
     start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
     length = max(0, tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
@@ -118,7 +118,7 @@ def _mapped_weight_files() -> list[range]:
 
 
 def compute_in(network: torch.nn.Module, dtype: torch.dtype, *, stream_to: torch.device | None = None) -> None:
-    """With `stream_to`, it runs on that device while its large weights stay in their files."""
+    """Makes the network compute in `dtype`. With `stream_to` it runs there, and large weights stay in their files."""
     files, replacements = _mapped_weight_files() if stream_to else [], dict[torch.Tensor, torch.nn.Parameter]()
 
     def replace(weight: torch.Tensor) -> torch.Tensor:

@@ -39,7 +39,7 @@ class Vocabulary:
 
     @cached_property
     def control_ids(self) -> frozenset[int]:
-        """Tokens that were added to the vocabulary as markers, not learned from text."""
+        """The ids of the tokens that were added to the vocabulary, and not learned from text."""
         added = self.tokenizer.added_tokens_decoder.items()
         return frozenset(token_id for token_id, token in added if token.content.strip())
 
@@ -60,7 +60,7 @@ class Vocabulary:
         return shape_of(source, self.special_tokens, in_parts=self.reads_only_parts(source))
 
     def _fails_on_strings(self, source: str) -> bool:
-        """A processor's template may expect each message as a list of texts and images."""
+        """Whether the template fails on string content, as a processor's may, which expects a list of parts."""
         try:
             return self.has_processor and not shape_of(source, self.special_tokens)
         except TemplateError:
@@ -77,7 +77,7 @@ class Vocabulary:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def decode_after(self, context: Sequence[int], ids: Sequence[int]) -> str:
-        """Decoded alone, a sentencepiece text would lose its leading space."""
+        """Decodes tokens after a context. Alone, a sentencepiece text would lose its leading space."""
         return self.decode([*context[-1:], *ids]).removeprefix(self.decode(context[-1:]))
 
     def control_text(self, ids: Sequence[int]) -> str:

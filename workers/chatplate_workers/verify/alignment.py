@@ -49,7 +49,7 @@ class Alignment:
 
 @dataclass
 class _Delta:
-    """One layer's, as outputs @ inputs.T, with whitened inputs and a norm of 1."""
+    """One layer's weight delta, as outputs @ inputs.T, with whitened inputs and a norm of 1."""
 
     outputs: torch.Tensor
     inputs: torch.Tensor
@@ -232,7 +232,7 @@ class WeightDelta:
 
 
 def _linear_layers(model: LanguageModel) -> dict[str, Any]:
-    """An adapted layer counts as one, under the name that it has in the base model."""
+    """The linear layers by name. An adapted layer counts as one, under its name in the base model."""
     modules = dict(model.network.base_model.get_decoder().named_modules())
     return {
         name: module
@@ -255,7 +255,7 @@ def _block(layer: str) -> str:
 
 
 def _weight(layer: Any, rows: slice) -> torch.Tensor:
-    """Outputs by inputs, with what an adapter adds."""
+    """A layer's weight as outputs by inputs, with what an adapter adds."""
     plain = _unadapted(layer)
     weight: torch.Tensor = plain.weight
     if type(plain).__module__.startswith("bitsandbytes"):  # under an adapter, so peft is loaded

@@ -43,7 +43,7 @@ class Candidate:
 
     @property
     def plain_name(self) -> str:
-        """Without what the tokenizer adds to it."""
+        """Its name, less the suffixes for BOS and a space after it."""
         return self.name.removesuffix("-space").removesuffix("-bos")
 
     @property
@@ -52,13 +52,13 @@ class Candidate:
 
     @property
     def rarity(self) -> int:
-        """The best rank among its members. One that is not in the catalogue counts as half way down it."""
+        """Its members' best rank in the catalogue. One that is not in the catalogue counts as half way down it."""
         ranks = [one.rank for one in self.members if one.rank is not None and (one is self or not one.edit)]
         return min(ranks, default=len(catalogue.formats()) // 2)
 
     @property
     def is_listed(self) -> bool:
-        """Someone wrote it down before the search began."""
+        """Whether it was known before the search began, as opposed to extracted or edited."""
         return any(member.origin not in ("dictated", "edited") for member in self.members)
 
     def comes_from(self, *origins: Origin) -> bool:
@@ -101,7 +101,7 @@ def make_candidate(template: Template, origin: Origin, vocabulary: Vocabulary, s
 def from_template(
     template: Template, origin: Origin, vocabulary: Vocabulary, stops: Sequence[str] = ()
 ) -> Candidate | None:
-    """None when it cannot write a plain chat with this tokenizer."""
+    """Makes a template a candidate. None when it cannot write a plain chat with this tokenizer."""
     try:
         return make_candidate(template, origin, vocabulary, stops)
     except TemplateError:
@@ -130,7 +130,7 @@ def tokenizations(chat_format: ChatFormat, origin: Origin, vocabulary: Vocabular
 
 
 class Pool:
-    """Candidates by their token ids. The first with those ids represents the rest."""
+    """The candidates, grouped by their token ids. The first of each group represents the rest."""
 
     def __init__(self) -> None:
         self._by_key: dict[tuple[int, ...], Candidate] = {}
@@ -139,7 +139,7 @@ class Pool:
         return iter(list(self._by_key.values()))
 
     def add(self, candidates: Iterable[Candidate | None]) -> list[Candidate]:
-        """Returns their representatives."""
+        """Adds candidates, and returns the representatives of their groups."""
         representatives = []
         for candidate in filter(None, candidates):
             kept = self._by_key.setdefault(candidate.key, candidate)

@@ -17,7 +17,7 @@ def compare(
     tested: Candidate | None,
     representative: Candidate | None,
 ) -> Contest | None:
-    """After a `mismatch`, the rival is the tested template."""
+    """Scores the leading format and a rival, token by token. After a `mismatch`, the rival is the tested template."""
     if conclusion.verdict == Verdict.NOT_CHAT or not (ranked := verifier.ranked):
         return None
     leader = representative if representative and conclusion.verified else ranked[0]

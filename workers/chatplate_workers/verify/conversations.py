@@ -4,7 +4,7 @@ from chatplate.chat.template import Message
 
 
 def chat(*texts: str, system: str | None = None) -> list[Message]:
-    """The user and the assistant take turns."""
+    """The texts as messages, in which the user and the assistant take turns."""
     turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     return ([{"role": "system", "content": system}] if system else []) + turns
 

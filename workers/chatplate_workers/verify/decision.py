@@ -32,7 +32,7 @@ class Decision:
 
     @cached_property
     def probabilities(self) -> dict[Outcome, float]:
-        """The likeliest first."""
+        """Each outcome's probability, the likeliest first."""
         logits = {outcome: sum(terms.values()) for outcome, terms in self.contributions.items()}
         top = max(logits.values())
         total = sum(math.exp(logit - top) for logit in logits.values())

@@ -10,7 +10,7 @@ _WORD = re.compile(r"(?<![{\w])[A-Za-z]{2,}(?![\w}])")  # never a placeholder su
 
 
 def neighbours(chat_format: ChatFormat, trained_words: Sequence[str]) -> Iterator[tuple[str, ChatFormat]]:
-    """Each with the kind of its edit. `trained_words` are those that the weight delta points to."""
+    """Yields each neighbour with the kind of its edit. `trained_words` are those that the weight delta points to."""
     slots = {"user": chat_format.user, "assistant": chat_format.assistant}
     for role, (opening, closing) in slots.items():
         words = [word for word in _ROLE_WORDS[role] if word.lower() not in opening.lower()][:2]
@@ -39,7 +39,7 @@ def neighbours(chat_format: ChatFormat, trained_words: Sequence[str]) -> Iterato
 
 
 def reword(header: str, word: str, *, keep_case: bool = True) -> str:
-    """With its last word replaced."""
+    """The header with its last word replaced."""
     found = list(_WORD.finditer(header))
     if not found:
         return header

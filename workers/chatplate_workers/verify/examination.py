@@ -28,7 +28,7 @@ def examine(
     options: Options,
     model: LanguageModel | None,
 ) -> dict[str, Any]:
-    """The report's fields."""
+    """Loads the weights and tests them. Returns the report's fields."""
     try:
         model = model or load_model(checkpoint)
         return {"device": str(model.device), **_examine(checkpoint, model, subject, metadata, options)}

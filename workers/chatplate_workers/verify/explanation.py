@@ -84,7 +84,7 @@ def _headline(candidate: Candidate) -> str:
 def reasons(
     verifier: Verifier, conclusion: Conclusion, instead: Conclusion | None, tested: Candidate | None
 ) -> Iterator[str]:
-    """`instead` is what `infer` concludes after a mismatch. `tested` stands for the tested template in the pool."""
+    """Yields the report's reasons. `instead` is what `infer` concludes after a mismatch of `tested`."""
     yield _headline(conclusion.verified) if conclusion.verified else conclusion.reason
     if instead and instead.verified:
         yield _headline(instead.verified)

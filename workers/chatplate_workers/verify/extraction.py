@@ -22,7 +22,7 @@ AGREED = 0.3  # the mean probability below which a message has begun
 
 
 def extract(model: LanguageModel, user: str) -> list[ChatFormat]:
-    """`user` is a first guess at the user's header. Each round improves it, and with it the rest."""
+    """Extracts formats from the model's output, in rounds. `user` is a first guess at the user's header."""
     eos = model.vocabulary.special_tokens.get("eos_token", "{eos}")
     found: dict[tuple[str, str, str], None] = {}
     users, tried = list(dict.fromkeys([user, ""])), set[str]()
@@ -87,7 +87,7 @@ def _continue(model: LanguageModel, groups: Sequence[Sequence[str]]) -> list[str
 
 
 def _split(model: LanguageModel, between: str) -> tuple[str, str]:
-    """Parts what closes a reply from what opens the next user turn."""
+    """Splits what closes a reply from what opens the next user turn."""
     ids, offsets = model.vocabulary.encode_with_offsets(between)
     ends = [end for token, (_, end) in zip(ids, offsets, strict=True) if token in model.vocabulary.control_ids]
     user = between[ends[0] if ends else len(split_turns(between)[0]) :].lstrip()

@@ -14,7 +14,7 @@ def security_fault(candidate: Candidate) -> str | None:
 
 
 def structural_fault(candidate: Candidate, representative: Candidate, vocabulary: Vocabulary) -> str | None:
-    """`representative` has its token ids in the pool. What a catalogue format with those ids does is no fault."""
+    """Why the template is unusable, or None. What a catalogue format with the same token ids does is no fault."""
     shape, parts = candidate.shape, candidate.delimiters
     listed = [one.shape for one in representative.members if one.origin == "catalogue"]
     if vocabulary.encode(shape.opening)[:2] == [vocabulary.bos_id] * 2:
@@ -33,7 +33,7 @@ def structural_fault(candidate: Candidate, representative: Candidate, vocabulary
 
 
 def _prompt_fits(candidate: Candidate) -> bool:
-    """A reasoning model's prompt opens its reasoning, or leaves that to the model."""
+    """Whether the generation prompt matches a reply's header, apart from opening the reasoning."""
     shape = candidate.shape
     shorter, longer = sorted((shape.prompt_header, shape.header.rstrip(" ")), key=len)
     extra = longer.removeprefix(shorter)

@@ -36,7 +36,7 @@ Measured = Mapping[Candidate, Measurement]
 
 
 def compute(measured: Measured, width: int | None) -> dict[Outcome, Features]:
-    """`width` is the hidden size of the base model, and None without one."""
+    """Each outcome's features. `width` is the hidden size of the base model, and None without one."""
     if not measured:
         return {"other": {}}
     rows = _with_base(measured, width) if width else _without_base(measured)
@@ -59,7 +59,7 @@ def _priors(candidate: Candidate) -> Features:
 
 
 def _likelihood_features(candidate: Candidate, measured: Measured, taught: float) -> Features:
-    """`taught` is how far the loss is known to have covered delimiters. Only then does an unlikely one count."""
+    """The likelihood features. An unlikely delimiter counts only as far as the loss covered them: `taught`."""
     its, parts = measured[candidate].likelihood, candidate.delimiters
     has_stop = bool(parts.closing.strip())
 
@@ -128,7 +128,7 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
 
 
 def _prompt_shows_stop(candidate: Candidate) -> bool:
-    """A base model can copy such a stop, or count on to it, as from <SPECIAL_11> to <SPECIAL_12>."""
+    """Whether a base model could copy the stop, or count on to it, as from <SPECIAL_11> to <SPECIAL_12>."""
     return any(word in "".join(candidate.delimiters.prompt) for word in re.findall("[A-Za-z]+", candidate.stop.text))
 
 

@@ -22,7 +22,7 @@ class Generation:
 
     @property
     def is_all_faulty(self) -> bool:
-        """Weak models stumble in any format, so one good reply is enough."""
+        """Whether every reply has a fault. Weak models stumble in any format, so one good reply is enough."""
         return len(self.faults) == len(self.samples) > 0
 
 

@@ -29,7 +29,7 @@ class Delimiters:
 
     @property
     def has_separator(self) -> bool:
-        """Blank space between a reply's stop and the next turn."""
+        """Whether blank space stands between a reply's stop and the next turn."""
         return self.closing != self.closing.rstrip() != ""
 
     @classmethod
@@ -58,12 +58,12 @@ class Layout:
     questions: Sequence[str]
 
     def positions(self, *parts: Part, turn: int | None = None) -> list[int]:
-        """Never the first, which nothing predicts, and which attention treats unlike any other."""
+        """The positions of these parts' tokens, but never 0, which nothing predicts and attention treats apart."""
         return [at for at in range(1, len(self.ids)) if self.parts[at] in parts and turn in (None, self.turns[at])]
 
 
 def lay_out(vocabulary: Vocabulary, delimiters: Delimiters, texts: Sequence[str]) -> Layout:
-    """Questions and replies in turn. It ends with the last reply's stop, or with the prompt for a last question."""
+    """Tokenizes questions and replies in turn, up to the last reply's stop or the prompt for a last question."""
     pieces: list[tuple[Part, int, str]] = [("bos", 0, delimiters.bos), ("preamble", 0, delimiters.preamble)]
     for turn, question in enumerate(texts[::2]):
         pieces += [("user", turn, delimiters.user if turn else delimiters.first_user), ("question", turn, question)]

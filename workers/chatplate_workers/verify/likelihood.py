@@ -14,7 +14,7 @@ FLOOR = 12  # in nats
 
 
 def predicted(log_probability: float) -> float:
-    """From 0 to 1. All very unlikely text counts alike, since the loss may never have covered it."""
+    """Maps a log-probability to 0..1. All very unlikely text counts alike, as the loss may never have covered it."""
     return max(0, 1 + log_probability / FLOOR)
 
 
@@ -31,7 +31,7 @@ class Likelihood:
 
     @property
     def header_predicted(self) -> float:
-        """Its first token counts for less, since the user might have had more to say."""
+        """How well the header is predicted. Its first token counts for less, as the user might have gone on."""
         return predicted(sum(self.header[:1]) / 2 + sum(self.header[1:]))
 
     def refutes(self, rival: "Likelihood") -> bool:

@@ -51,7 +51,7 @@ def verify(checkpoint: Checkpoint, template: Template | None, options: Options) 
 
 
 def readable_template(checkpoint: Checkpoint) -> str | None:
-    """None for a gated checkpoint too, which goes on to be reported as `unsupported`."""
+    """The shipped template. None for a gated checkpoint too, which is then reported as `unsupported`."""
     try:
         if checkpoint.gguf_file and isinstance(listed := checkpoint.hub_gguf.get("chat_template"), str) and listed:
             return listed  # which spares downloading the weights

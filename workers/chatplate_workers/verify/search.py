@@ -47,7 +47,7 @@ def screen(model: LanguageModel, candidates: Sequence[Candidate], delta: WeightD
 
 
 class Search:
-    """With a `delta` it asks what this fine-tune taught. Without one, what the model does."""
+    """Measures candidates: against the base model if there is a `delta`, and else by the model's own predictions."""
 
     def __init__(self, model: LanguageModel, pool: Pool, delta: WeightDelta | None) -> None:
         self._model, self._pool, self._delta = model, pool, delta
@@ -143,7 +143,7 @@ class Search:
         return self._pool.add(made)
 
     def _measure(self, candidates: Iterable[Candidate], beside: Measurement | None = None) -> None:
-        """Those that the likelihood already ranks far below `beside` are spared the dearer measurements."""
+        """Measures candidates. Those whose likelihood is far below `beside` are spared the costlier measurements."""
         new = [one for one in dict.fromkeys(candidates) if one not in self.measured and self._can_read(one)]
         model, delta = self._model, self._delta
         likelihoods = self._with_likelihoods(new)

@@ -94,7 +94,7 @@ class Verifier:
         return conclusion
 
     def _confirm(self, representative: Candidate, template: Candidate, passed_over: list[str]) -> Conclusion:
-        """The one way to `verified`."""
+        """Applies the threshold and lets the model answer. Nothing else returns `verified`."""
         confidence = self.probabilities[representative]
         rivals = [
             one for one in self.search.measured if one is not representative and _differs_in_blank(one, representative)
@@ -118,7 +118,7 @@ class Verifier:
         return Conclusion(Verdict.VERIFIED, confidence, "", template, generation, alike, passed_over)
 
     def _choose_template(self, representative: Candidate) -> tuple[Candidate | None, list[str]]:
-        """Of those that write this format, the first that may be served, and what bars those before it."""
+        """The first template of this format that may be served, and why those before it may not."""
         vocabulary, objections = self._model.vocabulary, []
         is_yanked = {one: (one.name, one.template.sha256) in self._options.yanked for one in representative.members}
         # The same delimiters, and nothing else of a template that is barred.
@@ -126,7 +126,7 @@ class Verifier:
         members = [one for one in representative.members if one.origin not in ("given", "shipped")]
 
         def system_tokens(one: Candidate) -> int:
-            """Special tokens for a system turn would not be in the vocabulary if the format had no such turn."""
+            """Counts the special tokens of its system turn, which only a format with such a turn would have added."""
             return len(vocabulary.control_ids.intersection(vocabulary.encode("".join(one.shape.system or ()))))
 
         members.sort(
@@ -157,7 +157,7 @@ def _mismatch(confidence: float, cause: str, generation: Generation | None = Non
 
 
 def _differs_in_blank(first: Candidate, second: Candidate) -> bool:
-    """Or in a leading BOS."""
+    """Whether two formats differ only in blank space, or in a leading BOS."""
     texts = [(one.preamble + one.first_user, one.header, one.closing) for one in (first.delimiters, second.delimiters)]
     return all("".join(ours.split()) == "".join(theirs.split()) for ours, theirs in zip(*texts, strict=True))
 
