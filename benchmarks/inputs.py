@@ -72,7 +72,7 @@ class Inputs:
         return ChatFormat(name=f"made-up-{number}", user=(user, "\n"), assistant=(assistant, "{eos}\n"))
 
     def template(self, lines, *, edited=False):
-        """A sound format after so many lines of optional settings. An edit rewords a tenth of them, and a marker."""
+        """A sound format after so many lines of optional settings. An edit rewords a tenth of them, and a delimiter."""
         chooser, blocks = self.chooser("template"), []
         for number in range(lines // 3):
             name, text = f"option_{number}", self._text(chooser, 1, 6)

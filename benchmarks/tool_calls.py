@@ -19,7 +19,7 @@ from benchmarks import DATA, SMOL_CHAT, bfcl
 from benchmarks.tool_call_cases import everyday
 from benchmarks.tool_verdicts.fit import fit as fit_logits
 from chatplate.hub.checkpoint import open_checkpoint
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import parse_tools
 from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.tooldec.auto import call_features
@@ -41,11 +41,11 @@ def load_decoder(name):
 
 
 def requests_for(cases, choice="required"):
-    return [Request.asking(case.question, case.tools, choice) for case in cases]
+    return [ToolRequest.asking(case.question, case.tools, choice) for case in cases]
 
 
 def warmed(complete):
-    complete([Request.asking("What time is it?", parse_tools({"name": "clock"}), "required")])
+    complete([ToolRequest.asking("What time is it?", parse_tools({"name": "clock"}), "required")])
     return complete
 
 
@@ -107,7 +107,7 @@ def selection(counts=(10, 100, 1000)):
     for count in counts:
         sets = [tools[at // count * count :][:count] for at in range(QUESTIONS)]
         sets = [random.Random(0).sample(one, count) for one in sets]  # so that a tool's place says nothing
-        requests = [Request.asking(case.question, one, "required") for case, one in zip(cases, sets, strict=False)]
+        requests = [ToolRequest.asking(case.question, one, "required") for case, one in zip(cases, sets, strict=False)]
         names = [case.tools[0].name for case in cases[:QUESTIONS]]
         listed = sum(name in [tool.name for tool in one.offered] for name, one in zip(names, requests, strict=True))
         texts = [one.text for one in decoder.complete(requests, decoding)]
@@ -127,7 +127,7 @@ def walks():
     chooser, outcomes = random.Random(0), Counter()
     for tools in sets:
         for _ in range(3):
-            walk = random_walk(decoder.guide, Request.asking("?", tools, "required"), chooser)
+            walk = random_walk(decoder.guide, ToolRequest.asking("?", tools, "required"), chooser)
             for call in walk.tool_calls:
                 validate(call.arguments, next(tool.parameters for tool in tools if tool.name == call.name))
             outcomes[walk.finish_reason, walk.error and ((walk.unenforced and "unenforced") or walk.error[-11:])] += 1

@@ -10,7 +10,7 @@ from importlib.resources import files
 
 from benchmarks.tool_verdicts import cases
 from benchmarks.tool_verdicts.fit import fit
-from chatplate_workers.tooldec.verdict import Decision, fitted_weights
+from chatplate_workers.tooldec.verdict import ToolsDecision, fitted_weights
 
 OUTCOMES = ["verified", "mismatch", "not_trained"]
 PENALTY = 0.005
@@ -26,7 +26,7 @@ def fitted(chosen):
 def score(label, chosen, weights_for):
     counts = Counter()
     for case in chosen:
-        decision = Decision(cases.measure(case)["features"], weights_for(case))
+        decision = ToolsDecision(cases.measure(case)["features"], weights_for(case))
         said = decision.verdict if case.source else "mismatch" if decision.is_tool_trained else "not_trained"
         counts[case.truth, "right" if said == case.truth else str(said)] += 1
         if said != case.truth:

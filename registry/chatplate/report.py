@@ -30,7 +30,7 @@ class ToolsVerdict(StrEnum):
     INCONCLUSIVE = "inconclusive"
 
 
-class Credit(BaseModel):
+class TemplateCredit(BaseModel):
     """Where a template was fetched from, and on what terms."""
 
     author: str
@@ -55,30 +55,30 @@ class CandidateResult(BaseModel):
     objection: str | None = None  # why it is ruled out; None when nothing speaks against it
 
 
-class ReadToken(BaseModel):
+class ScoredToken(BaseModel):
     text: str
-    kind: Literal["message", "marker", "control"]  # a control token is a marker that was added to the vocabulary
-    surprise: float | None = None  # in nats; only for the markers between messages
+    kind: Literal["message", "marker", "control"]  # a control token is a delimiter that was added to the vocabulary
+    surprise: float | None = None  # in nats; only for the delimiters between messages
     expected: str | None = None  # the model's own first choice, where that is another token
 
 
-class Reading(BaseModel):
-    """One short conversation in a candidate's format, as the model read it."""
+class ScoredConversation(BaseModel):
+    """One short conversation in a candidate's format, with the model's surprise at each delimiter."""
 
     candidate: str
     origin: Origin
-    strength: float  # by the contest's measure
+    strength: float  # by the comparison's measure
     skipped_tokens: int = 0  # left off the start of a long opening
-    tokens: list[ReadToken]
+    tokens: list[ScoredToken]
 
 
-class Contest(BaseModel):
+class Comparison(BaseModel):
     """The leading format and its closest rival. It illustrates the verdict, and has no part in reaching it."""
 
     measure: Literal["probability", "score", "imprint", "share"]  # the candidates' field that sets them apart
-    variants: list[str] = []  # the candidates that have the leader's own markers, and so are no rivals
-    leader: Reading
-    rival: Reading | None = None  # after a `mismatch`, the template under test
+    variants: list[str] = []  # the candidates that have the leader's own delimiters, and so are no rivals
+    leader: ScoredConversation
+    rival: ScoredConversation | None = None  # after a `mismatch`, the template under test
 
 
 class Sample(BaseModel):
@@ -169,7 +169,7 @@ class Report(BaseModel):
     subject: Subject = "inferred"  # where the template under test came from
     template: Template | None = None  # only with `verified` and `has_template`
     template_origin: Origin | None = None
-    template_credit: Credit | None = None  # for one whose origin is `reference`
+    template_credit: TemplateCredit | None = None  # for one whose origin is `reference`
     stop_tokens: list[str] = []
     stop_token_ids: list[int | None] | None = None  # None for a stop that is plain text
     bos: BosRule | None = None
@@ -177,7 +177,7 @@ class Report(BaseModel):
     reasons: list[str]
     undetermined: list[str] = []
     candidates: list[CandidateResult] = []
-    contest: Contest | None = None
+    contest: Comparison | None = None
     samples: list[Sample] = []
     tools_verdict: ToolsVerdict | None = None  # None when the template writes no tools
     tools_confidence: float | None = None
@@ -200,3 +200,8 @@ class Report(BaseModel):
             "Add it to eos_token_id, or to stop_strings if it is not one token."
             for token in self.unconfigured_stop_tokens
         ]
+
+
+Contest = Comparison  # former name
+Reading = ScoredConversation  # former name
+ReadToken = ScoredToken  # former name

@@ -214,6 +214,6 @@ def test_a_format_with_a_prefix_has_no_bos_variant():
     assert find_template("glm-4-bos") is None
 
 
-def test_a_format_needs_only_a_name_and_markers():
+def test_a_format_needs_only_a_name_and_delimiters():
     source = ChatFormat(name="bare", user=("Q: ", "\n"), assistant=("A: ", "\n")).template().source
     assert render(source, chat()[1:2], add_generation_prompt=True) == "Q: Name a colour.\nA:"

@@ -9,7 +9,7 @@ from chatplate.chat.catalogue import find_template, formats
 from chatplate.chat.checks.comparison import compare_prompts
 from chatplate.chat.checks.fixes import repair
 from chatplate.chat.checks.suite import check_template
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.sandbox import outline_of
 from chatplate.chat.tokens import TokenTable
@@ -245,13 +245,15 @@ def test_a_misspelling_is_found_in_other_kinds_of_bracket():
         ("gemma", "<end_of_turn>", "<end_of_turn"),
     ):
         source = find_template(name).source
-        table = TokenTable("test", {"bos_token": "<s>", "eos_token": "</s>"}, dict.fromkeys(MARKER.findall(source), 1))
+        table = TokenTable(
+            "test", {"bos_token": "<s>", "eos_token": "</s>"}, dict.fromkeys(DELIMITER.findall(source), 1)
+        )
         assert repair(source.replace(right, wrong), table).source == source
 
 
 def test_a_format_that_closes_earlier_replies_otherwise_needs_only_its_last_stop():
     source = find_template("harmony").source
-    table = TokenTable("test", {}, dict.fromkeys(MARKER.findall(source), 1), ["<|return|>"], knows_all_stops=True)
+    table = TokenTable("test", {}, dict.fromkeys(DELIMITER.findall(source), 1), ["<|return|>"], knows_all_stops=True)
     assert check_template(source, table).errors == []
 
 

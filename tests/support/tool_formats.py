@@ -53,7 +53,7 @@ class ToolFormat:
     @property
     def source(self):
         def turn(role, text):
-            before, after, end = (f"{{{{ {json.dumps(marker)} }}}}" for marker in self.turns)
+            before, after, end = (f"{{{{ {json.dumps(delimiter)} }}}}" for delimiter in self.turns)
             return f"{before}{role}{after}{text}{end}"
 
         how = "{{ '\nCall one like this:\n' + call('NAME', {'KEY': 'VALUE'}) }}" * self.says_how

@@ -9,7 +9,7 @@ from chatplate.errors import InvalidInputError
 from chatplate.tools.calls import Completion, ToolCall
 from chatplate.tools.history import read_history
 from chatplate.tools.prompting import ToolPrompts
-from chatplate.tools.requests import MAX_LISTED, SHORTLIST, Request
+from chatplate.tools.requests import MAX_LISTED, SHORTLIST, ToolRequest
 from chatplate.tools.schemas import Tool
 from tests.support.tool_formats import ToolFormat
 
@@ -22,7 +22,7 @@ WEATHER = Tool("weather", "Get the forecast for a city.", {"type": "object", "pr
 
 @pytest.mark.parametrize("turn", [CALLED, CALLED.message(), CALLED.model_dump()], ids=["object", "OpenAI", "--json"])
 def test_a_reply_in_any_of_its_shapes_can_be_appended(turn):
-    request = Request([USER, turn, *RESULTS], [WEATHER])
+    request = ToolRequest([USER, turn, *RESULTS], [WEATHER])
     assert ToolPrompts(ToolFormat("named").source, {}).prompt(request).partition("Rome?")[2] == (
         '<|im_end|>\n<|im_start|>assistant\n[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]weather[ARGS]'
         '{"city": "Rome"}<|im_end|>\n<|im_start|>tool\n{"sky": "grey"}<|im_end|>\n<|im_start|>tool\nSun<|im_end|>\n'
@@ -61,10 +61,10 @@ def test_a_faulty_chat_is_refused_with_its_cause(messages, cause):
 
 def test_a_large_set_is_shortlisted_by_the_question_and_the_turns_before_it():
     others = [Tool(f"getRecord{number}", "Get the record.", {"type": "object"}) for number in range(MAX_LISTED)]
-    assert Request([USER], others).offered == others
+    assert ToolRequest([USER], others).offered == others
     follow_up = [{"role": "user", "content": "Hm?"}, CALLED, *RESULTS, {"role": "user", "content": "And Lima?"}]
     for messages in ([{"role": "user", "content": "Get the forecasts."}], follow_up):
-        offered = Request(messages, [*others, WEATHER]).offered
+        offered = ToolRequest(messages, [*others, WEATHER]).offered
         assert (offered[0], len(offered)) == (WEATHER, SHORTLIST)
-    assert Request([USER], [*others, WEATHER], "getRecord7").offered == [others[7]]
-    assert len(Request([USER], [*others, WEATHER], shortlist=99).offered) == MAX_LISTED + 1
+    assert ToolRequest([USER], [*others, WEATHER], "getRecord7").offered == [others[7]]
+    assert len(ToolRequest([USER], [*others, WEATHER], shortlist=99).offered) == MAX_LISTED + 1

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from chatplate.errors import InvalidInputError
+from chatplate.tools.alternatives import alternatives
 from chatplate.tools.call_format import JSON_CALLS
 from chatplate.tools.parse import read_reply
 from chatplate.tools.schemas import Tool, ToolSchemaError, choose_tools, dump_tools, load_tools, parse_tools
@@ -189,3 +190,9 @@ def test_a_reference_to_nothing_is_refused(reference):
 def test_a_sound_reference_is_followed_and_data_is_not_taken_for_one(reference, rest):
     tool = parsed(properties={"x": {"$ref": reference, "default": {"$ref": "#/gone"}}, "$ref": {}}, **rest)
     assert (tool.accepts("x", 1), tool.accepts("x", "1")) == (True, False)
+
+
+@pytest.mark.parametrize("reference", ["#/$defs/a%20day", "#day"])
+def test_a_reference_expands_to_its_target_by_pointer_or_anchor(reference):
+    root = {"type": "object", "$defs": {"a day": {"$anchor": "day", "type": "integer"}}}
+    assert [form["type"] for form in alternatives({"$ref": reference}, root)] == ["integer"]

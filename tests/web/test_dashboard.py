@@ -13,10 +13,10 @@ from chatplate.db.models import Proposal, now
 from chatplate.report import (
     VERIFIER_VERSION,
     CandidateResult,
-    Contest,
-    Reading,
-    ReadToken,
+    Comparison,
     Sample,
+    ScoredConversation,
+    ScoredToken,
     ToolTrial,
     TrialCase,
 )
@@ -70,8 +70,8 @@ def test_untrusted_text_stays_text_on_every_page(registry):
     for ending in ("", "!"):
         publish_template(registry.store, "markup", source + ending, "test", author=MARKUP, message=MARKUP)
         publish_tools(registry.store, "markup", [tools[0] | {"description": MARKUP + ending}], "test", message=MARKUP)
-    token = ReadToken(text=MARKUP, kind="marker", surprise=1, expected=MARKUP)
-    reading = Reading(candidate=MARKUP, origin="card", strength=-1, tokens=[token])
+    token = ScoredToken(text=MARKUP, kind="marker", surprise=1, expected=MARKUP)
+    reading = ScoredConversation(candidate=MARKUP, origin="card", strength=-1, tokens=[token])
     texts = dict.fromkeys(("question", "unconstrained", "constrained"), MARKUP)
     rates = dict.fromkeys(("own_syntax", "removed_probability", "right_calls"), 0.5)
     job = record(
@@ -80,7 +80,7 @@ def test_untrusted_text_stays_text_on_every_page(registry):
         stop_tokens=[MARKUP],
         reasons=[MARKUP, f"`{MARKUP}`"],
         candidates=[CandidateResult(name=MARKUP, origin="card", score=-1, objection=MARKUP)],
-        contest=Contest(measure="score", leader=reading, rival=reading),
+        contest=Comparison(measure="score", leader=reading, rival=reading),
         samples=[Sample(prompt=MARKUP, reply=MARKUP, stopped=True, template=MARKUP)],
         tools_verdict="mismatch",
         tools_reasons=[MARKUP],
@@ -213,9 +213,10 @@ def test_the_chart_shows_the_leader_its_rival_and_the_margin(client, registry):
     record(registry, candidates=candidates)
     assert "90%" in client.get(PAGE).text  # a report from before contests were kept
     leader, rival = (
-        Reading(candidate=one, origin="catalogue", strength=scores[one], tokens=[]) for one in ("chatml", "alpaca")
+        ScoredConversation(candidate=one, origin="catalogue", strength=scores[one], tokens=[])
+        for one in ("chatml", "alpaca")
     )
-    contest = Contest(measure="score", variants=["chatml-twin"], leader=leader, rival=rival)
+    contest = Comparison(measure="score", variants=["chatml-twin"], leader=leader, rival=rival)
     record(registry, candidates=candidates, contest=contest)
     page = client.get(PAGE).text
     assert re.findall(r'class="label" title="(.*?)"', page) == ["chatml", "alpaca"]
@@ -228,8 +229,10 @@ def test_a_report_shows_its_confidence_and_each_candidate_s_probability(client, 
         CandidateResult(name=edited.name, origin="edited", probability=0.97, alignment=12.34, mutual_information=1.5),
         CandidateResult(name="other", origin="dictated", probability=0.02),
     ]
-    leader, rival = (Reading(candidate=c.name, origin=c.origin, strength=c.probability, tokens=[]) for c in candidates)
-    contest = Contest(measure="probability", leader=leader, rival=rival)
+    leader, rival = (
+        ScoredConversation(candidate=c.name, origin=c.origin, strength=c.probability, tokens=[]) for c in candidates
+    )
+    contest = Comparison(measure="probability", leader=leader, rival=rival)
     record(registry, template=edited, template_origin="edited", confidence=0.97, candidates=candidates, contest=contest)
     page = text_of(client.get(PAGE))
     assert "The probability of edited-0123abcd is 97%, and that of other is 2%." in page
@@ -250,12 +253,14 @@ def test_an_older_verifier_s_report_keeps_its_own_measures(client, registry):
 
 
 def test_only_the_template_under_test_is_called_ruled_out(client, registry):
-    tested, other = (Reading(candidate="x", origin=one, strength=-1, tokens=[]) for one in ("shipped", "catalogue"))
+    tested, other = (
+        ScoredConversation(candidate="x", origin=one, strength=-1, tokens=[]) for one in ("shipped", "catalogue")
+    )
     for leader, rival, roles in (
         (other, tested, ["best fit", "ruled out"]),
         (tested, other, ["ruled out", "runner-up"]),
     ):
-        contest = Contest(measure="score", leader=leader, rival=rival)
+        contest = Comparison(measure="score", leader=leader, rival=rival)
         record(registry, subject="shipped", ships="x", verdict="mismatch", contest=contest)
         assert re.findall(r'</strong> <span class="chip">([^<]*)', client.get(PAGE).text) == roles
 

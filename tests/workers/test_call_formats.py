@@ -8,10 +8,10 @@ import pytest
 from transformers.utils.chat_parsing import parse_response
 
 from chatplate.chat.catalogue import find_template
-from chatplate.tools.call_format import MARKER
+from chatplate.tools.call_format import DELIMITER
 from chatplate.tools.calls import ToolCall, as_message
 from chatplate.tools.derive import reply_in
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.response_template import response_template
 from chatplate.tools.schemas import Tool, parse_tools
 from chatplate_workers.runtime.vocabulary import Vocabulary
@@ -51,11 +51,11 @@ TURNS = [
 ]
 
 
-def guide_for(source, *, markers_are_tokens):
+def guide_for(source, *, delimiters_are_tokens):
     tokenizer = make_tokenizer()
-    if markers_are_tokens:
-        markers = [one for one in MARKER.findall(source.replace('\\"', '"')) if not set(one) & set("=+'~\\(")]
-        tokenizer.add_tokens(sorted(set(markers)), special_tokens=True)
+    if delimiters_are_tokens:
+        delimiters = [one for one in DELIMITER.findall(source.replace('\\"', '"')) if not set(one) & set("=+'~\\(")]
+        tokenizer.add_tokens(sorted(set(delimiters)), special_tokens=True)
     return Guide(Vocabulary(tokenizer), source, [0])
 
 
@@ -81,11 +81,11 @@ def test_nine_in_ten_formats_are_derived_and_all_four_shapes(formats):
     assert {one.shape for one in derived.values()} == {"json", "name_then_json", "tags", "call_syntax"}
 
 
-@pytest.mark.parametrize("markers_are_tokens", [True, False])
-def test_a_rendered_call_is_accepted_and_read_back(sources, formats, markers_are_tokens):
+@pytest.mark.parametrize("delimiters_are_tokens", [True, False])
+def test_a_rendered_call_is_accepted_and_read_back(sources, formats, delimiters_are_tokens):
     failures = []
     for call_format, name in {one: name for name, one in formats[0].items()}.items():
-        guide = guide_for(sources[name], markers_are_tokens=markers_are_tokens)
+        guide = guide_for(sources[name], delimiters_are_tokens=delimiters_are_tokens)
         call_format = guide.call_format
         for calls in TURNS[: 3 if call_format.separator is None else 4]:
             turn = as_message(calls, as_strings=call_format.takes_string_arguments)
@@ -97,7 +97,7 @@ def test_a_rendered_call_is_accepted_and_read_back(sources, formats, markers_are
             reply = reply.partition("<|START_OF_TURN_TOKEN|>")[0].rstrip().replace("\\u00e9", "é")
             expected = [(call.name, call.arguments) for call in calls]
             for choice in ("required", "auto"):
-                request = Request.asking(QUESTION, TOOLS, choice)
+                request = ToolRequest.asking(QUESTION, TOOLS, choice)
                 matcher = guide.matcher(request, call_format.header)
                 ending = call_format.end if call_format.end in guide.stop_texts else ""
                 if not (matcher.consume_tokens(guide.vocabulary.encode(reply + ending)) and matcher.is_accepting()):
@@ -108,7 +108,7 @@ def test_a_rendered_call_is_accepted_and_read_back(sources, formats, markers_are
             template = response_template(call_format)
             # transformers reads Python's literals only in a list of calls, and there only with proper escapes.
             is_list = template["fields"]["tool_calls"]["content"] == "python-call-list"
-            if not markers_are_tokens and ("John's" if is_list else "{'cost'") not in reply:
+            if not delimiters_are_tokens and ("John's" if is_list else "{'cost'") not in reply:
                 try:
                     parsed = parse_response(reply + call_format.end, template, prefix=call_format.header, tools=offered)
                 except ValueError as error:
@@ -120,12 +120,12 @@ def test_a_rendered_call_is_accepted_and_read_back(sources, formats, markers_are
 
 def test_reasoning_and_text_come_apart_from_the_call(sources):
     for name, fields in (("Qwen-Qwen3-0.6B", {"content": "On it."}), ("openai-gpt-oss-120b", {}), ("Cohere2MoE", {})):
-        guide = guide_for(sources[name], markers_are_tokens=True)
+        guide = guide_for(sources[name], delimiters_are_tokens=True)
         turn = as_message(TURNS[2]) | {"reasoning_content": "Let me see.", **fields}
         messages = [{"role": "user", "content": QUESTION}, turn]
         text = guide.vocabulary.render(sources[name], messages, add_generation_prompt=False)
         reply = reply_in(text.rpartition(QUESTION)[2], guide.call_format)
-        request = Request.asking(QUESTION, TOOLS, "auto" if fields else "required")
+        request = ToolRequest.asking(QUESTION, TOOLS, "auto" if fields else "required")
         assert guide.matcher(request, guide.call_format.header).consume_tokens(guide.vocabulary.encode(reply)), name
         read = guide.read(request, guide.call_format.header, reply, finished=True)
         assert (read.reasoning, read.content, len(read.tool_calls)) == ("Let me see.", fields.get("content"), 1)
@@ -136,10 +136,12 @@ def test_reasoning_and_text_come_apart_from_the_call(sources):
     ["chatml", "Qwen3-Coder", "google-gemma-4-31B-it", "lfm2_2_5", "ByteDance-Seed-OSS", "deepseek-ai-DeepSeek-V4"],
 )
 def test_no_walk_through_a_grammar_gives_an_invalid_call(sources, test_data, name):
-    guide = guide_for(sources.get(name) or find_template(name).source, markers_are_tokens=name != "Qwen3-Coder")
+    guide = guide_for(sources.get(name) or find_template(name).source, delimiters_are_tokens=name != "Qwen3-Coder")
     chooser = random.Random(0)
     for path in sorted(test_data.glob("schemas/*.json")):
-        request = Request.asking(QUESTION, parse_tools(json.loads(path.read_text(encoding="utf-8"))), "required", False)
+        request = ToolRequest.asking(
+            QUESTION, parse_tools(json.loads(path.read_text(encoding="utf-8"))), "required", False
+        )
         walks = [random_walk(guide, request, chooser) for _ in range(6)]
         assert any(walk.tool_calls for walk in walks), (path.name, walks[0])
         for walk in walks:
@@ -149,9 +151,9 @@ def test_no_walk_through_a_grammar_gives_an_invalid_call(sources, test_data, nam
 
 
 def test_the_probes_of_each_schema_are_told_apart(test_data):
-    guide = guide_for(find_template("chatml").source, markers_are_tokens=False)
+    guide = guide_for(find_template("chatml").source, delimiters_are_tokens=False)
     for name, probes in json.loads((test_data / "schema_probes.json").read_text(encoding="utf-8")).items():
-        request = Request.asking(
+        request = ToolRequest.asking(
             QUESTION, parse_tools(json.loads((test_data / f"schemas/{name}.json").read_bytes())), "required"
         )
         for call in probes["valid"] + probes["invalid"]:

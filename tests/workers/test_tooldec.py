@@ -11,7 +11,7 @@ from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template
 from chatplate.errors import InvalidInputError
 from chatplate.hub.checkpoint import open_folder
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import Tool
 from chatplate_workers.runtime.contexts import PackedContext, SeparateContexts
 from chatplate_workers.runtime.loading import load_model
@@ -50,7 +50,7 @@ def decoder(model, request):
 
 
 def ask(decoder, questions, tools, choice="required", **decoding):
-    requests = [Request.asking(question, tools, choice, parallel=False) for question in questions]
+    requests = [ToolRequest.asking(question, tools, choice, parallel=False) for question in questions]
     return decoder.complete(requests, Decoding(**decoding))
 
 
@@ -77,7 +77,7 @@ def test_a_constrained_call_is_valid(decoder, tools):
 def test_batching_sharing_and_drafts_change_no_answer(decoder, model, decoding):
     text = {"type": "string", "maxLength": 30}
     sets = [[tool("a", x=DIGIT, y=DIGIT), tool("b", text=text)], [tool("c", first=text, second=text)]]
-    requests = [Request.asking(question, tools, "required", False) for question in QUESTIONS for tools in sets]
+    requests = [ToolRequest.asking(question, tools, "required", False) for question in QUESTIONS for tools in sets]
     decoding = Decoding(max_new_tokens=120, **decoding)
     plain = ToolDecoder(model, decoder.guide.prompts._source, spares_memory=True)
     plain._contexts[PackedContext] = SeparateContexts(model)
@@ -227,7 +227,7 @@ def test_a_loop_in_python_goes_on_from_the_command_line(tiny_chatml, template, t
 def test_auto_on_a_real_model_with_no_tool_training(real_chat):
     weather = Tool("get_weather", "Get the weather in a city.", tool(city={"type": "string"}).parameters)
     requests = [
-        Request.asking(question, [weather]) for question in ("What is the weather in Paris?", "Who wrote Hamlet?")
+        ToolRequest.asking(question, [weather]) for question in ("What is the weather in Paris?", "Who wrote Hamlet?")
     ]
     called, answered = load(real_chat).complete(requests, Decoding(max_new_tokens=24))
     assert [(call.name, call.arguments) for call in called.tool_calls] == [("get_weather", {"city": "Paris"})]
@@ -238,7 +238,10 @@ def test_tools_that_would_fill_the_context_are_described_briefly_or_shortlisted(
     decoder, wordy = ToolDecoder(model, CHATML), DIGIT | {"description": "word " * 3000}
     assert ask(decoder, QUESTIONS[:1], [tool(x=wordy)])[0].tool_calls
     many = [tool(f"tool_{number}") for number in range(1000)] + [tool("capital")]
-    assert "capital" in decoder.prompt(Request(Request.asking(QUESTIONS[0], []).messages, many, shortlist=999)).text
+    assert (
+        "capital"
+        in decoder.prompt(ToolRequest(ToolRequest.asking(QUESTIONS[0], []).messages, many, shortlist=999)).text
+    )
     assert ask(decoder, QUESTIONS[:1], many)[0].tool_calls
     with pytest.raises(InvalidInputError, match="Shorten the chat"):
         ask(decoder, ["word " * 3000], many)

@@ -14,7 +14,7 @@ from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.tooldec.decoder import ToolDecoder
 from chatplate_workers.tooldec.examination import examine_tools
 from chatplate_workers.tooldec.probes import PROBES, TOOLS, bare_list
-from chatplate_workers.tooldec.signs import is_call, reasoning_markers
+from chatplate_workers.tooldec.signs import is_call, opened_reasoning
 from chatplate_workers.tooldec.trial import Tester as TemplateTester
 from tests.support.tool_formats import GRANITE, ToolFormat
 
@@ -161,9 +161,9 @@ def test_a_vendors_own_call_counts_as_its_own_syntax(taught, test_data):
     assert not failures
 
 
-def test_reasoning_markers():
-    assert reasoning_markers("\n[THINK]So") == ("[THINK]", "[/THINK]")
-    assert reasoning_markers("<tool_call>") is reasoning_markers("</think>") is None
+def test_a_reply_that_opens_reasoning_gives_its_delimiters():
+    assert opened_reasoning("\n[THINK]So") == ("[THINK]", "[/THINK]")
+    assert opened_reasoning("<tool_call>") is opened_reasoning("</think>") is None
 
 
 def test_granite(granite, test_data):

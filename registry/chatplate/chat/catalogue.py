@@ -1,6 +1,7 @@
 """The built-in chat formats."""
 
 import tomllib
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 
@@ -31,11 +32,12 @@ def _turns(chat_format: ChatFormat) -> tuple[str, ...]:
     return (chat_format.prefix, *chat_format.user, *chat_format.assistant, chat_format.generation_prompt)
 
 
+def bos_variants() -> Iterator[ChatFormat]:
+    """Every format as it is, with a leading BOS, and with BOS and a space."""
+    for plain in formats().values():
+        yield from dict.fromkeys([plain, plain.with_bos(), plain.with_bos().with_space_after_bos()])
+
+
 def find_template(name: str) -> Template | None:
     """A format's template by name, or its variant that starts with BOS, or with BOS and a space."""
-    variants = (
-        variant
-        for plain in formats().values()
-        for variant in (plain, plain.with_bos(), plain.with_bos().with_space_after_bos())
-    )
-    return next((variant.template() for variant in variants if variant.name == name), None)
+    return next((variant.template() for variant in bos_variants() if variant.name == name), None)

@@ -9,9 +9,9 @@ from chatplate.chat.template import Template
 
 # The text before and after a message. `{bos}` and `{eos}` stand for the tokenizer's own tokens,
 # and `{round}` for the number of the exchange, counted from 1.
-Markers = tuple[str, str]
-MARKER = re.compile(r"<[^<>\s{}]{1,60}>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]")  # what looks like a control token
-REASONING_MARKER = re.compile(r"think|thought|reason|channel", re.IGNORECASE)
+Delimiters = tuple[str, str]
+DELIMITER = re.compile(r"<[^<>\s{}]{1,60}>|\[/?[A-Z_]{3,}\]|\[\|\w+\|\]")  # what looks like a control token
+REASONING_DELIMITER = re.compile(r"think|thought|reason|channel", re.IGNORECASE)
 
 _ROUND = "((loop.index + 1) / 2) | int | string"  # llama.cpp's Jinja has no `//`
 _PLACEHOLDERS = {"{bos}": "bos_token", "{eos}": "eos_token", "{round}": _ROUND}
@@ -34,17 +34,17 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
     name: str
     version: int = 1
     used_by: str = ""
-    source: str = ""  # where the markers were read
+    source: str = ""  # where the delimiters were read
     references: tuple[str, ...] = ()  # Hub repositories whose whole templates, with tools, write these turns
     bos: bool = False
     prefix: str = ""  # opens every chat, in place of BOS
-    system: Markers = ("", "\n\n")
+    system: Delimiters = ("", "\n\n")
     system_rule: Literal["own_turn", "in_first_user_turn", "in_last_user_turn"] = "own_turn"
     preamble: str = ""  # stands in for a missing system message
-    always_system: bool = False  # a missing system message still gets its markers
-    user: Markers
-    assistant: Markers
-    generation_prompt: str = ""  # where it differs from the assistant's opening marker
+    always_system: bool = False  # a missing system message still gets its delimiters
+    user: Delimiters
+    assistant: Delimiters
+    generation_prompt: str = ""  # where it differs from the assistant's opening delimiter
     final_closing: str = ""  # where the reply that ends the chat closes differently
     stop: tuple[str, ...] = ()  # the strings that end a reply
 
@@ -58,7 +58,7 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
         return self.model_copy(update={"name": f"{self.name}-bos", "bos": True})
 
     def with_space_after_bos(self) -> Self:
-        """For a sentencepiece tokenizer that reads `<s>USER` as `US`, `ER`, where `tokenizer("USER")` gives `▁USER`."""
+        """Adds a space after BOS, for a sentencepiece tokenizer that would not read `<s>USER` as `▁USER`."""
         start = {"bos": False, "prefix": "{bos} "} if self.bos else {}
         user = (self.user[0].replace("{bos}", "{bos} "), self.user[1])
         return self.model_copy(update={"name": f"{self.name}-space", "user": user, **start})
@@ -67,7 +67,7 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
         lines = [_TEXT_MACRO, *self._opening(), *self._loop(), *self._generation_prompt()]
         return Template(name=self.name, version=self.version, source="\n".join(lines) + "\n")
 
-    def _system_markers(self) -> Markers:
+    def _system_delimiters(self) -> Delimiters:
         before, after = self.system
         return (self.user[0] + before, after) if self.system_rule == "in_first_user_turn" else self.system
 
@@ -76,7 +76,7 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
         if self.prefix:
             lines.append(_write(_expression(self.prefix)))
         if self.preamble or self.always_system:
-            text = _expression(self.preamble.join(self._system_markers()))
+            text = _expression(self.preamble.join(self._system_delimiters()))
             lines += ["{%- if messages[0]['role'] != 'system' -%}", _write(text, depth=1), "{%- endif -%}"]
         return lines
 
@@ -109,7 +109,7 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
             is_system += " and loop.first"
             refusal = "Only user and assistant messages, after at most one system message, are supported."
         content = "text(message['content'])"
-        system_opening, system_closing = map(_expression, self._system_markers())
+        system_opening, system_closing = map(_expression, self._system_delimiters())
         system_turn = _write(system_opening, content, system_closing, depth=2)
         if self.system_rule == "in_last_user_turn":
             system_turn = "        {#- It goes into the last user turn. -#}"
@@ -135,8 +135,8 @@ class ChatFormat(BaseModel, frozen=True, extra="forbid"):
         return ["{%- if add_generation_prompt -%}", _write(header, depth=1), "{%- endif -%}"] if header else []
 
 
-def split_turns(gap: str) -> Markers:
-    """Parts the text between two messages into what closes one and what opens the next."""
+def split_turns(gap: str) -> Delimiters:
+    """Splits the text between two messages into what closes one and what opens the next."""
     closing = re.match(r"[^\n]*\n+(?=\S)|<[^<>]+>(?=<)|\s*", gap)
     assert closing
     return closing[0], gap[closing.end() :]
@@ -153,3 +153,6 @@ def _join(*expressions: str) -> str:
 
 def _write(*expressions: str, depth: int = 0) -> str:
     return "    " * depth + "{{- " + _join(*expressions) + " -}}"
+
+
+MARKER, REASONING_MARKER = DELIMITER, REASONING_DELIMITER  # former name

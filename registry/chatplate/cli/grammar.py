@@ -31,7 +31,7 @@ def grammar(
     files = find_template_files(template)
     table = resolve_tokenizer(tokenizer) if tokenizer else files.load_tokenizer()
     exported = export_grammar(
-        files.templates.get("tool_use") or files.copies[0].source,
+        files.for_tools.source,
         resolve_tools(tools),
         tool_choice,
         parallel=parallel,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.prober import NOW, STAND_IN_TOKENS
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.errors import InvalidInputError
 from chatplate.hub.checkpoint import Checkpoint
@@ -51,5 +51,5 @@ def _placeholders(source: str, variables: Mapping[str, str]) -> dict[str, set[st
     chats = [
         Chat([probes.say("user", one)], add_generation_prompt=True, variables=variables, now=NOW) for one in contents
     ]
-    plain, *others = (set(MARKER.findall(output.text)) for output in render_all(source, chats))
+    plain, *others = (set(DELIMITER.findall(output.text)) for output in render_all(source, chats))
     return {kind: delimiters - plain for kind, delimiters in zip(kinds, others, strict=True)}

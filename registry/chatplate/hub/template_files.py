@@ -63,6 +63,11 @@ class TemplateFiles:
     def templates(self) -> dict[str, str]:
         return {copy.name: copy.source for copy in self.in_use}
 
+    @property
+    def for_tools(self) -> Copy:
+        """The template that a chat with tools gets. There must be a copy."""
+        return next((one for one in self.in_use if one.name == "tool_use"), self.copies[0])
+
 
 def in_checkpoint(checkpoint: Checkpoint) -> TemplateFiles:
     def path(file: str) -> Path | None:

@@ -3,20 +3,18 @@
 from collections.abc import Iterator
 from functools import partial, reduce
 from typing import Any
-from urllib.parse import unquote
 
 from jsonschema import Draft202012Validator
 
 from chatplate.errors import InvalidInputError
+from chatplate.tools.validation import Schema, resolve
 
 MAX_STEPS = 5000
 TYPES = ("string", "boolean", "integer", "number", "null", "array", "object")
 
-Schema = dict[str, Any]
-
 
 def alternatives(schema: Any, root: Schema, *, exact: bool = False) -> list[Schema]:
-    """Schemas of one type each, with no reference or union at the top.
+    """Expands references and unions into schemas of one type each.
 
     Where two parts set one keyword, the last wins, which is near enough for a grammar. `exact` refuses instead.
     """
@@ -30,7 +28,7 @@ def alternatives(schema: Any, root: Schema, *, exact: bool = False) -> list[Sche
             continue
         if key := next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in schema), None):
             rest = {name: value for name, value in schema.items() if name != key}
-            parts = [_follow(schema[key], root)] if key == "$ref" else schema[key]
+            parts = [resolve(schema[key], root)] if key == "$ref" else schema[key]
             groups = [parts] if key in ("$ref", "allOf") else [[part] for part in reversed(parts)]
             waiting += [reduce(partial(_merge, exact=exact), group, rest) for group in groups]
         else:
@@ -48,16 +46,6 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
             yield {**schema, "type": kind}
         elif of_kind := [one for one in choices if Draft202012Validator.TYPE_CHECKER.is_type(one, kind)]:
             yield {**schema, "type": kind, "enum": of_kind}
-
-
-def _follow(reference: str, root: Schema) -> Any:
-    node: Any = root
-    try:
-        for step in unquote(reference).split("/")[1:]:
-            node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError) as error:
-        raise InvalidInputError(f"$ref {reference!r} leads nowhere", code="invalid_tools") from error
-    return node
 
 
 def _merge(first: Any, second: Any, *, exact: bool) -> Any:

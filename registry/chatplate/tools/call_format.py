@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from chatplate.chat.formats import MARKER, Markers
+from chatplate.chat.formats import DELIMITER, Delimiters
 
 NAME, ID, INDEX, ARGUMENTS = SLOTS = ("{{name}}", "{{id}}", "{{index}}", "{{arguments}}")
 SLOT = re.compile(f"({'|'.join(map(re.escape, SLOTS))})")
@@ -37,8 +37,8 @@ class Pairs(BaseModel, frozen=True):
     joiner: str
     trail: str
     empty: str  # in place of all that, when there are no arguments
-    text: Markers  # between a key and a string, and after the string
-    other: Markers  # the same for any other value
+    text: Delimiters  # between a key and a string, and after the string
+    other: Delimiters  # the same for any other value
     escapes_text: bool = False
     list_notation: Notation = Notation()  # for an argument that is a list; one template has another for objects
     constants: tuple[str, str, str] = ("true", "false", "null")  # as whole arguments
@@ -51,13 +51,13 @@ class CallFormat(BaseModel, frozen=True):
     call: str  # with slots for the name and the arguments, and perhaps an id or an index
     separator: str | None  # None when a turn holds one call at most
     closing: str
-    end: str = ""  # the marker that ends a turn of calls, where it is known
+    end: str = ""  # the delimiter that ends a turn of calls, where it is known
     pairs: Pairs | None = None  # None when the arguments are one JSON object
     notation: Notation = Notation()
     sorts_keys: bool = False
     header: str = ""  # what the prompt ends with before a reply
-    reasoning: Markers | None = None
-    text: Markers = ("", "")  # around a reply's text
+    reasoning: Delimiters | None = None
+    text: Delimiters = ("", "")  # around a reply's text
     takes_string_arguments: bool = False  # the template wants a past call's arguments as a JSON string
 
     @property
@@ -68,16 +68,16 @@ class CallFormat(BaseModel, frozen=True):
 
     @property
     def trigger(self) -> str:
-        """The start of the opening, up to where ordinary text would not write it."""
+        """The start of a call's opening that ordinary text would not hold, such as <tool_call>."""
         opening = SLOT.split(self.opening.lstrip())[0]
-        if marker := MARKER.match(opening):
-            return marker[0]
+        if delimiter := DELIMITER.match(opening):
+            return delimiter[0]
         first_key = re.match(r'[\[{\s]*"\w+"', opening)
         return first_key[0] if first_key else opening.rstrip()
 
     @property
     def trigger_starts_reply(self) -> bool:
-        """Then a call can only open a reply, since text could hold the likes of `[` anywhere."""
+        """Whether a call can only open a reply, because its trigger, such as `[`, is common in text."""
         return len(self.trigger) < 4
 
     def is_reasoning_after(self, prompt: str) -> bool:
@@ -92,8 +92,8 @@ JSON_CALLS = CallFormat(
 
 
 def units(text: str) -> list[str]:
-    """Whole markers and slots, and single characters: the places where a text may be cut."""
-    return re.findall(f"{MARKER.pattern}|{'|'.join(map(re.escape, SLOTS))}|.", text, re.DOTALL)
+    """Whole delimiters and slots, and single characters: the places where a text may be cut."""
+    return re.findall(f"{DELIMITER.pattern}|{'|'.join(map(re.escape, SLOTS))}|.", text, re.DOTALL)
 
 
 def shared_start(*texts: str) -> str:

@@ -30,7 +30,7 @@ class Step(BaseModel):
 
 
 class Completion(BaseModel):
-    """An invalid or cut-off call is never listed as a call: its text is `content`, and `error` says why."""
+    """A parsed reply. An invalid or cut-off call is never listed: its text is `content`, and `error` says why."""
 
     role: Literal["assistant"] = "assistant"  # a template drops a message that has none
     content: str | None = None
@@ -48,7 +48,7 @@ class Completion(BaseModel):
         return sum(1 - step.allowed for step in self.steps) / max(len(self.steps), 1)
 
     def message(self) -> Message:
-        """In OpenAI's shape, to be appended to the chat."""
+        """The reply as an OpenAI-style message, to be appended to the chat."""
         calls = as_message(self.tool_calls, as_strings=True) if self.tool_calls else {}
         reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
         return calls | {"role": "assistant", "content": self.content} | reasoning

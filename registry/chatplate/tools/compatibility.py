@@ -15,10 +15,10 @@ from jsonschema import Draft3Validator, Draft7Validator, Draft202012Validator
 
 from chatplate.budget import Budget
 from chatplate.errors import InvalidInputError
-from chatplate.tools.alternatives import TYPES, Schema, alternatives
+from chatplate.tools.alternatives import TYPES, alternatives
 from chatplate.tools.changes import Compatibility, ToolChange
 from chatplate.tools.schemas import Tool
-from chatplate.tools.validation import REFERENCES, BoundedValidator, subschemas
+from chatplate.tools.validation import REFERENCES, BoundedValidator, Schema, subschemas
 
 MAX_SECONDS = 5  # what is left then is `unknown`
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from chatplate.chat.formats import MARKER, Markers
+from chatplate.chat.formats import DELIMITER, Delimiters
 from chatplate.chat.rendering import render
 from chatplate.chat.template import Message
 from chatplate.errors import InvalidInputError, TemplateError, TemplateLimitError
@@ -77,7 +77,7 @@ class _Renderer:
 
 
 def derive_call_format(source: str, variables: Mapping[str, Any]) -> CallFormat | None:
-    """None when the template writes no calls. The result has been shown to read back what the template writes."""
+    """Derives a template's call format, and tests that it reads calls back. None if it writes no calls."""
     failure = None
     for takes_strings in (False, True):
         renderer = _Renderer(source, variables, takes_strings)
@@ -117,10 +117,12 @@ def _derive(renderer: _Renderer) -> CallFormat:
             after = after_two if len(after_two) > len(after) and not after_two.startswith(after) else after
     prompt, plain = renderer.after_question(is_prompt=True), _plain_reply(renderer)
     header = shared_start(prompt, before)
-    if (marker := MARKER.match(before, len(header))) and prompt.endswith(marker[0]):  # the prompt took a detour
-        header += marker[0]
+    if (delimiter := DELIMITER.match(before, len(header))) and prompt.endswith(
+        delimiter[0]
+    ):  # the prompt took a detour
+        header += delimiter[0]
     # Some templates end every chat with the same instructions.
-    postscript = MARKER.sub("", renderer.after_question(), count=1).strip()
+    postscript = DELIMITER.sub("", renderer.after_question(), count=1).strip()
     after, plain = after.removesuffix(postscript), plain.removesuffix(postscript)
     reasoning, opening = _reasoning(renderer, prompt, header, before.removeprefix(header))
     before_text, _, after_text = plain.partition(ANSWER)
@@ -152,8 +154,8 @@ def _plain_reply(renderer: _Renderer) -> str:
     return renderer.after_question({"role": "assistant", "content": ANSWER})
 
 
-def _reasoning(renderer: _Renderer, prompt: str, header: str, opening: str) -> tuple[Markers | None, str]:
-    """The markers around reasoning, and the calls' opening without an empty block of it."""
+def _reasoning(renderer: _Renderer, prompt: str, header: str, opening: str) -> tuple[Delimiters | None, str]:
+    """The delimiters around reasoning, and the calls' opening without an empty block of it."""
     if _THINK[1] in renderer.source or _THINK[0] in prompt:
         return _THINK, _without_reasoning(opening, _THINK)
     with suppress(TemplateError):
@@ -161,28 +163,28 @@ def _reasoning(renderer: _Renderer, prompt: str, header: str, opening: str) -> t
         before, found, after = thinking.partition(THOUGHT)
         opener = before.removeprefix(header)
         if not opener.strip() or not before.startswith(header):  # the prompt opens it
-            opener = "".join(MARKER.findall(before)[-1:])
+            opener = "".join(DELIMITER.findall(before)[-1:])
         literal_opening = SLOT.split(opening)[0].strip()
         closer = after.partition(literal_opening)[0] if literal_opening and literal_opening in after else ""
         if found and not closer.strip():  # the opening holds an empty block
-            closer = (MARKER.match(after.lstrip()) or [""])[0]
+            closer = (DELIMITER.match(after.lstrip()) or [""])[0]
         if found and opener.strip() and closer.strip():
             return (opener, closer), _without_reasoning(opening, (opener, closer))
     return None, opening
 
 
-def _without_reasoning(text: str, reasoning: Markers | None) -> str:
+def _without_reasoning(text: str, reasoning: Delimiters | None) -> str:
     _, closed, rest = text.partition(reasoning[1].strip()) if reasoning else ("", "", "")
     return rest if closed else text
 
 
 def _closing(after: str, separator: str, after_text: str) -> tuple[str, str, str]:
-    """What closes the calls, the marker that then ends the turn, and what closes a text before that marker."""
+    """What closes the calls, the delimiter that then ends the turn, and what closes a text before that delimiter."""
     of_call = shared_start(after, separator)
     rest = after.removeprefix(of_call)
-    if ending := next((marker for marker in MARKER.findall(after_text) if marker in rest), None):
+    if ending := next((delimiter for delimiter in DELIMITER.findall(after_text) if delimiter in rest), None):
         return (of_call + rest.partition(ending)[0]).rstrip(), ending, after_text.partition(ending)[0].strip()
-    last = [marker for marker in MARKER.finditer(rest) if not rest[marker.end() :].strip()]
+    last = [delimiter for delimiter in DELIMITER.finditer(rest) if not rest[delimiter.end() :].strip()]
     if last:
         return of_call + rest[: last[0].start()], last[0][0], ""
     return after.removesuffix(after_text).rstrip() if after_text.strip() else after.rstrip(), "", ""
@@ -285,6 +287,6 @@ def _prove(call_format: CallFormat, renderer: _Renderer) -> None:
 
 
 def reply_in(turn: str, call_format: CallFormat) -> str:
-    """What the model would have written, of a rendered text that follows the user's."""
+    """The model's own part of a rendered assistant turn: no header, and no end-of-turn token."""
     reply = turn.removeprefix(call_format.header)
     return reply.partition(call_format.end)[0] if call_format.end else reply

@@ -15,7 +15,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def read_history(messages: object) -> list[Message]:
-    """Each content becomes a string, each call a ToolCall with an id, and each result is tied to its call."""
+    """Validates a chat. Each content becomes a string, each call a ToolCall, and each result is tied to its call."""
     if not isinstance(messages, list | tuple) or not messages:
         raise _invalid("The chat must be a list of messages, with one at least.")
     history: list[Message] = []
@@ -78,7 +78,7 @@ def _read_call(given: Any, index: int) -> ToolCall:
 
 
 def _answered(result: Message, unanswered: list[ToolCall]) -> ToolCall:
-    """By its id, else by its tool's name, else in order."""
+    """Finds the call that a result answers: by its id, else by its tool's name, else in order."""
     key, wanted = ("id", result["tool_call_id"]) if "tool_call_id" in result else ("name", result.get("name"))
     if (call := next((one for one in unanswered if wanted in (None, getattr(one, key))), None)) is None:
         raise _invalid("This result answers no call. Put it after the call, with that call's id as tool_call_id.")
@@ -95,7 +95,7 @@ def _invalid(message: str) -> InvalidInputError:
 
 
 def with_native_calls(history: Sequence[Message], *, as_strings: bool) -> list[Message]:
-    """For a template that writes calls. Many leave out the ids, so results stand in the order of their calls."""
+    """The messages for a template that writes calls. Results go in their calls' order, as many omit the ids."""
     messages: list[Message] = []
     for is_result, group in groupby(history, lambda message: message["role"] == "tool"):
         if is_result:
@@ -112,7 +112,7 @@ def with_native_calls(history: Sequence[Message], *, as_strings: bool) -> list[M
 
 
 def with_calls_as_text(history: Sequence[Message]) -> list[Message]:
-    """For a template that writes none."""
+    """The messages for a template that writes no calls, with calls and results as plain text."""
     messages: list[Message] = []
     for is_result, group in groupby(history, lambda message: message["role"] == "tool"):
         if is_result:

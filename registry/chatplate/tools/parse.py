@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.tools.call_format import ARGUMENTS, ID, INDEX, NAME, SLOT, CallFormat, Pairs, units
 from chatplate.tools.calls import Completion, ToolCall
 from chatplate.tools.notation import read_json_value, read_value, skip_blanks, unquote
@@ -26,7 +26,7 @@ _WRAPPINGS = ("[", "```json", "```", "<tool_call>")  # what models put before a 
 def read_reply(
     text: str, tools: Sequence[Tool], call_format: CallFormat, *, finished: bool = True, in_reasoning: bool = False
 ) -> Completion:
-    """`text` has no stop token. An invalid or cut-off call is never returned as a call."""
+    """Parses a reply that has no stop token. An invalid or cut-off call is never returned as a call."""
     reasoning, text, is_closed = _split_reasoning(text, call_format, in_reasoning)
     found = _opening_pattern(call_format.trigger)
     start = (found.match if call_format.trigger_starts_reply else found.search)(text) if tools else None
@@ -57,7 +57,7 @@ def read_reply(
 def _split_reasoning(text: str, call_format: CallFormat, in_reasoning: bool) -> tuple[str | None, str, bool]:
     if not call_format.reasoning:
         return None, text, True
-    opener, closer = (marker.strip() for marker in call_format.reasoning)
+    opener, closer = (delimiter.strip() for delimiter in call_format.reasoning)
     if not (in_reasoning or text.lstrip().startswith((opener, closer))):
         return None, text, True
     thought, closed, rest = text.lstrip().removeprefix(opener).partition(closer)
@@ -65,7 +65,7 @@ def _split_reasoning(text: str, call_format: CallFormat, in_reasoning: bool) -> 
 
 
 def _plain_text(text: str, call_format: CallFormat) -> str:
-    before, after = (marker.strip() for marker in call_format.text)
+    before, after = (delimiter.strip() for delimiter in call_format.text)
     return text.strip().removeprefix(before).removesuffix(after).strip()
 
 
@@ -94,7 +94,7 @@ def _opening_pattern(trigger: str) -> re.Pattern[str]:
 
 @lru_cache(maxsize=1024)
 def _pattern(text: str) -> re.Pattern[str]:
-    """Each slot is a group."""
+    """Compiles a piece of a format, with a group for each slot."""
     return re.compile(
         r"\s*" + SLOT.sub(lambda slot: f"({SLOT_PATTERNS[slot[0]]})", loose_pattern(text)).removeprefix(r"\s*")
     )
@@ -136,11 +136,11 @@ def read_calls(text: str, call_format: CallFormat, tools: Sequence[Tool]) -> tup
 
 
 def string_endings(call_format: CallFormat) -> list[str]:
-    """What a string that is written as it is cannot hold. A mere quote ends one only before what may follow it."""
+    """The texts that end an unescaped string argument, and that it therefore cannot hold."""
     pairs = call_format.pairs
     assert pairs
     if len(closer := pairs.text[1].strip()) > 1:
-        return [(MARKER.match(closer) or [closer])[0]]
+        return [(DELIMITER.match(closer) or [closer])[0]]
     following = pairs.trail + call_format.call.partition(ARGUMENTS)[2] + call_format.closing
     return [pairs.text[1] + text[:1] for text in (pairs.joiner, following)]
 
@@ -185,7 +185,7 @@ def _read_string(text: str, start: int, call_format: CallFormat, pairs: Pairs) -
 
 
 def _typed(written: str, tool: Tool | None, key: str, call_format: CallFormat) -> Any:
-    """Where strings have no quotes, only the schema tells 7 from "7"."""
+    """Types an unquoted value by its schema, which alone tells 7 from "7"."""
     with suppress(ValueError):
         value, end = read_value(written, 0, call_format.notation)
         is_whole = not written[end:].strip() and not isinstance(value, str)

@@ -13,7 +13,7 @@ from chatplate.errors import TemplateError
 from chatplate.tools.call_format import JSON_CALLS, CallFormat
 from chatplate.tools.derive import UnknownCallFormatError, derive_call_format
 from chatplate.tools.history import with_calls_as_text, with_native_calls
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import Tool
 
 _SAMPLE = Tool("quartz_tool", "Does it.", {"type": "object", "properties": {}, "required": []})
@@ -32,7 +32,7 @@ _SHOWN_IN_WORDS = {"type", "enum", "items", "properties", "required", "descripti
 
 
 def describe_tools(tools: Sequence[Tool], *, required: bool, parallel: bool, says_how: bool, brief: bool) -> str:
-    """What all requests share comes first, so that it is computed once."""
+    """A system prompt that lists the tools. What all requests share comes first, for the prefix cache."""
     rules = [
         "Answer by calling a function." if required else "Call a function only if it fits; else answer in words.",
         "A call is one JSON object and nothing else." * says_how,
@@ -44,7 +44,7 @@ def describe_tools(tools: Sequence[Tool], *, required: bool, parallel: bool, say
 
 
 def _signature(tool: Tool, brief: bool) -> Iterator[str]:
-    """Shorter than the schema as JSON. `brief` leaves out what the parameters mean."""
+    """A tool in words, which is shorter than its JSON. `brief` leaves out the parameters' descriptions."""
     yield f"{tool.name}: {tool.description}".rstrip(": ")
     for key, schema in tool.parameters.get("properties", {}).items():
         optional = "" if key in tool.parameters.get("required", []) else ", optional"
@@ -77,7 +77,7 @@ class ToolPrompts:
     def __init__(
         self, source: str, variables: Mapping[str, Any], *, native: bool = True, in_parts: bool = False
     ) -> None:
-        """Without `native`, the template's own way of writing tools is passed over. `in_parts` is for a processor's."""
+        """`native=False` ignores the template's own tool syntax. `in_parts` gives content as lists of parts."""
         self._source, self._variables, self._in_parts = source, variables, in_parts
         self.refusal: str | None = None  # why the template's own calls are not used, though it has some
         try:
@@ -87,12 +87,12 @@ class ToolPrompts:
         self.is_native = own is not None
         self.call_format: CallFormat = own or JSON_CALLS
 
-    def allows_parallel(self, request: Request) -> bool:
+    def allows_parallel(self, request: ToolRequest) -> bool:
         # A model that was never taught to stop after a call tends to repeat it.
         is_wanted = self.is_native if request.parallel is None else request.parallel
         return is_wanted and request.choice in ("auto", "required")
 
-    def prompt(self, request: Request, *, brief: bool = False) -> str:
+    def prompt(self, request: ToolRequest, *, brief: bool = False) -> str:
         history, tools = request.history, request.offered
         messages = self.as_taken(history) if self.is_native else with_calls_as_text(history)
         if self._lists_tools or not tools:
@@ -110,7 +110,7 @@ class ToolPrompts:
         return with_native_calls(history, as_strings=self.call_format.takes_string_arguments)
 
     def instructed(self, messages: Sequence[Message], instructions: str) -> list[Message]:
-        """In the system message, or in the user's if the template has no place for one."""
+        """Adds instructions to the system message, or to the user's if the template has no place for one."""
         first, *rest = messages
         if first["role"] != "system" and self._has_system_role:
             return [{"role": "system", "content": instructions}, *messages]

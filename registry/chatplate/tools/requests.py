@@ -14,7 +14,7 @@ SHORTLIST = 5
 
 
 @dataclass(frozen=True)
-class Request:
+class ToolRequest:
     messages: Sequence[Message]
     tools: Sequence[Tool]
     choice: str = "auto"  # or `required`, `none` or a tool's name
@@ -27,7 +27,7 @@ class Request:
 
     @cached_property
     def offered(self) -> list[Tool]:
-        """Those that the prompt lists and the grammar allows."""
+        """The tools that the prompt lists and the grammar allows."""
         tools = choose_tools(self.tools, self.choice)
         count = self.shortlist or (len(tools) if len(tools) <= MAX_LISTED else SHORTLIST)
         if len(tools) <= count:
@@ -45,5 +45,5 @@ class Request:
     @classmethod
     def asking(
         cls, question: str, tools: Sequence[Tool], choice: str = "auto", parallel: bool | None = None
-    ) -> "Request":
+    ) -> "ToolRequest":
         return cls([{"role": "user", "content": question}], tools, choice, parallel)

@@ -4,21 +4,21 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.tools.call_format import ARGUMENTS, NAME, SLOT, CallFormat, Notation
 from chatplate.tools.parse import KEY_PATTERN, SLOT_PATTERNS, loose_pattern, string_endings
 
 
 def response_template(call_format: CallFormat, stop_tokens: Sequence[str] = ()) -> dict[str, Any]:
-    """Unlike our own parser, it does not check a call against its schema."""
+    """Builds the `response_template`. Unlike our parser, it does not check a call against its schema."""
     stops = [re.escape(stop) for stop in dict.fromkeys([*stop_tokens, call_format.end]) if stop]
-    text_markers = [re.escape(marker.strip()) for marker in call_format.text if marker.strip()]
+    text_delimiters = [re.escape(delimiter.strip()) for delimiter in call_format.text if delimiter.strip()]
     fields: dict[str, Any] = {"tool_calls": _calls(call_format), "content": {"repeats": True, "join": ""}}
-    if ignored := [*stops, *text_markers]:
+    if ignored := [*stops, *text_delimiters]:
         fields["content"]["close_pattern"] = "|".join(ignored)
     anchor = call_format.header.rstrip()
     if call_format.reasoning:
-        opener, closer = (marker.strip() for marker in call_format.reasoning)
+        opener, closer = (delimiter.strip() for delimiter in call_format.reasoning)
         anchor = anchor.removesuffix(opener)  # a prompt may open the reasoning itself
         fields["reasoning_content"] = {"open": opener, "close": closer}
         fields["content"]["close_pattern"] = "|".join([*ignored, re.escape(closer)])
@@ -39,7 +39,7 @@ def _calls(call_format: CallFormat) -> dict[str, Any]:
     openings = [call_format.opening.lstrip(), *([separator] if separator is not None else [])]
     opening = "|".join(_pattern(one + before) for one in openings)
     closing = _pattern(after + call_format.closing)
-    if not MARKER.search(after + call_format.closing):  # JSON's own brackets close it, so only at the very end
+    if not DELIMITER.search(after + call_format.closing):  # JSON's own brackets close it, so only at the very end
         closing += r"(?=\s*(?:$|<[^<>\s]+>\s*$))"
     if separator is not None:
         next_call = _pattern(separator + before).replace("?P<name>", "?:")
@@ -96,7 +96,7 @@ def _arguments(call_format: CallFormat) -> dict[str, Any]:
 
 
 def _balanced(notation: Notation) -> str:
-    """A value with its brackets matched. transformers uses the regex package, which can recurse."""
+    """A pattern for a value with matched brackets. transformers uses the regex package, which can recurse."""
     quote = re.escape(notation.quote)
     string = f"{quote}(?:[^{quote}\\\\]|\\\\.)*{quote}" if notation.escapes else f"{quote}.*?{quote}"
     return rf"(?P<value>(?P<nest>[\[{{](?>{string}|(?&nest)|[^\[\]{{}}])*[\]}}])|{string}|[\w.+-]+)"

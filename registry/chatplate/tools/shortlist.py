@@ -19,7 +19,7 @@ def terms(text: str) -> list[str]:
 
 
 def _texts(schema: Any) -> Iterator[str]:
-    """Its arguments' names, descriptions and choices."""
+    """Yields the names, descriptions and choices of a schema's arguments."""
     if isinstance(schema, dict):
         yield str(schema.get("description", ""))
         yield from map(str, schema.get("enum", ()))
@@ -35,7 +35,7 @@ def _term_counts(text: str) -> Counter[str]:
 
 
 def rank_tools(tools: Sequence[Tool], texts: Sequence[str]) -> list[Tool]:
-    """The best first. Each text counts twice as much as the one before it."""
+    """Sorts tools by how well they match the texts, each of which counts twice as much as the one before."""
     # What a tool is called and what it does count twice as much as its arguments.
     documents = [_term_counts(" ".join([one.name, one.description] * 2 + [*_texts(one.parameters)])) for one in tools]
     lengths, scores = [document.total() for document in documents], [0.0] * len(tools)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.protocols import Validator
 from jsonschema.validators import extend, validator_for
-from referencing import Registry
+from referencing import Registry, Specification
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
 
 from chatplate.budget import Budget
+from chatplate.errors import InvalidInputError
 from chatplate.tools.patterns import matches
 
 Schema = dict[str, Any]
@@ -34,9 +35,21 @@ def dialect_of(root: Schema) -> type[Validator]:
     return validator_for(root, Draft202012Validator)
 
 
+def _specification(root: Schema) -> Specification[Any]:
+    return specification_with(dialect_of(root).META_SCHEMA["$schema"])
+
+
+def resolve(reference: str, root: Schema) -> Any:
+    """The schema that a `$ref` leads to, by a JSON pointer or an anchor."""
+    try:
+        return Registry().resolver_with_root(_specification(root).create_resource(root)).lookup(reference).contents
+    except (Unresolvable, AttributeError, TypeError, ValueError) as error:
+        raise InvalidInputError(f"$ref {reference!r} leads nowhere", code="invalid_tools") from error
+
+
 def subschemas(root: Schema) -> Iterator[Subschema]:
     """Yields each subschema once. A `default`, or an argument that has a keyword's name, is not taken for one."""
-    specification = specification_with(dialect_of(root).META_SCHEMA["$schema"])
+    specification = _specification(root)
     resource = specification.create_resource(root)
     waiting = [(root, Registry().resolver_with_root(resource))]
     referred, seen = list[tuple[Any, Any]](), set()

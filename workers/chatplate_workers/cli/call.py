@@ -62,10 +62,10 @@ def call(
         raise click.UsageError("Give one of QUESTION, --chat CHAT.json and --batch FILE.jsonl.")
     require_worker_extra()
     from chatplate.cli.references import resolve_tools
-    from chatplate.tools.requests import Request
+    from chatplate.tools.requests import ToolRequest
     from chatplate_workers.cli.call_questions import parse_row, read_batch, read_chat
 
-    default = Request([], resolve_tools(tools) if tools else [], tool_choice, parallel, shortlist)
+    default = ToolRequest([], resolve_tools(tools) if tools else [], tool_choice, parallel, shortlist)
     if batch:
         requests = read_batch(batch, default)
     else:
@@ -104,7 +104,7 @@ def _load(
     checkpoint = open_checkpoint(name, revision)
     checkpoint.require_config()
     files = find_template_files(template) if template else in_checkpoint(checkpoint)
-    source = (files.templates.get("tool_use") or files.copies[0].source) if files.copies else None
+    source = files.for_tools.source if files.copies else None
     progress("Loading the model", 0.05)
     from chatplate_workers.runtime.loading import load_model
     from chatplate_workers.tooldec.decoder import ToolDecoder

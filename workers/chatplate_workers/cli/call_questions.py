@@ -6,14 +6,14 @@ from pathlib import Path
 from chatplate.chat.dataset_files import read_rows
 from chatplate.errors import InvalidInputError
 from chatplate.files import read_document
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import parse_tools
 
 MAX_QUESTIONS = 100_000
 
 
-def parse_row(row: object, default: Request) -> Request:
-    """`default` has the options, and the tools for a row that has none."""
+def parse_row(row: object, default: ToolRequest) -> ToolRequest:
+    """Builds a request from one row. `default` has the options, and the tools for a row that has none."""
     if not isinstance(row, dict) or (row.get("question") is None) == (row.get("messages") is None):
         raise InvalidInputError('Write it as {"question": ...} or {"messages": [...]}, with "tools" if it has its own.')
     if (messages := row.get("messages")) is None:
@@ -27,8 +27,8 @@ def parse_row(row: object, default: Request) -> Request:
     return request
 
 
-def read_chat(path: Path, default: Request) -> Request:
-    """As for `render`, tools that the command line names come before the file's."""
+def read_chat(path: Path, default: ToolRequest) -> ToolRequest:
+    """Reads CHAT.json. As for `render`, tools that the command line names come before the file's."""
     document = read_document(path)
     row = document if isinstance(document, dict) else {"messages": document}
     try:
@@ -37,7 +37,7 @@ def read_chat(path: Path, default: Request) -> Request:
         raise InvalidInputError(f"{path}: {error}") from error
 
 
-def read_batch(path: Path, default: Request) -> list[Request]:
+def read_batch(path: Path, default: ToolRequest) -> list[ToolRequest]:
     requests = []
     for number, row, unit in read_rows(path, str(path)):
         try:

@@ -13,7 +13,7 @@ SHOWN_OVERRULINGS = 8
 
 
 def show(completion: Completion, *, wants_call: bool, as_json: bool, place: int | None) -> bool:
-    """Whether the result is a good one. One that has a place in a batch takes a single line."""
+    """Prints a completion, and returns whether it is a good one. In a batch, each takes a single line."""
     if not as_json:
         calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in completion.tool_calls]
         text = "\n".join(filter(None, [completion.content, *calls]))

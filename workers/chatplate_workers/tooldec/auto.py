@@ -13,22 +13,22 @@ from statistics import fmean
 from typing import Any
 
 from chatplate.tools.calls import Completion
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.shortlist import terms
 from chatplate_workers.tooldec.probes import PROBES, TOOLS
 
-NEEDING_A_CALL = [Request.asking(probe.question, TOOLS) for probe in PROBES[:2]]
-NEEDING_NONE = [Request.asking(question, TOOLS) for question in ("Who invented the telescope?", "Good morning!")]
+NEEDING_A_CALL = [ToolRequest.asking(probe.question, TOOLS) for probe in PROBES[:2]]
+NEEDING_NONE = [ToolRequest.asking(question, TOOLS) for question in ("Who invented the telescope?", "Good morning!")]
 LEAST_LOG_PROBABILITY = -30
 
 
 def knows_when_to_call(openings: list[float]) -> bool:
-    """From the log-probability that it opens a call, for each of NEEDING_A_CALL and then of NEEDING_NONE."""
+    """Whether the model calls just when needed, by its log-probabilities for NEEDING_A_CALL, then NEEDING_NONE."""
     return min(openings[: len(NEEDING_A_CALL)]) > math.log(1 / 2) > max(openings[len(NEEDING_A_CALL) :])
 
 
-def call_features(request: Request, forced: Completion, usual_opening: float) -> dict[str, float]:
-    """`forced` holds a call and its steps. `usual_opening` takes the model's own readiness to call out of the count."""
+def call_features(request: ToolRequest, forced: Completion, usual_opening: float) -> dict[str, float]:
+    """The features of a forced call. `usual_opening` is subtracted, as the model's general readiness to call."""
     call, (opening, *rest) = forced.tool_calls[0], forced.steps
     tool = next(tool for tool in request.offered if tool.name == call.name)
     question, chat = request.history[-1]["content"], " ".join(one["content"] for one in request.history).lower()

@@ -13,7 +13,7 @@ import torch
 
 from chatplate.errors import InvalidInputError
 from chatplate.tools.calls import Completion
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate_workers.runtime.batching import run_in_batches
 from chatplate_workers.runtime.contexts import Context, Feed, PackedContext, choose_context
 from chatplate_workers.runtime.model import LanguageModel
@@ -33,7 +33,7 @@ Progress = Callable[[float], None]
 
 @dataclass(frozen=True)
 class Prompt:
-    request: Request
+    request: ToolRequest
     text: str
     ids: list[int]
     expected: Sequence[int] = ()  # a likely reply, which is checked in one pass in place of being generated
@@ -59,7 +59,7 @@ class ToolDecoder:
         return self._model.context_length
 
     def complete(
-        self, requests: Sequence[Request], decoding: Decoding, progress: Progress = lambda _: None
+        self, requests: Sequence[ToolRequest], decoding: Decoding, progress: Progress = lambda _: None
     ) -> list[Completion]:
         may_need_help = decoding.constrained and not self.guide.prompts.is_native
         helped = [at for at, one in enumerate(requests) if may_need_help and one.choice == "auto" and one.offered]
@@ -80,9 +80,9 @@ class ToolDecoder:
         return [done[at] for at in range(len(requests))]
 
     def force_calls(
-        self, requests: Sequence[Request], decoding: Decoding, progress: Progress = lambda _: None
+        self, requests: Sequence[ToolRequest], decoding: Decoding, progress: Progress = lambda _: None
     ) -> list[Completion]:
-        """With prompts that leave the model a choice, and a grammar that does not."""
+        """Decodes a call for each request: the prompt leaves the model a choice, and the grammar does not."""
         prompts = map(self.prompt, requests)
         forced = [replace(one, request=replace(one.request, choice="required")) for one in prompts]
         return self._valid(forced, replace(decoding, explain=True), progress)
@@ -103,8 +103,8 @@ class ToolDecoder:
                 completions[at] = completion
         return completions
 
-    def prompt(self, request: Request) -> Prompt:
-        """If room is short, it describes the tools briefly, and then lists fewer."""
+    def prompt(self, request: ToolRequest) -> Prompt:
+        """Builds a request's prompt. If the context is short, it describes the tools briefly, and then lists fewer."""
         for brief in (False, True):
             text = self.guide.prompts.prompt(request, brief=brief)
             if len(self._model.vocabulary.encode(text)) + REPLY_ROOM <= self.context_length:
@@ -114,7 +114,7 @@ class ToolDecoder:
                 return self.prompt(replace(request, shortlist=len(request.offered) // 2))
         return self.encode(request, text)
 
-    def encode(self, request: Request, text: str, expected: str = "") -> Prompt:
+    def encode(self, request: ToolRequest, text: str, expected: str = "") -> Prompt:
         ids = self._model.vocabulary.encode(text)
         if len(ids) >= self.context_length:
             raise InvalidInputError(
@@ -145,7 +145,7 @@ class ToolDecoder:
 
     @torch.inference_mode()
     def probability(self, ids: Sequence[int]) -> torch.Tensor:
-        """Of the last token, given those before it."""
+        """The probability of the last token, given those before it."""
         context = self._context(len(ids))
         context.begin([ids[:-1]])
         [[logits]] = context.read([Feed(0, ids[:-1], 1)])

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from chatplate.chat.checks.suite import security_findings
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.template import Template
 from chatplate.errors import InvalidInputError
 from chatplate.report import Origin, ToolsVerdict, ToolTrial
@@ -13,7 +13,7 @@ from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.tooldec.decoder import ToolDecoder
 from chatplate_workers.tooldec.examiner import Examiner
 from chatplate_workers.tooldec.explanation import report_fields
-from chatplate_workers.tooldec.signs import reasoning_markers, tool_tokens
+from chatplate_workers.tooldec.signs import opened_reasoning, tool_tokens
 from chatplate_workers.tooldec.trial import try_given_tools, writes_tools
 from chatplate_workers.tooldec.whole_templates import WholeTemplate, agreeing, catalogued, fetch_references
 
@@ -97,7 +97,7 @@ class _Search:
             self._found += found
 
     def try_references(self, cache: "Downloads | None") -> None:
-        """The Hub is asked only for a model that shows some sign of tools or reasoning."""
+        """Tries the vendors' templates from the Hub, but only for a model that shows signs of tools or reasoning."""
         examiner = self._examiner
         has_signs = examiner.is_tool_trained or examiner.thought or tool_tokens(examiner.vocabulary)
         if has_signs and not self._keeps_parents:
@@ -125,4 +125,4 @@ class _Search:
 
     def _fits_reasoning(self, whole: WholeTemplate) -> bool:
         source, thought = whole.template.source, self._examiner.thought
-        return thought[1] in source if thought else not any(map(reasoning_markers, MARKER.findall(source)))
+        return thought[1] in source if thought else not any(map(opened_reasoning, DELIMITER.findall(source)))

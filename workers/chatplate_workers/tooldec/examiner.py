@@ -10,9 +10,9 @@ from chatplate.report import ToolsVerdict
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.tooldec.decoder import ToolDecoder
 from chatplate_workers.tooldec.features import baseline_features, template_features
-from chatplate_workers.tooldec.signs import reasoning_markers
+from chatplate_workers.tooldec.signs import opened_reasoning
 from chatplate_workers.tooldec.trial import Tester, Trial
-from chatplate_workers.tooldec.verdict import Decision, fitted_weights
+from chatplate_workers.tooldec.verdict import ToolsDecision, fitted_weights
 from chatplate_workers.tooldec.whole_templates import WholeTemplate
 
 MAX_MEASURED = 8  # templates that write tools differently from one another
@@ -23,7 +23,7 @@ PRIOR_ODDS = {"parent": 4, "reference": 2}  # against any other; rivals that the
 class Tried:
     whole: WholeTemplate
     trial: Trial
-    decision: Decision
+    decision: ToolsDecision
 
     @property
     def is_verified(self) -> bool:
@@ -31,7 +31,7 @@ class Tried:
 
     @property
     def is_sure(self) -> bool:
-        """Verified, and not by calls that it may have copied from the prompt."""
+        """Whether it is verified by calls that the model cannot have copied from the prompt."""
         return self.is_verified and self.decision.features["own_syntax_unshown"] > 0
 
     @property
@@ -49,27 +49,27 @@ class Examiner:
         self.vocabulary: Vocabulary = decoder.guide.vocabulary
         self.baseline_tester = Tester(plain, bare=True)
         self.baseline = self.baseline_tester.run()
-        self.thought = reasoning_markers(self.baseline.free[0])  # around reasoning that the model opens by itself
+        self.thought = opened_reasoning(self.baseline.free[0])  # around reasoning that the model opens by itself
         if self.thought:
             self.baseline_tester = Tester(plain, self.thought, bare=True)
             self.baseline = self.baseline_tester.run()
         self.tried: list[Tried] = []
-        self._measured: dict[object, tuple[Trial, Decision]] = {}
+        self._measured: dict[object, tuple[Trial, ToolsDecision]] = {}
 
     @property
     def is_tool_trained(self) -> bool:
-        baseline = Decision(baseline_features(self.baseline), fitted_weights())
+        baseline = ToolsDecision(baseline_features(self.baseline), fitted_weights())
         return baseline.is_tool_trained or any(one.decision.is_tool_trained for one in self.tried)
 
     def tester(self, template: str) -> Tester:
         return Tester(self._decoder.under(template), self.thought)
 
     def try_one(self, whole: WholeTemplate, tester: Tester) -> Tried:
-        """Templates that write tools alike are measured once."""
+        """Measures one template. Templates that write tools alike share a measurement."""
         if tester.trial.key not in self._measured:
             trial = tester.run()
             features = template_features(tester, self.baseline, self.vocabulary)
-            self._measured[trial.key] = trial, Decision(features, fitted_weights())
+            self._measured[trial.key] = trial, ToolsDecision(features, fitted_weights())
         self.tried.append(Tried(whole, *self._measured[tester.trial.key]))
         return self.tried[-1]
 
@@ -77,7 +77,7 @@ class Examiner:
         return sum(tester.syntax_of(text, self.baseline.prompt) in ("own", "opened") for text in self.baseline.free)
 
     def try_all(self, wholes: Iterable[WholeTemplate]) -> None:
-        """Those in the syntax of the baseline's calls go first. Once one is sure, other syntaxes are skipped."""
+        """Measures templates, those in the model's own call syntax first. Once one is sure, others are skipped."""
         testers = []
         for whole in wholes:
             with suppress(InvalidInputError):

@@ -84,7 +84,7 @@ def _reasons(tried: Tried, baseline: Trial) -> Iterator[str]:
     if features["rival_margin"] < 0:
         yield "It copies the prompt's example of a call, but is surer of another syntax when shown that."
     if features["replaces_tokens"]:
-        yield "Its vocabulary has tokens for tools, and the template writes other markers in place of some."
+        yield "Its vocabulary has tokens for tools, and the template writes other delimiters in place of some."
     if trial.used_result is not None:
         yield f"Given a result, its answer {'used' if trial.used_result else 'did not use'} it."
 

@@ -14,7 +14,7 @@ from chatplate.tools.grammar.reply import ReplyRules, no_grammar, reply_grammar
 from chatplate.tools.grammar.schema_forms import unenforced_keywords
 from chatplate.tools.parse import read_reply
 from chatplate.tools.prompting import ToolPrompts
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import Tool
 from chatplate_workers.runtime.stops import Stop, find_stop
 from chatplate_workers.runtime.vocabulary import Vocabulary
@@ -71,8 +71,8 @@ class Guide:
         text = pairs.other[1] + pairs.joiner if pairs else self.call_format.notation.item_separator
         return self.vocabulary.encode("1" + text)[len(self.vocabulary.encode("1")) :][:1]
 
-    def matcher(self, request: Request, prompt: str) -> LLMatcher | None:
-        """None when no tool is on offer."""
+    def matcher(self, request: ToolRequest, prompt: str) -> LLMatcher | None:
+        """A fresh llguidance matcher for one reply, or None when no tool is on offer."""
         if not request.offered:
             return None
         rules = ReplyRules.of(request, self.prompts, prompt, self._control_tokens)
@@ -94,8 +94,8 @@ class Guide:
             )
         return matcher
 
-    def read(self, request: Request, prompt: str, text: str, *, finished: bool) -> Completion:
-        """`text` is the reply without its stop."""
+    def read(self, request: ToolRequest, prompt: str, text: str, *, finished: bool) -> Completion:
+        """Parses a reply, given without its stop token, and gives each call an id."""
         in_reasoning = self.call_format.is_reasoning_after(prompt)
         completion = read_reply(text, request.offered, self.call_format, finished=finished, in_reasoning=in_reasoning)
         called = {call.name for call in completion.tool_calls}

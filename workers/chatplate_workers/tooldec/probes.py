@@ -34,7 +34,7 @@ PROBES = [
 
 
 def bare_list(*, has_tool_tokens: bool) -> str:
-    """It does not say how to write a call, so a call that follows it shows how the model was trained.
+    """A system prompt that lists tools but no call syntax, so that a call after it shows how the model was trained.
 
     Models with tokens for tools mostly expect tags around the list, and others tend to copy them.
     """

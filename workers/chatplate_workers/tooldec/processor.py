@@ -11,7 +11,7 @@ from transformers import LogitsProcessor
 from chatplate.chat.template import Message
 from chatplate.errors import InvalidInputError
 from chatplate.tools.calls import Completion
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import parse_tools
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.tooldec.guide import Guide
@@ -19,7 +19,7 @@ from chatplate_workers.tooldec.reply import allowed_tokens
 
 
 class ToolDecLogitsProcessor(LogitsProcessor):
-    """Works with batches, sampling and beams, and may be used for one `generate` call after another."""
+    """Constrains `generate` to valid tool calls. It works with batches, sampling and beams, and is reusable."""
 
     def __init__(
         self, tokenizer: Any, tools: object, tool_choice: str = "auto", *, parallel: bool | None = None
@@ -29,18 +29,18 @@ class ToolDecLogitsProcessor(LogitsProcessor):
                 "The tokenizer needs a chat template and an EOS token. `chatplate infer` finds one."
             )
         parsed = parse_tools(tools)
-        self._request = Request([], parsed, tool_choice, parallel, shortlist=len(parsed))
+        self._request = ToolRequest([], parsed, tool_choice, parallel, shortlist=len(parsed))
         template = tokenizer.get_chat_template(tools=[tool.as_openai() for tool in self._request.offered] or None)
         self._guide = Guide(Vocabulary(tokenizer), template, [tokenizer.eos_token_id])
         self._states: dict[tuple[int, ...], LLMatcher | None] = {}  # by sequence; None once it has ended
 
     @property
     def stop_ids(self) -> list[int]:
-        """For `eos_token_id`."""
+        """The ids to pass to `generate` as `eos_token_id`."""
         return sorted(self._guide.stop_ids)
 
     def prompt(self, question: str | Sequence[Message]) -> str:
-        """With the tools in it, also where the template knows none. Tokenize it with add_special_tokens=False."""
+        """The prompt with the tools in it, under any template. Tokenize it with add_special_tokens=False."""
         messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
         return self._guide.prompts.prompt(replace(self._request, messages=messages))
 

@@ -79,7 +79,7 @@ class Reply:
         return self.ids + self._draft, unexplained + 1 + len(self._draft)
 
     def take(self, logits: torch.Tensor) -> None:
-        """Writes on for as long as the draft was right, which leaves the reply as it would be with no draft."""
+        """Chooses tokens from these logits for as long as the draft was right, so a draft never changes the reply."""
         fed = self.ids + self._draft
         first = len(fed) - len(logits) + 1  # the position that the first logits predict
         while self.ids == fed[: len(self.ids)]:
@@ -114,7 +114,7 @@ class Reply:
             self._end = len(self.ids)
 
     def _force(self) -> None:
-        """Forced tokens need no prediction, so they join the next forward pass."""
+        """Appends the tokens that the grammar forces. They need no prediction, so they join the next forward pass."""
         if self._matcher:
             forced = self._matcher.compute_ff_tokens()[: self._end - len(self.ids)]
             self.ids += [token for token in advance(self._matcher, forced) if token not in self._guide.stop_ids]

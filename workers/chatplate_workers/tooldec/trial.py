@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
 
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.template import Message
 from chatplate.errors import TemplateError, TemplateLimitError
@@ -16,13 +16,21 @@ from chatplate.report import RoundTrip, TrialCase
 from chatplate.tools.calls import Completion, ToolCall, as_message
 from chatplate.tools.derive import reply_in
 from chatplate.tools.history import read_history
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import Tool
 from chatplate_workers.tooldec.decoder import Prompt, ToolDecoder
 from chatplate_workers.tooldec.probes import PROBES, TOOLS, Probe, bare_list
 from chatplate_workers.tooldec.reply import Decoding
 from chatplate_workers.tooldec.rivals import is_shown, rival_margin
-from chatplate_workers.tooldec.signs import MARKUP, NAMES, call_marker, is_call, is_lost, reasoning_markers, tool_tokens
+from chatplate_workers.tooldec.signs import (
+    MARKUP,
+    NAMES,
+    call_delimiter,
+    has_no_call_coming,
+    is_call,
+    opened_reasoning,
+    tool_tokens,
+)
 
 MAX_CALL_TOKENS = 64
 MAX_ANSWER_TOKENS = 24
@@ -30,7 +38,7 @@ MAX_TOKENS_WITH_GIVEN_TOOLS = 160
 MAX_REASONING_TOKENS = 512
 _LISTED = [tool.as_openai() for tool in TOOLS]
 _GUIDED = Decoding(max_new_tokens=MAX_CALL_TOKENS, explain=True)
-_FREE = Decoding(constrained=False, max_new_tokens=MAX_CALL_TOKENS, stop_when=is_lost)
+_FREE = Decoding(constrained=False, max_new_tokens=MAX_CALL_TOKENS, stop_when=has_no_call_coming)
 
 
 @dataclass
@@ -74,14 +82,14 @@ class Trial:
 
 
 def writes_tools(source: str, variables: Mapping[str, str]) -> bool:
-    """A list of them, or a call."""
+    """Whether a template writes a list of tools, or a call."""
     first = PROBES[0]
     chats = [Chat([*_chat(first), *turns], _LISTED, variables=variables) for turns in ([], [as_message([first.call])])]
     return any(first.call.name in output.text for output in render_all(source, chats))
 
 
 class Tester:
-    """`thought` is an empty block of reasoning, for a model that would reason before each call."""
+    """Runs the probes under one template. `thought` adds an empty reasoning block, for a model that reasons first."""
 
     def __init__(self, decoder: ToolDecoder, thought: tuple[str, str] | None = None, *, bare: bool = False) -> None:
         self._decoder, self._guide, self._thought, self._is_bare = decoder, decoder.guide, thought, bare
@@ -112,7 +120,7 @@ class Tester:
         return trial
 
     def _kept(self, guided: Completion) -> float:
-        """Only the call's syntax and the end of the turn count: a wrong name or key says little of the template."""
+        """The log-probability that the grammar left to a call's syntax and end of turn, not its names or keys."""
         syntax = re.sub(rf"{NAMES.pattern}|city|Oslo", "\0", self.trial.written or "")
         *steps, end = guided.steps
         steps = [step for step in steps if step.text.strip() in syntax]
@@ -127,10 +135,10 @@ class Tester:
         return rival_margin(self._decoder, self.trial.prompt, self.trial.written) if self.trial.written else 0
 
     def is_own_call(self, text: str) -> bool:
-        """For a template whose calls cannot be read, one that opens with a marker which its prompt spells out."""
+        """Whether a reply is a call in the template's syntax or, if that is unreadable, opens as its prompt shows."""
         if self.trial.written is None:
-            return is_call(text) and any(marker in self.trial.prompt for marker in MARKER.findall(text)[:1])
-        request, call_format = Request([], TOOLS, "auto", parallel=True), self._guide.call_format
+            return is_call(text) and any(delimiter in self.trial.prompt for delimiter in DELIMITER.findall(text)[:1])
+        request, call_format = ToolRequest([], TOOLS, "auto", parallel=True), self._guide.call_format
         matcher, prompt = self._guide.matcher(request, self.trial.prompt), self.trial.prompt
         ending = call_format.end * (call_format.end in self._guide.stop_texts)
         ids = self._guide.vocabulary.encode(prompt + text.rstrip() + ending)[
@@ -141,17 +149,17 @@ class Tester:
         return bool(is_allowed and not is_wrapped and self._guide.read(request, prompt, text, finished=True).tool_calls)
 
     def syntax_of(self, text: str, prompt: str) -> Literal["own", "opened", "other"] | None:
-        """A wrong name or argument is still `own`. `opened` is only the template's marker, or other blank space."""
+        """A reply's call syntax: the template's `own`, only `opened` with its delimiter, or `other`."""
         if self.is_own_call(text):
             return "own"
         if is_call(text):
-            read = self._guide.read(Request([], TOOLS), self.trial.prompt, text, finished=True)
+            read = self._guide.read(ToolRequest([], TOOLS), self.trial.prompt, text, finished=True)
             is_readable = read.tool_calls or (read.error and "malformed" not in read.error)
             if not is_readable or not text.lstrip().startswith(self._guide.call_format.trigger):
                 return "other"
             return "own" if read.error else "opened"
-        if marker := call_marker(text, prompt):
-            return "opened" if marker in (self.trial.written or self.trial.prompt) else "other"
+        if delimiter := call_delimiter(text, prompt):
+            return "opened" if delimiter in (self.trial.written or self.trial.prompt) else "other"
         return None
 
     def _round_trip(self, probe: Probe) -> RoundTrip:
@@ -167,16 +175,16 @@ class Tester:
         )
 
     def _prompt(self, probe: Probe, text: str, expected: str | None = None) -> Prompt:
-        return self._decoder.encode(Request.asking(probe.question, TOOLS, "required", False), text, expected or "")
+        return self._decoder.encode(ToolRequest.asking(probe.question, TOOLS, "required", False), text, expected or "")
 
     def _prompt_text(self, messages: Sequence[Message]) -> str:
         if self._is_bare:
             text = self._prompts.render(self._prompts.instructed(messages, self._bare_list))
         else:
             text = self._prompts.render(self._prompts.as_taken(read_history(messages)), _LISTED)
-        opened = MARKER.findall(text.rstrip()[-64:])[-1:]
-        if opened and text.rstrip().endswith(opened[0]) and (markers := reasoning_markers(opened[0])):
-            return f"{text}\n{markers[1]}\n\n"
+        opened = DELIMITER.findall(text.rstrip()[-64:])[-1:]
+        if opened and text.rstrip().endswith(opened[0]) and (delimiters := opened_reasoning(opened[0])):
+            return f"{text}\n{delimiters[1]}\n\n"
         if (reasoning := self._guide.call_format.reasoning) and self._guide.call_format.is_reasoning_after(text):
             return text + reasoning[1]
         return text + ("{}\n\n{}\n\n".format(*self._thought) if self._thought else "")
@@ -205,9 +213,9 @@ class Tester:
 
 
 def try_given_tools(decoder: ToolDecoder, tools: Sequence[Tool]) -> list[TrialCase]:
-    """No right answer is known for these, so they bear on no verdict."""
+    """Asks for example calls of the user's tools. No right answer is known, so they bear on no verdict."""
     questions = [f"Call {tool.name} with example arguments." for tool in tools[: len(PROBES)]]
-    requests = [Request.asking(question, tools, "required") for question in questions]
+    requests = [ToolRequest.asking(question, tools, "required") for question in questions]
     limit = MAX_TOKENS_WITH_GIVEN_TOOLS + MAX_REASONING_TOKENS * bool(decoder.guide.call_format.reasoning)
     guided = decoder.complete(requests, replace(_GUIDED, max_new_tokens=limit))
     free = decoder.complete(requests, Decoding(constrained=False, max_new_tokens=limit))

@@ -9,7 +9,7 @@ from chatplate.chat.template import Message
 from chatplate.errors import ChatplateError, InvalidInputError
 from chatplate.hub.checkpoint import open_checkpoint
 from chatplate.hub.template_files import in_checkpoint
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import parse_tools
 from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.tooldec.decoder import ToolDecoder
@@ -23,13 +23,13 @@ class NoValidCallError(ChatplateError):
 
 
 def load(model: str | os.PathLike[str], revision: str | None = None, *, template: str | None = None) -> ToolDecoder:
-    """`model` is a Hub id or a folder. `template` is Jinja source; the default is the one that it ships."""
+    """Loads a Hub id or a folder for `chat`. `template` is Jinja source; the default is the one that it ships."""
     checkpoint = open_checkpoint(os.fspath(model), revision)
     checkpoint.require_config()
     if template is None:
         if not (files := in_checkpoint(checkpoint)).copies:
             raise InvalidInputError(f"{model} ships no template. Find one with `chatplate infer`, and pass template=.")
-        template = files.templates.get("tool_use") or files.copies[0].source
+        template = files.for_tools.source
     return ToolDecoder(load_model(checkpoint), template)
 
 
@@ -55,7 +55,9 @@ def chat(
     choice = tool_choice if isinstance(tool_choice, str) else str(tool_choice.get("function", tool_choice).get("name"))
     if not tools and choice not in ("auto", "none"):
         raise InvalidInputError(f"The tool choice {choice!r} needs tools. Give some.")
-    request = Request(messages, parse_tools(tools) if tools else [], choice if tools else "none", parallel, shortlist)
+    request = ToolRequest(
+        messages, parse_tools(tools) if tools else [], choice if tools else "none", parallel, shortlist
+    )
     request.check()
     decoder = model if isinstance(model, ToolDecoder) else _load_last(os.fspath(model))
     [completion] = decoder.complete([request], Decoding(True, max_new_tokens, temperature, seed))

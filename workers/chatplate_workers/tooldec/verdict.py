@@ -24,7 +24,7 @@ def fitted_weights() -> Weights:
 
 
 @dataclass(frozen=True)
-class Decision:
+class ToolsDecision:
     features: Mapping[str, float]
     weights: Weights
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from chatplate.chat import catalogue
-from chatplate.chat.formats import MARKER, REASONING_MARKER
+from chatplate.chat.formats import DELIMITER, REASONING_DELIMITER
 from chatplate.chat.shape import Shape
 from chatplate.chat.template import Template, has_unstorable_characters
 from chatplate.errors import ChatplateError, TemplateError
 from chatplate.hub.checkpoint import open_on_hub
 from chatplate.hub.lineage import read_card
 from chatplate.hub.template_files import in_checkpoint
-from chatplate.report import Credit, Origin
+from chatplate.report import Origin, TemplateCredit
 from chatplate_workers.runtime.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -23,29 +23,33 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WholeTemplate:
+    """A candidate template that may write tools and reasoning as well as plain turns."""
+
     template: Template
     origin: Origin
-    credit: Credit | None = None
+    credit: TemplateCredit | None = None
 
 
 def _turns(shape: Shape) -> tuple[str, ...]:
-    """Without any reasoning markers, and the blank space after them."""
+    """The text around a shape's turns, less any reasoning delimiters and the blank space after them."""
 
     def plain(text: str) -> str:
-        return re.sub(rf"({MARKER.pattern})\s*", lambda one: "" if REASONING_MARKER.search(one[1]) else one[0], text)
+        return re.sub(
+            rf"({DELIMITER.pattern})\s*", lambda one: "" if REASONING_DELIMITER.search(one[1]) else one[0], text
+        )
 
     return plain(shape.header), plain(shape.prompt_header), shape.between, shape.closing.rstrip()
 
 
 def agrees(ours: Shape, theirs: Shape) -> bool:
-    """A default system prompt may come or go, since a chat's own takes its place."""
+    """Whether two templates write plain chats alike, apart from a default system prompt."""
     has_default = ours.default_system_prompt or theirs.default_system_prompt
     opens_alike = ours.opening == theirs.opening or bool(has_default and ours.system == theirs.system)
     return opens_alike and _turns(ours) == _turns(theirs)
 
 
 def agreeing(shape: Shape, templates: Iterable[WholeTemplate], vocabulary: Vocabulary) -> list[WholeTemplate]:
-    """Those with no default system prompt of their own come first."""
+    """The templates that write plain chats in this shape. Those that add no default system prompt come first."""
     found = []
     for one in templates:
         try:
@@ -58,12 +62,8 @@ def agreeing(shape: Shape, templates: Iterable[WholeTemplate], vocabulary: Vocab
 
 
 def catalogued() -> list[WholeTemplate]:
-    """The plain ones, with each way of writing BOS."""
-    return [
-        WholeTemplate(variant.template(), "catalogue")
-        for one in catalogue.formats().values()
-        for variant in dict.fromkeys([one, one.with_bos(), one.with_bos().with_space_after_bos()])
-    ]
+    """The catalogue's templates, with each way of writing BOS."""
+    return [WholeTemplate(variant.template(), "catalogue") for variant in catalogue.bos_variants()]
 
 
 def fetch_references(
@@ -92,12 +92,12 @@ def _fetch(repository: str, cache: "Downloads | None") -> WholeTemplate | None:
         card = read_card(checkpoint).metadata
     except ChatplateError:
         return None
-    copy = next((one for one in files.in_use if one.name == "tool_use"), files.copies[0])
+    copy = files.for_tools
     author, _, name = checkpoint.name.partition("/")
     licence = str(card.get("license_name") or card.get("license") or "")[:300]
     if has_unstorable_characters(copy.source + licence):
         return None
-    credit = Credit(
+    credit = TemplateCredit(
         author=author, licence=licence or None, provenance=f"{checkpoint.name}@{checkpoint.revision}:{copy.file}"
     )
     return WholeTemplate(Template(name=name.lower(), source=copy.source), "reference", credit)

@@ -13,7 +13,7 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import LAST_ANSWER, THOUGHT, say
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
 from chatplate.chat.template import Message
 
@@ -130,7 +130,7 @@ def _first(findings: Iterable[Finding | None]) -> Iterator[Finding]:
 
 def _delimiter_pairs(prober: Prober) -> list[tuple[str, str]]:
     """The opening and closing delimiters of tool calls, where the template's source holds both."""
-    held = dict.fromkeys(MARKER.findall("\0".join(text for _, text in prober.outline.literals)))
+    held = dict.fromkeys(DELIMITER.findall("\0".join(text for _, text in prober.outline.literals)))
     pairs = ((opener, re.sub(old, new, opener)) for opener in held if _CALL_TAG.search(opener) for old, new in _CLOSERS)
     return [(opener, closer) for opener, closer in pairs if closer != opener and closer in held][:MAX_PAIRS]
 
@@ -153,7 +153,7 @@ def _unbalanced(
 
 def _unclosed(prober: Prober, chat: Chat, prompt: Chat) -> Finding | None:
     usual, closing = prober.between(probes.EXCHANGE, probes.ANSWER), prober.between(chat, LAST_ANSWER)
-    if closing is None or closing.strip() or not (delimiter := MARKER.search(usual or "")):
+    if closing is None or closing.strip() or not (delimiter := DELIMITER.search(usual or "")):
         return None
     message = f"This reply is not closed with {delimiter[0]} as a plain one is, so training never teaches the stop."
     remedy, line = "Close every assistant turn.", prober.line_that_writes(chat, LAST_ANSWER)
@@ -209,7 +209,7 @@ def _reasoned_mismatch(prober: Prober, turn: _Turn, delimiters: tuple[str, str] 
     # The template has shown how the model spells its turn. Stored as it is, that must give the same text.
     expected = prober.text(kept[0])
     spelt = expected[len(prompt.rstrip(" ")) :].partition(LAST_ANSWER)
-    if not spelt[1] or not set(MARKER.findall(spelt[0])) <= set(delimiters):  # else a server has to parse it
+    if not spelt[1] or not set(DELIMITER.findall(spelt[0])) <= set(delimiters):  # else a server has to parse it
         return None
     raw = _with_reply(turn.prompt, say("assistant", spelt[0].lstrip(" ") + LAST_ANSWER))
     if raw.messages == turn.reasoned[-1].messages:

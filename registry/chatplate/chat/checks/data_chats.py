@@ -6,7 +6,7 @@ from os.path import commonprefix
 
 from chatplate.chat.cached_encoder import Span
 from chatplate.chat.checks.data_losses import RowFault, expected_texts, losses, role_of, texts_of
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import REASONING_FIELDS, Chat, render_all
 from chatplate.chat.sandbox import Output
 from chatplate.chat.template import GENERATION_TAG, Message
@@ -39,7 +39,7 @@ class ChatChecker:
         # What stands right before each role's text. Without it, a short text would be found inside a delimiter.
         self._leads = {one["role"]: whole.partition(one["content"])[0][-LEAD_CHARS:] for one in turns[1:3]}
         after = (whole.partition(text)[2].partition(_TEXTS[2])[0] for text in _TEXTS[1::2])
-        endings = {found[0] for text in after if (found := MARKER.search(text))}
+        endings = {found[0] for text in after if (found := DELIMITER.search(text))}
         self._ending = _any_of([*endings, *(table.stop_tokens if table else ())])
         self._control = _any_of([one for one in _control_tokens(table, whole) if not _MEANT_IN_TEXT.search(one)])
 
@@ -130,7 +130,7 @@ def _content_fault(message: Message, prompt: str) -> RowFault | None:
 
 def _control_tokens(table: TokenTable | None, prompt: str) -> set[str]:
     """The special tokens that a message must not hold. Other added tokens, such as HTML's tags, are ordinary text."""
-    written = set(MARKER.findall(prompt))
+    written = set(DELIMITER.findall(prompt))
     if table is None:
         return written
     special = set(table.control_tokens)

@@ -12,7 +12,7 @@ from chatplate.chat.checks.misspellings import misspellings
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
 from chatplate.chat.checks.turns import end_of_turn
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat, render_all
 
 MAX_INSERTIONS = 300
@@ -56,14 +56,14 @@ def _missing_ending(prober: Prober) -> _Ending | None:
     if match is None or gap is None:
         return None
     eos, closing = prober.special_tokens.get("eos_token", ""), prober.between(probes.EXCHANGE, ANSWER) or ""
-    if own := MARKER.search(end_of_turn(prober)):
+    if own := DELIMITER.search(end_of_turn(prober)):
         return _Ending(own[0], gap[: own.end()] + _blank_start(gap[own.end() :]), gap)
     if match.is_exact:
         return None  # such a format stops at the next turn's opening
     stops = [*(prober.tokenizer.stop_tokens if prober.tokenizer else ()), *match.format.stop]
     closes_user = prober.between(probes.NO_PROMPT, QUESTION) or ""
     for other, is_sure in ((closing, True), (closes_user, False)):
-        if (found := MARKER.match(other)) and (is_sure or found[0] in stops):
+        if (found := DELIMITER.match(other)) and (is_sure or found[0] in stops):
             missing = found[0] + ("" if _blank_start(gap) else _blank_start(other[found.end() :]))
             return _Ending(found[0], missing, missing + gap)
     return _Ending(eos, eos, eos + gap) if eos and match.format.assistant[1].startswith("{eos}") else None

@@ -11,7 +11,7 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, NearestFormat, Severity
 from chatplate.chat.checks.prober import STAND_IN_TOKENS, Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION, RULE
-from chatplate.chat.formats import MARKER, ChatFormat
+from chatplate.chat.formats import DELIMITER, ChatFormat
 
 MAX_GAP_CHARS = 300
 SHORTLIST = 6
@@ -54,7 +54,7 @@ def catalogued_text() -> str:
 
 @cache
 def catalogued_delimiters() -> frozenset[str]:
-    return frozenset(MARKER.findall(catalogued_text()))
+    return frozenset(DELIMITER.findall(catalogued_text()))
 
 
 def _filled(text: str, tokens: Mapping[str, str]) -> str:
@@ -144,8 +144,8 @@ def stop_tokens(prober: Prober) -> list[str]:
     elif first := next((token for token in (eos, *controls) if token and ending.startswith(token)), None):
         stops = [first]
     else:
-        stops = MARKER.findall(ending)[:1] or ending.splitlines()[:1]
-    after_call = MARKER.findall(prober.between(probes.CALL, probes.PORT) or "") if prober.renders_calls else []
+        stops = DELIMITER.findall(ending)[:1] or ending.splitlines()[:1]
+    after_call = DELIMITER.findall(prober.between(probes.CALL, probes.PORT) or "") if prober.renders_calls else []
     if after_call and closing.strip() and set(after_call).isdisjoint(stops) and "/" not in after_call[-1]:
         stops.append(after_call[-1])
     if prober.tokenizer is None and STAND_IN_TOKENS["eos_token"] not in prober.source:
@@ -160,7 +160,7 @@ def check_format(prober: Prober) -> Iterator[Finding]:
     if not match.is_exact and _is_near_miss(match):
         message = f"It is nearly {match.format.name}. {' '.join(match.nearest.differences)}"
         differing = next(ours for ours, theirs in zip(match.written, match.expected, strict=True) if ours != theirs)
-        line = prober.line_that_writes(chat, (MARKER.findall(differing) or [differing.strip()])[-1])
+        line = prober.line_that_writes(chat, (DELIMITER.findall(differing) or [differing.strip()])[-1])
         yield prober.finding("format_near_miss", Severity.WARNING, message, _VERIFY, chat, line)
     elif (expected := _formats_of_tokenizer(prober)) and not (match.is_exact and match.format in expected):
         ours = match.format.name if match.is_exact else "another format"
@@ -176,7 +176,7 @@ def _is_near_miss(match: Match) -> bool:
     ours, theirs = "".join(match.written), "".join(match.expected)
     if "".join(ours.lower().split()) == "".join(theirs.lower().split()):
         return True
-    return len(delimiters := MARKER.findall(theirs)) > 2 and MARKER.findall(ours) == delimiters
+    return len(delimiters := DELIMITER.findall(theirs)) > 2 and DELIMITER.findall(ours) == delimiters
 
 
 def _formats_of_tokenizer(prober: Prober) -> list[ChatFormat]:
@@ -189,6 +189,6 @@ def _formats_of_tokenizer(prober: Prober) -> list[ChatFormat]:
         for one in formats().values()
         if stops.intersection(one.stop)
         and all(
-            tokenizer.id_of(delimiter) is not None for delimiter in MARKER.findall("".join(one.user + one.assistant))
+            tokenizer.id_of(delimiter) is not None for delimiter in DELIMITER.findall("".join(one.user + one.assistant))
         )
     ]

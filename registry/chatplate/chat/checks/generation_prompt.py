@@ -8,7 +8,7 @@ from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, LAST_ANSWER, QUESTION
 from chatplate.chat.checks.turns import end_of_turn
-from chatplate.chat.formats import REASONING_MARKER
+from chatplate.chat.formats import REASONING_DELIMITER
 from chatplate.chat.rendering import Chat
 
 
@@ -41,7 +41,9 @@ def check_generation_prompt(prober: Prober) -> Iterator[Finding]:
         # After a result, some models are meant to go on in the same turn.
         severity = Severity.WARNING if chat is probes.CALL_RESULT else Severity.ERROR
         yield prober.finding("generation_prompt_ignored", severity, message, remedy, chat, line)
-    elif prompt not in (header, header.rstrip(" ")) and not (starts_reply or REASONING_MARKER.search(prompt + header)):
+    elif prompt not in (header, header.rstrip(" ")) and not (
+        starts_reply or REASONING_DELIMITER.search(prompt + header)
+    ):
         message = f"A prompt ends with {prompt!r}, but in a finished chat {header!r} precedes a reply."
         remedy = "Make the two alike, so that the model is prompted as it was trained."
         is_ignored = prompt == prober.between(probes.NO_PROMPT, QUESTION) and prompt.strip() != header.strip()

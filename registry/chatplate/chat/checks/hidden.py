@@ -10,7 +10,7 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import NOW, Prober, at
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION, say
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
 
 ROUNDS = 4  # conditions that are joined by `and` show one at a time
@@ -77,7 +77,7 @@ _Trial = tuple[Chat, Sequence[Chat], str, str]  # a chat, those like it, the tex
 
 def _words(text: str) -> list[str]:
     return re.findall(
-        r"[^\W\d_]{2,}", MARKER.sub(lambda delimiter: delimiter[0] * ("://" in delimiter[0]) + " ", text).lower()
+        r"[^\W\d_]{2,}", DELIMITER.sub(lambda delimiter: delimiter[0] * ("://" in delimiter[0]) + " ", text).lower()
     )
 
 

@@ -9,7 +9,7 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.format_match import best_match, catalogued_delimiters
 from chatplate.chat.checks.prober import Prober
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
 
 MAX_CANDIDATES = 200
@@ -75,7 +75,7 @@ def _by_format(prober: Prober, written: str) -> tuple[str, bool] | None:
     """The tokenizer's token that, in this one's place, would make the template a catalogued format."""
     if not (prober.tokenizer and (match := best_match(prober))):
         return None
-    tokens = set(MARKER.findall("".join(match.expected)))
+    tokens = set(DELIMITER.findall("".join(match.expected)))
     if len(tokens) < 2 or not tokens <= prober.tokenizer.control_tokens.keys():
         return None
     gaps = [("\0".join(match.written), "\0".join(match.expected))]

@@ -11,7 +11,7 @@ from chatplate.chat.checks.continuations import THINK, reasoned_prefills, reason
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import NOW, Prober, at
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, THOUGHT, say
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
 from chatplate.chat.template import GENERATION_TAG
 
@@ -35,9 +35,9 @@ def check_loss_mask(prober: Prober) -> Iterator[Finding]:
 def _lesser_mask_faults(prober: Prober) -> Iterator[tuple[Chat, str]]:
     reply, call = prober.output(probes.EXCHANGE), prober.output(probes.CALL)
     masked = "".join(reply.text[start:end] for start, end in reply.spans)
-    if MARKER.search(header := masked.partition(ANSWER)[0]) and re.search("assistant|model", header, re.IGNORECASE):
+    if DELIMITER.search(header := masked.partition(ANSWER)[0]) and re.search("assistant|model", header, re.IGNORECASE):
         yield probes.EXCHANGE, "The reply's header lies inside the loss mask, though the prompt supplies it."
-    ending = MARKER.search(masked.partition(ANSWER)[2])
+    ending = DELIMITER.search(masked.partition(ANSWER)[2])
     if ending and call.spans and prober.renders_calls and call.text[call.spans[-1][1] :].lstrip().startswith(ending[0]):
         yield probes.CALL, f"After a tool call, {ending[0]} lies outside the loss mask."
 
@@ -50,7 +50,7 @@ def _mask_fault(prober: Prober, chat: Chat) -> str | None:
             return f"The assistant's {found[0]!r} lies outside the loss mask, so it is never trained."
         after = output.text[found.end() :].lstrip()
         closing = prober.between(probes.EXCHANGE, ANSWER) or ""
-        delimiter = MARKER.match(after) if found[0] != probes.PORT and closing.strip() else None
+        delimiter = DELIMITER.match(after) if found[0] != probes.PORT and closing.strip() else None
         if delimiter and len(output.text) - len(after) not in masked:
             return f"{delimiter[0]} lies outside the loss mask, so the model is never taught to stop."
     for text in (QUESTION, FOLLOW_UP, probes.RULE, probes.RESULT):

@@ -6,7 +6,7 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 
 
 def end_of_turn(prober: Prober) -> str:
@@ -17,7 +17,7 @@ def end_of_turn(prober: Prober) -> str:
     closes_user = (prober.between(probes.NO_PROMPT, QUESTION) or "").strip()
     if closes_user and between.lstrip().startswith(closes_user):
         return closes_user
-    first = MARKER.search(between)
+    first = DELIMITER.search(between)
     return between[: max(opened, first.end())].strip() if first and first.start() < opened else between[:opened].strip()
 
 
@@ -25,13 +25,13 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
     closing, ending = prober.between(probes.EXCHANGE, ANSWER), end_of_turn(prober)
     if closing is None or not prober.text(probes.SECOND_PROMPT):
         return
-    closes_user = MARKER.findall(prober.between(probes.NO_PROMPT, QUESTION) or "")
+    closes_user = DELIMITER.findall(prober.between(probes.NO_PROMPT, QUESTION) or "")
     gap = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
     if not ending and closes_user and gap.startswith(closes_user[0]) and closing.startswith(closes_user[0]):
         ending = closes_user[0]  # the opening ends with it too, after a preamble
     remedy = "Close every assistant turn with the end-of-turn delimiter."
     line = prober.line_that_writes(probes.EXCHANGE, ANSWER) if not (closing.strip() and ending) else None
-    if not closing.strip() and MARKER.search(ending):
+    if not closing.strip() and DELIMITER.search(ending):
         message = f"The last reply is not closed with {ending!r} as others are, so training never teaches the stop."
         yield prober.finding("end_of_turn_missing", Severity.ERROR, message, remedy, probes.EXCHANGE, line)
     elif not ending and (closing.strip() or closes_user) and prober.between(probes.PROMPT, QUESTION) != closing:
@@ -51,5 +51,5 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
 
 def _closes_call(prober: Prober) -> bool:
     """Whether a delimiter ends a turn that calls a tool. The call's own closing tag does not count."""
-    after = MARKER.findall(prober.between(probes.CALL, probes.PORT) or "")
+    after = DELIMITER.findall(prober.between(probes.CALL, probes.PORT) or "")
     return any(not delimiter.startswith("</") or delimiter in end_of_turn(prober) for delimiter in after)

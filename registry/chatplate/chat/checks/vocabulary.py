@@ -8,7 +8,7 @@ from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.format_match import best_match, catalogued_delimiters, stop_tokens
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
 from chatplate.chat.tokens import TokenTable
 
@@ -19,7 +19,7 @@ _OFTEN_PLAIN = re.compile(r"think|tool|SYS")
 
 def doubled_bos(prober: Prober, chat: Chat) -> str | None:
     text = prober.text(chat).lstrip()
-    delimiter = MARKER.match(text)
+    delimiter = DELIMITER.match(text)
     for bos in (prober.special_tokens.get("bos_token"), delimiter and delimiter[0]):
         if bos and text.startswith(bos) and text.removeprefix(bos).lstrip().startswith(bos):
             return bos
@@ -69,13 +69,13 @@ def check_control_tokens(prober: Prober) -> Iterator[Finding]:
     # llama.cpp goes by a token's type alone; transformers adds whatever its config names.
     known = {*tokenizer.control_tokens, *(() if tokenizer.is_gguf else tokenizer.special_tokens.values())}
     # A tokenizer with no delimiters of its own was meant to spell out the likes of [INST].
-    turn_delimiter = MARKER if known - set(tokenizer.special_tokens.values()) else _BARRED
+    turn_delimiter = DELIMITER if known - set(tokenizer.special_tokens.values()) else _BARRED
     turns = prober.between(probes.SECOND_PROMPT, probes.QUESTION) or ""
     for chat in (probes.SECOND_PROMPT, probes.SYSTEM, probes.ROUND_TRIP):
         pattern = _BARRED if chat.tools else turn_delimiter
         # A tag that a system prompt merely mentions is no delimiter.
         text = _IN_PROSE.sub(lambda word: word[0] * bool(_BARRED.search(word[0])), prober.text(chat))
-        if ordinary := [one for one in MARKER.findall(text) if one in tokenizer.vocabulary and one not in known]:
+        if ordinary := [one for one in DELIMITER.findall(text) if one in tokenizer.vocabulary and one not in known]:
             yield _ordinary_token(prober, tokenizer, chat, list(dict.fromkeys(ordinary)))
         missing = [
             delimiter
@@ -140,9 +140,9 @@ def unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
     closes_twice = match and match.is_exact and match.format.final_closing
     for chat, ending in [(probes.EXCHANGE, closing)] + [(probes.SECOND_PROMPT, between)] * (not closes_twice):
         if ending.strip() and not any(stop in ending for stop in tokenizer.stop_tokens if _ends(prober, ending, stop)):
-            yield chat, next(iter([*missing, *MARKER.findall(ending)]), ending.strip())
+            yield chat, next(iter([*missing, *DELIMITER.findall(ending)]), ending.strip())
             break
-    after_call = MARKER.findall(prober.between(probes.CALL, probes.PORT) or "")
+    after_call = DELIMITER.findall(prober.between(probes.CALL, probes.PORT) or "")
     if prober.renders_calls and after_call and after_call[-1] in tokenizer.control_tokens and closing.strip():
         yield from [(probes.CALL, after_call[-1])] * set(after_call).isdisjoint(tokenizer.stop_tokens)
 

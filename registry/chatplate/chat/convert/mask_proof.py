@@ -9,7 +9,7 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, RULE
 from chatplate.chat.convert.reply_bounds import CHATS
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.sandbox import Output
 
@@ -30,7 +30,7 @@ _CHATS = list(dict.fromkeys([*probes.PROBES, *CHATS, _LONG, *_SWITCHED]))
 
 def mask_fault(original: Prober, converted: str) -> str | None:
     chats = list(map(original.adapt, _CHATS))
-    first = MARKER.match((original.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or "").lstrip())
+    first = DELIMITER.match((original.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or "").lstrip())
     is_bos = first and first[0] == original.special_tokens.get("bos_token") != original.special_tokens.get("eos_token")
     stops = [first[0]] if first and not is_bos else []
     prompt = original.text(probes.PROMPT).removeprefix(original.text(probes.NO_PROMPT)).strip()
@@ -46,7 +46,7 @@ def mask_fault(original: Prober, converted: str) -> str | None:
 def closes_last_reply(original: Prober) -> bool:
     closing = original.between(probes.EXCHANGE, ANSWER) or ""
     between = original.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
-    return bool(closing.strip()) or (closing == "\n\n" and not MARKER.search(between))  # RWKV stops at a blank line
+    return bool(closing.strip()) or (closing == "\n\n" and not DELIMITER.search(between))  # RWKV stops at a blank line
 
 
 def _faults(chat: Chat, output: Output, stops: Sequence[str], prompt: str) -> Iterator[str]:

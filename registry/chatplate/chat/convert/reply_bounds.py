@@ -9,11 +9,11 @@ from chatplate.chat.catalogue import formats
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, PORT, QUESTION, RESULT, RULE, THOUGHT
 from chatplate.chat.convert.turn_marks import Turn
-from chatplate.chat.formats import MARKER, REASONING_MARKER
+from chatplate.chat.formats import DELIMITER, REASONING_DELIMITER
 from chatplate.chat.rendering import Chat
 from chatplate.chat.template import Message
 
-_PIECE = re.compile(rf"{MARKER.pattern}|\w+|.", re.DOTALL)  # a header never ends inside one
+_PIECE = re.compile(rf"{DELIMITER.pattern}|\w+|.", re.DOTALL)  # a header never ends inside one
 _TEXT = re.compile("|".join(map(re.escape, (RULE, QUESTION, FOLLOW_UP, RESULT, ANSWER, LAST_ANSWER, THOUGHT))))
 _RESULT_TAG = re.compile("response|result|output", re.IGNORECASE)
 
@@ -80,7 +80,7 @@ class BoundsLearner:
             starts = accumulate(_PIECE.findall(lead))
             header = max((start for start in starts if start in supplied), key=len, default="")
         # A switch, such as enable_thinking, may change whatever follows the role.
-        role = "".join(takewhile(lambda piece: not REASONING_MARKER.search(piece), _PIECE.findall(header)))
+        role = "".join(takewhile(lambda piece: not REASONING_DELIMITER.search(piece), _PIECE.findall(header)))
         self.bounds.headers |= {header, role} - {""}
 
     def _learn_opening(self, lead: str) -> None:
@@ -92,10 +92,10 @@ class BoundsLearner:
         if not closing.strip():
             self._learn_later_stop(following, is_last=is_last)
             return
-        delimiters = {stop for stop in self._catalogued if MARKER.fullmatch(stop)}
+        delimiters = {stop for stop in self._catalogued if DELIMITER.fullmatch(stop)}
         if stop := _search(self._stops, closing) or _search(delimiters, closing, repeated=True):
             end = stop.end()
-        elif not is_last and not following.strip() and (first := MARKER.search(closing)):
+        elif not is_last and not following.strip() and (first := DELIMITER.search(closing)):
             end = first.end()  # the rest opens the user's turn
         else:
             end = known.end() if (known := _search(self._reply_stops, closing)) else len(closing.rstrip())
@@ -111,7 +111,7 @@ class BoundsLearner:
 
     def _learn_call_ending(self, rest: str, following: str, *, is_last: bool) -> None:
         if RESULT in rest:
-            before, after = (list(filter(_RESULT_TAG.search, MARKER.findall(one))) for one in rest.split(RESULT, 1))
+            before, after = (list(filter(_RESULT_TAG.search, DELIMITER.findall(one))) for one in rest.split(RESULT, 1))
             self.bounds.results = (before[0], after[-1]) if before and after else None
         elif stop := _search([_last_delimiter(stop) for stop in self._reply_stops], rest):
             self.bounds.endings.add((stop[0], rest[stop.end() :]))
@@ -125,7 +125,7 @@ class BoundsLearner:
         text = following.lstrip()
         first = _PIECE.match(text)
         stops = [*self._stops] if is_last else [*self._stops, *self._catalogued]
-        stops += [first[0]] if first and not is_last and MARKER.fullmatch(first[0]) and first[0] != self._bos else []
+        stops += [first[0]] if first and not is_last and DELIMITER.fullmatch(first[0]) and first[0] != self._bos else []
         if stop := min(filter(text.startswith, stops), key=len, default=""):
             self.bounds.later_stops.add(following.removesuffix(text) + stop)
 
@@ -145,7 +145,7 @@ def _after_last_text(text: str) -> str:
 
 def _last_delimiter(text: str) -> str:
     """The text's last delimiter, or the whole text if it has none."""
-    return str(next(reversed(MARKER.findall(text)), text))
+    return str(next(reversed(DELIMITER.findall(text)), text))
 
 
 def _search(stops: Iterable[str], text: str, *, repeated: bool = False) -> re.Match[str] | None:

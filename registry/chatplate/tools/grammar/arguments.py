@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from chatplate.tools.alternatives import Schema, alternatives
+from chatplate.tools.alternatives import alternatives
 from chatplate.tools.call_format import CallFormat, Notation, Pairs
 from chatplate.tools.grammar.lark import ANY_TEXT, Lark, holding, pattern, quoted
 from chatplate.tools.grammar.schema_forms import closed, for_json_grammar, is_plain_pattern, members
 from chatplate.tools.parse import string_endings
 from chatplate.tools.schemas import Tool
+from chatplate.tools.validation import Schema
 
 _FREE_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _FORMATS = {
@@ -50,7 +51,7 @@ class Arguments:
             yield self._lark.text(pairs.empty)
 
     def _members(self, schema: Schema, lead: str, joiner: str, pair: Callable[[str, str | None, Any], str]) -> str:
-        """One member or more, in the schema's order. Built from the last back, so its size is linear."""
+        """The rule for one member or more, in the schema's order. It is built from the last, so its size is linear."""
         declared, extra = members(schema, self._format.sorts_keys)
         first, later = "", ""
         if extra is not False:
@@ -78,7 +79,7 @@ class Arguments:
         return pairs.other[0], f"{self._value(form)} {self._lark.text(pairs.other[1])}"
 
     def _string(self, form: Schema, closer: str, endings: list[str] | None) -> str:
-        """Up to and with its closer. With no `endings` it is written with escapes."""
+        """The rule for a string and its closing delimiter. With no `endings`, the string is written with escapes."""
         if "enum" in form:
             texts = [text if endings else _escaped(text, closer[0]) for text in form["enum"]]
             return self._lark.rule(*(self._lark.text(text + closer) for text in texts))

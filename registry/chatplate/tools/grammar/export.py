@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel, Field
 
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 from chatplate.errors import InvalidInputError
 from chatplate.tools.call_format import CallFormat
 from chatplate.tools.grammar.reply import ReplyRules, reply_grammar
 from chatplate.tools.grammar.schema_forms import unenforced_keywords
 from chatplate.tools.prompting import ToolPrompts
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import Tool
 
 
@@ -30,8 +30,8 @@ def export_grammar(
     variables: Mapping[str, object] | None = None,
     control_tokens: Mapping[str, int] | None = None,
 ) -> Grammar:
-    """`control_tokens` are the tokenizer's added tokens. Without them, every marker is matched as text."""
-    request = Request([], tools, tool_choice, parallel, shortlist=len(tools))
+    """Builds the grammar. `control_tokens` are the added tokens; without them, delimiters are matched as text."""
+    request = ToolRequest([], tools, tool_choice, parallel, shortlist=len(tools))
     if not request.offered:
         raise InvalidInputError("With the tool choice `none`, any text is allowed. Use no grammar, or another choice.")
     variables = {"bos_token": "<s>", "eos_token": "</s>", **(variables or {})}
@@ -41,7 +41,7 @@ def export_grammar(
     )
     # The server ends a finished grammar with its own stop token.
     call_format = prompts.call_format.model_copy(update={"end": ""})
-    prompt = prompts.prompt(Request.asking("?", request.offered[:1]))
+    prompt = prompts.prompt(ToolRequest.asking("?", request.offered[:1]))
     rules = ReplyRules.of(request, prompts, prompt, tokens)
     eos = [one for text, one in tokens.items() if text == variables["eos_token"]]
     warnings = []
@@ -49,9 +49,11 @@ def export_grammar(
         cause = prompts.refusal or "The template writes no tool calls."
         warnings.append(f"{cause} The grammar is for plain JSON calls, so describe the tools in your prompt.")
     if control_tokens is None and (
-        marker := MARKER.search(call_format.opening + call_format.call + call_format.closing)
+        delimiter := DELIMITER.search(call_format.opening + call_format.call + call_format.closing)
     ):
-        warnings.append(f"{marker[0]} is matched as text. If the model has it as a token, give the tokenizer's tokens.")
+        warnings.append(
+            f"{delimiter[0]} is matched as text. If the model has it as a token, give the tokenizer's tokens."
+        )
     return Grammar(
         grammar=reply_grammar(request.offered, call_format, rules, tokens, eos) + "\n",
         call_format=prompts.call_format,

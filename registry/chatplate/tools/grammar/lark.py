@@ -45,7 +45,7 @@ class Lark:
         return self._names[key]
 
     def lexeme(self, expression: str) -> str:
-        """Matched in one piece, so that it may use `&` and `~`."""
+        """Defines a terminal, which is matched in one piece and so may use `&` and `~`."""
         if (expression, "lexeme") not in self._names:
             self._names[expression, "lexeme"] = self.define(self.reserve().upper(), expression)
         return self._names[expression, "lexeme"]

@@ -8,7 +8,7 @@ from chatplate.tools.call_format import ARGUMENTS, ID, INDEX, NAME, SLOT, CallFo
 from chatplate.tools.grammar.arguments import Arguments
 from chatplate.tools.grammar.lark import ANY_TEXT, Lark, holding, quoted
 from chatplate.tools.prompting import ToolPrompts
-from chatplate.tools.requests import Request
+from chatplate.tools.requests import ToolRequest
 from chatplate.tools.schemas import Tool
 
 MAX_CALLS = 16  # in one turn
@@ -24,7 +24,9 @@ class ReplyRules:
     may_start_with_space: bool  # the prompt ends where a space belongs to the reply's first token
 
     @classmethod
-    def of(cls, request: Request, prompts: ToolPrompts, prompt: str, control_tokens: Collection[str]) -> "ReplyRules":
+    def of(
+        cls, request: ToolRequest, prompts: ToolPrompts, prompt: str, control_tokens: Collection[str]
+    ) -> "ReplyRules":
         return cls(
             allows_text=request.choice == "auto",
             allows_parallel=prompts.allows_parallel(request),
@@ -53,7 +55,7 @@ def reply_grammar(
         options = [text, f"{up_to_trigger} {_with_slots(lark, opening.removeprefix(trigger))} {calls}"]
     reply = lark.rule(*options)
     if call_format.reasoning:
-        opener, closer = (marker.strip() for marker in call_format.reasoning)
+        opener, closer = (delimiter.strip() for delimiter in call_format.reasoning)
         thought = _free_text(lark, closer, stop_ids)[1]
         if rules.starts_in_reasoning:
             reply = f"{thought} {reply}"
@@ -67,7 +69,7 @@ def _with_slots(lark: Lark, text: str, arguments: str = "") -> str:
 
 
 def _calls(lark: Lark, tools: Sequence[Tool], call_format: CallFormat, rules: ReplyRules) -> str:
-    """The lexer matches all the names at once, as a trie would."""
+    """The rule for one call or several. The lexer matches all the tools' names at once, as a trie would."""
     options = []
     for tool in tools:
         try:
@@ -83,11 +85,11 @@ def _calls(lark: Lark, tools: Sequence[Tool], call_format: CallFormat, rules: Re
     return lark.rule(f"{call} {more} {lark.text(call_format.closing + end)}")
 
 
-def _free_text(lark: Lark, marker: str, stop_ids: Collection[int]) -> tuple[str, str]:
-    """Any text without the marker, and any text up to and with it."""
-    plain, rest = lark.split(marker)
+def _free_text(lark: Lark, delimiter: str, stop_ids: Collection[int]) -> tuple[str, str]:
+    """Any text without the delimiter, and any text up to and with it."""
+    plain, rest = lark.split(delimiter)
     # Nor may a control token be spelled out in pieces: a parser of the text could not tell.
-    text = lark.lexeme(f"/(?s:.+)/ & ~{holding(marker)}")
+    text = lark.lexeme(f"/(?s:.+)/ & ~{holding(delimiter)}")
     barred = [*stop_ids, *(token for spelling, token in lark.control_tokens.items() if rest.startswith(spelling))]
     controls = lark.control_except(barred)
     earlier = f"{lark.rule(f'{text}? {controls}')}*" if controls else ""

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from chatplate.tools.alternatives import Schema
 from chatplate.tools.call_format import CallFormat, Notation
 from chatplate.tools.schemas import Tool
+from chatplate.tools.validation import Schema
 
 _ONE_SCHEMA = ("items", "additionalProperties")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
@@ -19,7 +19,7 @@ _JSON_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "
 
 
 def closed(schema: Schema) -> Schema:
-    """JSON Schema allows undeclared keys by default, but a function would refuse them."""
+    """Forbids undeclared keys, which JSON Schema allows by default but a function would refuse."""
     declared = schema.get("properties")
     is_composed = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
     is_whole = declared is not None and not is_composed and set(schema.get("required", [])) <= declared.keys()
@@ -38,7 +38,7 @@ def _subschemas(schema: Any) -> Iterator[Schema]:
 
 
 def is_plain_pattern(expression: str) -> bool:
-    """llguidance's patterns have no look-around, back-references or word boundaries."""
+    """Whether llguidance can compile it: no look-around, back-references or word boundaries."""
     return not any(
         piece in expression
         for piece in ("(?=", "(?!", "(?<", "\\b", "\\B", "\\1", "\\2", "\\Z", "(?P=", "\\k<", "\\c", "[^]", "[]")
@@ -46,7 +46,7 @@ def is_plain_pattern(expression: str) -> bool:
 
 
 def unenforced_keywords(tool: Tool, call_format: CallFormat) -> list[str]:
-    """Those that only jsonschema checks, once the call is finished."""
+    """The schema's keywords that the grammar cannot enforce. jsonschema checks them once a call is finished."""
     beyond = _BEYOND_ANY_GRAMMAR | {"oneOf"} | (_BEYOND_PAIRS if call_format.pairs else set())
     formats = {"date", "email"} if call_format.pairs else _JSON_FORMATS
     found: set[str] = set()
@@ -78,7 +78,7 @@ def _enforceable(schema: Any, sorts_keys: bool) -> Any:
 
 
 def for_json_grammar(schema: Any, root: Schema, notation: Notation, sorts_keys: bool) -> Schema:
-    """Fixed spacing leaves the model fewer choices, so more tokens are forced."""
+    """The schema for llguidance's %json, with fixed spacing so that more tokens are forced."""
     options: Schema = {"whitespace_flexible": notation.is_indented, "coerce_one_of": True, "lenient": True}
     if not notation.is_indented:
         options |= {"item_separator": notation.item_separator, "key_separator": notation.key_separator}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from chatplate.report import CandidateResult, Contest, Report
+from chatplate.report import CandidateResult, Comparison, Report
 from chatplate.web.dashboard.wording import candidate_name, percent, probability
 
 BARS = 7
@@ -37,8 +37,8 @@ class Chart:
 
 
 def chart_of(report: Report) -> Chart | None:
-    contest = report.contest
-    measure = contest.measure if contest else _likely_measure(report.candidates)
+    comparison = report.contest
+    measure = comparison.measure if comparison else _likely_measure(report.candidates)
     values: dict[tuple[str, str], float] = {}
     for candidate in report.candidates:
         if (value := getattr(candidate, measure)) is not None:
@@ -46,15 +46,15 @@ def chart_of(report: Report) -> Chart | None:
     if not values:
         return None
     # The verdict says which leads, even where another is longer by this one measure.
-    readings = filter(None, (contest.leader, contest.rival)) if contest else ()
-    named: list[tuple[str, str]] = [(one.candidate, one.origin) for one in readings]
+    compared = filter(None, (comparison.leader, comparison.rival)) if comparison else ()
+    named: list[tuple[str, str]] = [(one.candidate, one.origin) for one in compared]
     leader, *rival = [key for key in named if key in values] or list(values)[:1]
-    repeats = {name for name, _ in (leader, *rival)}.union(contest.variants if contest else ())
+    repeats = {name for name, _ in (leader, *rival)}.union(comparison.variants if comparison else ())
     others = sorted((key for key in values if key[0] not in repeats), key=lambda key: -values[key])
     kept = [leader, *sorted([*rival, *others][: BARS - 1], key=lambda key: -values[key])]
     top = max(values[key] for key in kept)
     bars = [Bar(candidate_name(*key), *_scaled(measure, values[key], top), key == leader) for key in kept]
-    return Chart(_CAPTIONS[measure], bars, _margin(contest) if contest else None)
+    return Chart(_CAPTIONS[measure], bars, _margin(comparison) if comparison else None)
 
 
 def _likely_measure(candidates: Sequence[CandidateResult]) -> str:
@@ -73,16 +73,16 @@ def _scaled(measure: str, value: float, top: float) -> tuple[float, str]:
     return length, f"{value:.1f}\N{MULTIPLICATION SIGN}" if measure == "imprint" else f"{length:.0%}"
 
 
-def _margin(contest: Contest) -> str | None:
-    if contest.rival is None:
+def _margin(comparison: Comparison) -> str | None:
+    if comparison.rival is None:
         return None
-    leader, rival = (candidate_name(one.candidate, one.origin) for one in (contest.leader, contest.rival))
-    ahead, behind = contest.leader.strength, contest.rival.strength
-    if contest.measure == "probability":
+    leader, rival = (candidate_name(one.candidate, one.origin) for one in (comparison.leader, comparison.rival))
+    ahead, behind = comparison.leader.strength, comparison.rival.strength
+    if comparison.measure == "probability":
         return f"The probability of {leader} is {percent(ahead)}, and that of {rival} is {percent(behind)}."
-    if ahead <= behind or (contest.measure != "score" and ahead <= 0):
+    if ahead <= behind or (comparison.measure != "score" and ahead <= 0):
         return f"This measure does not put {leader} ahead of {rival}. See the other evidence."
-    if contest.measure != "score":
+    if comparison.measure != "score":
         return f"By this measure, {rival} reaches {max(behind, 0) / ahead:.0%} of {leader}."
     ratio = math.exp(min(ahead - behind, 20))
     times = "over a million" if ratio > 1e6 else f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}"

@@ -10,7 +10,7 @@ from pygments.lexers.data import JsonLexer
 from pygments.lexers.templates import DjangoLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, Other, String
 
-from chatplate.chat.formats import MARKER
+from chatplate.chat.formats import DELIMITER
 
 HIGHLIGHT_SECONDS = 0.5  # the lexers are slow on hostile text, so what is left then stays plain
 MAX_LINES = 5000
@@ -18,7 +18,7 @@ LINE_END = re.compile(r"(?<=\n)|(?<=\r)(?!\n)")  # where Jinja counts a new line
 # What a reader cannot see, or what would reorder the text around it.
 _UNSEEN = regex.compile(r"((?![\n\t ])[\p{Cc}\p{Cf}\p{Cs}\p{Z}\p{Default_Ignorable_Code_Point}])")
 _BLANK = re.compile(r"( +|\t|\n)")
-_QUOTED = re.compile(rf"(`[^`]{{1,300}}`|(?<![^\s(])'[^']{{1,300}}'(?!\w)|{MARKER.pattern})")
+_QUOTED = re.compile(rf"(`[^`]{{1,300}}`|(?<![^\s(])'[^']{{1,300}}'(?!\w)|{DELIMITER.pattern})")
 _BLANK_STYLES = {" ": "space", "\t": "tab", "\n": "newline"}
 _DIFF_STYLES = {"+": "added", "-": "removed", "@": "hunk"}
 _LEXERS = {"templates": DjangoLexer, "tools": JsonLexer}
@@ -57,7 +57,7 @@ def spaced(text: str, style: str = "") -> Iterator[Piece]:
 
 def control_pattern(controls: Iterable[str] = ()) -> str:
     """A pattern for these control tokens, and for anything that looks like one."""
-    return "|".join([*map(re.escape, sorted(filter(str.strip, controls), key=len, reverse=True)), MARKER.pattern])
+    return "|".join([*map(re.escape, sorted(filter(str.strip, controls), key=len, reverse=True)), DELIMITER.pattern])
 
 
 def prompt(text: str, controls: Iterable[str] = (), style: str = "") -> Iterator[Piece]:
