@@ -10,7 +10,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from benchmarks import SMOL, SMOL_CHAT
 from chatplate.chat.catalogue import formats
-from chatplate.chat.formats import MARKER, ChatFormat
+from chatplate.chat.formats import DELIMITER, ChatFormat
 
 PYTHIA, GPT2, TINY = "EleutherAI/pythia-160m", "distilbert/distilgpt2", "tiny-sentencepiece"
 FAMILIES = {SMOL: "smollm2", SMOL_CHAT: "smollm2", PYTHIA: "pythia", GPT2: "gpt2", TINY: "sentencepiece"}
@@ -136,7 +136,7 @@ def draw(split: str, index: int) -> Recipe:
 
 
 def special_looking(chat_format: ChatFormat) -> list[str]:
-    return sorted(set(MARKER.findall("".join([*chat_format.user, *chat_format.assistant]))))
+    return sorted(set(DELIMITER.findall("".join([*chat_format.user, *chat_format.assistant]))))
 
 
 def change_slot(listed: ChatFormat, chooser: random.Random) -> ChatFormat:

@@ -53,8 +53,8 @@ class Client:
             raise errors.InvalidInputError("The token (CHATPLATE_TOKEN) holds characters that none has. Copy it again.")
         self._settings, self._url, self._token = settings, url, token
         self._reads_directly = not url and (settings.database_url or "sqlite").startswith("sqlite")
-        self.templates = VersionCollection(self, "templates", schemas.TemplateVersion, schemas.TemplateDiff)
-        self.tools = VersionCollection(self, "tools", schemas.ToolSetVersion, schemas.ToolSetDiff)
+        self.templates = VersionsClient(self, "templates", schemas.TemplateVersion, schemas.TemplateDiff)
+        self.tools = VersionsClient(self, "tools", schemas.ToolSetVersion, schemas.ToolSetDiff)
 
     def __enter__(self) -> Self:
         return self
@@ -178,7 +178,7 @@ class Client:
         ).items
 
 
-class VersionCollection(Generic[ModelT, DiffT]):
+class VersionsClient(Generic[ModelT, DiffT]):
     """Templates, or tool sets. A reference is NAME, NAME@VERSION, NAME@TAG, NAME@SHA256 or a SHA256 alone."""
 
     def __init__(self, client: Client, kind: schemas.Kind, detail: type[ModelT], diff: type[DiffT]) -> None:

@@ -16,7 +16,7 @@ def load_yaml(text: str, *, lenient: bool = False) -> Any:
     if not text.strip():
         raise ValueError("it is empty")
     try:
-        reader = _Reader(text, lenient)
+        reader = _Loader(text, lenient)
         root = reader.get_single_node()
         return root and reader.plain(root)
     except OverBudgetError as error:
@@ -27,7 +27,7 @@ def load_yaml(text: str, *, lenient: bool = False) -> Any:
         raise ValueError(" ".join(str(error).replace('in "<unicode string>",', "at").split())) from error
 
 
-class _Reader(CoreLoader):  # type: ignore[misc]
+class _Loader(CoreLoader):  # type: ignore[misc]
     def __init__(self, text: str, lenient: bool) -> None:
         super().__init__(text)
         self._budget, self._lenient = Budget(len(text)), lenient

@@ -200,8 +200,3 @@ class Report(BaseModel):
             "Add it to eos_token_id, or to stop_strings if it is not one token."
             for token in self.unconfigured_stop_tokens
         ]
-
-
-Contest = Comparison  # former name
-Reading = ScoredConversation  # former name
-ReadToken = ScoredToken  # former name

@@ -216,8 +216,8 @@ def test_the_chart_shows_the_leader_its_rival_and_the_margin(client, registry):
         ScoredConversation(candidate=one, origin="catalogue", strength=scores[one], tokens=[])
         for one in ("chatml", "alpaca")
     )
-    contest = Comparison(measure="score", variants=["chatml-twin"], leader=leader, rival=rival)
-    record(registry, candidates=candidates, contest=contest)
+    comparison = Comparison(measure="score", variants=["chatml-twin"], leader=leader, rival=rival)
+    record(registry, candidates=candidates, contest=comparison)
     page = client.get(PAGE).text
     assert re.findall(r'class="label" title="(.*?)"', page) == ["chatml", "alpaca"]
     assert "The delimiters of chatml are 20 times as likely as those of alpaca." in page
@@ -232,8 +232,10 @@ def test_a_report_shows_its_confidence_and_each_candidate_s_probability(client, 
     leader, rival = (
         ScoredConversation(candidate=c.name, origin=c.origin, strength=c.probability, tokens=[]) for c in candidates
     )
-    contest = Comparison(measure="probability", leader=leader, rival=rival)
-    record(registry, template=edited, template_origin="edited", confidence=0.97, candidates=candidates, contest=contest)
+    comparison = Comparison(measure="probability", leader=leader, rival=rival)
+    record(
+        registry, template=edited, template_origin="edited", confidence=0.97, candidates=candidates, contest=comparison
+    )
     page = text_of(client.get(PAGE))
     assert "The probability of edited-0123abcd is 97%, and that of other is 2%." in page
     assert all(part in page for part in ("Confidence97%", "12.3", "1.50", "extracted"))
@@ -260,8 +262,8 @@ def test_only_the_template_under_test_is_called_ruled_out(client, registry):
         (other, tested, ["best fit", "ruled out"]),
         (tested, other, ["ruled out", "runner-up"]),
     ):
-        contest = Comparison(measure="score", leader=leader, rival=rival)
-        record(registry, subject="shipped", ships="x", verdict="mismatch", contest=contest)
+        comparison = Comparison(measure="score", leader=leader, rival=rival)
+        record(registry, subject="shipped", ships="x", verdict="mismatch", contest=comparison)
         assert re.findall(r'</strong> <span class="chip">([^<]*)', client.get(PAGE).text) == roles
 
 

@@ -153,6 +153,3 @@ def _join(*expressions: str) -> str:
 
 def _write(*expressions: str, depth: int = 0) -> str:
     return "    " * depth + "{{- " + _join(*expressions) + " -}}"
-
-
-MARKER, REASONING_MARKER = DELIMITER, REASONING_DELIMITER  # former name

@@ -19,7 +19,7 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 Value = str | int | list[str]  # those that can be written
 
 
-class _Reader:
+class _HeaderReader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data, self._position, self._room = data, 0, MAX_ITEMS
         magic, self._version, self._tensors = self._unpack("4sIQ")
@@ -92,10 +92,10 @@ def _typed(value: Value) -> bytes:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[_Reader]:
+def _reading(path: Path) -> Iterator[_HeaderReader]:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            yield _Reader(data)
+            yield _HeaderReader(data)
     except (OSError, ValueError, KeyError, struct.error, RecursionError) as error:
         raise InvalidInputError(
             f"Cannot read the metadata of {path}: {error}. Check that the file is whole."

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from chatplate.chat import catalogue
-from chatplate.chat.formats import MARKER, ChatFormat, split_turns
+from chatplate.chat.formats import DELIMITER, ChatFormat, split_turns
 from chatplate.chat.shape import Shape
 from chatplate.chat.template import Template
 from chatplate.errors import TemplateError
@@ -92,7 +92,7 @@ def make_candidate(template: Template, origin: Origin, vocabulary: Vocabulary, s
     key = tuple(lay_out(vocabulary, delimiters, PROBES[0]).ids)
     special = [vocabulary.decode([token]) for token in sorted(vocabulary.control_ids.intersection(key))]
     # A template that writes `eos_token` has no token of its own. One that spells the same token out does.
-    has_all = all(text in "".join(special) for text in MARKER.findall(shape.header + shape.between))
+    has_all = all(text in "".join(special) for text in DELIMITER.findall(shape.header + shape.between))
     dedicated = [text for text in special if has_all and text in template.source]
     stops_with_eos = stop.token_id is not None and stop.token_id == vocabulary.eos_id
     return Candidate(template, origin, shape, stop, delimiters, key, dedicated, stops_with_eos)

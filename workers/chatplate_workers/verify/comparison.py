@@ -1,6 +1,6 @@
 """The leading format and its closest rival, token by token. It illustrates a verdict, and has no part in it."""
 
-from chatplate.report import Contest, Reading, ReadToken, Verdict
+from chatplate.report import Comparison, ScoredConversation, ScoredToken, Verdict
 from chatplate_workers.runtime.model import LanguageModel, Query
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.conversations import PROBES
@@ -16,14 +16,14 @@ def compare(
     conclusion: Conclusion,
     tested: Candidate | None,
     representative: Candidate | None,
-) -> Contest | None:
+) -> Comparison | None:
     """Scores the leading format and a rival, token by token. After a `mismatch`, the rival is the tested template."""
     if conclusion.verdict == Verdict.NOT_CHAT or not (ranked := verifier.ranked):
         return None
     leader = representative if representative and conclusion.verified else ranked[0]
     rival = next((one for one in ranked if one is not leader), None)
-    first = _read(model, conclusion.verified or leader, verifier.probabilities[leader])
-    second = rival and _read(model, rival, verifier.probabilities[rival])
+    first = _score(model, conclusion.verified or leader, verifier.probabilities[leader])
+    second = rival and _score(model, rival, verifier.probabilities[rival])
     if (
         tested
         and representative in ranked
@@ -31,11 +31,11 @@ def compare(
         and conclusion.verdict == Verdict.MISMATCH
         and representative is not leader
     ):
-        second = _read(model, tested, verifier.probabilities[representative])
-    return Contest(measure="probability", leader=first, rival=second)
+        second = _score(model, tested, verifier.probabilities[representative])
+    return Comparison(measure="probability", leader=first, rival=second)
 
 
-def _read(model: LanguageModel, candidate: Candidate, probability: float) -> Reading:
+def _score(model: LanguageModel, candidate: Candidate, probability: float) -> ScoredConversation:
     vocabulary = model.vocabulary
     layout = lay_out(vocabulary, candidate.delimiters, PROBES[0])
     # The second header is left off: any model can copy it from the first.
@@ -44,7 +44,7 @@ def _read(model: LanguageModel, candidate: Candidate, probability: float) -> Rea
     [prediction] = model.predict([Query(ids, scored)])
     start, tokens = max(layout.parts.index("question") - MAX_OPENING_TOKENS, 0), []
     for at in range(start, len(ids)):
-        token = ReadToken(text=vocabulary.decode_after(ids[:at], [ids[at]]), kind="message")
+        token = ScoredToken(text=vocabulary.decode_after(ids[:at], [ids[at]]), kind="message")
         if layout.parts[at] not in ("question", "reply"):
             token.kind = "control" if ids[at] in vocabulary.control_ids else "marker"
         if at in scored:
@@ -53,4 +53,6 @@ def _read(model: LanguageModel, candidate: Candidate, probability: float) -> Rea
             token.expected = None if likeliest == ids[at] else vocabulary.decode_after(ids[:at], [likeliest])
         tokens.append(token)
     name, origin = candidate.name, candidate.origin
-    return Reading(candidate=name, origin=origin, strength=round(probability, 4), skipped_tokens=start, tokens=tokens)
+    return ScoredConversation(
+        candidate=name, origin=origin, strength=round(probability, 4), skipped_tokens=start, tokens=tokens
+    )

@@ -30,9 +30,9 @@ def neighbours(chat_format: ChatFormat, trained_words: Sequence[str]) -> Iterato
             changes.append((f"blank_after_{role}_header", opening.rstrip() + "\n\n", closing))
         if not closing.strip():
             changes.append((f"blank_after_{role}", opening, " "))
-        for kind, *markers in changes:
+        for kind, *delimiters in changes:
             stop = () if kind.startswith("eos") else chat_format.stop
-            yield kind, chat_format.model_copy(update={role: tuple(markers), "generation_prompt": "", "stop": stop})
+            yield kind, chat_format.model_copy(update={role: tuple(delimiters), "generation_prompt": "", "stop": stop})
     shorter = {role: (re.sub(r"(\W)\1\1", r"\1\1", opening), closing) for role, (opening, closing) in slots.items()}
     yield "spelling", chat_format.model_copy(update=shorter)
     yield "preamble", chat_format.without_preamble()

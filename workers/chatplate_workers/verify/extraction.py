@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from chatplate.chat.formats import REASONING_MARKER, ChatFormat, split_turns
+from chatplate.chat.formats import REASONING_DELIMITER, ChatFormat, split_turns
 from chatplate_workers.runtime.contexts import generate
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.verify.conversations import EXCHANGES
@@ -70,7 +70,7 @@ def _continue(model: LanguageModel, groups: Sequence[Sequence[str]]) -> list[str
         return mean.log().repeat_interleave(width, 0)
 
     def has_left_delimiters(row: int, written: list[int]) -> bool:
-        is_reasoning = REASONING_MARKER.search(vocabulary.control_text(written))
+        is_reasoning = REASONING_DELIMITER.search(vocabulary.control_text(written))
         return bool(is_reasoning) or float(steps[-1].values[row // width, 0]) < AGREED
 
     texts = []

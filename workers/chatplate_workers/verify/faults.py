@@ -3,7 +3,7 @@
 import re
 
 from chatplate.chat.checks.suite import security_findings
-from chatplate.chat.formats import MARKER, REASONING_MARKER
+from chatplate.chat.formats import DELIMITER, REASONING_DELIMITER
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.candidates import Candidate
 
@@ -37,7 +37,7 @@ def _prompt_fits(candidate: Candidate) -> bool:
     shape = candidate.shape
     shorter, longer = sorted((shape.prompt_header, shape.header.rstrip(" ")), key=len)
     extra = longer.removeprefix(shorter)
-    is_reasoning = REASONING_MARKER.search(extra) and not MARKER.sub("", extra).strip()
+    is_reasoning = REASONING_DELIMITER.search(extra) and not DELIMITER.sub("", extra).strip()
     return shape.prompt_is_regular or bool(longer.startswith(shorter) and is_reasoning)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from chatplate.chat.formats import MARKER, REASONING_MARKER
+from chatplate.chat.formats import DELIMITER, REASONING_DELIMITER
 from chatplate.report import Sample
 from chatplate_workers.runtime.contexts import generate
 from chatplate_workers.runtime.model import LanguageModel, Query
@@ -38,7 +38,7 @@ def generate_under(model: LanguageModel, candidate: Candidate) -> Generation:
         return written[-1] in stop_ids or (stop.token_id is None and stop.text in vocabulary.decode(written))
 
     def is_done(row: int, written: list[int]) -> bool:
-        is_reasoning = REASONING_MARKER.search(vocabulary.control_text(prompts[row][-2:] + written[:2]))
+        is_reasoning = REASONING_DELIMITER.search(vocabulary.control_text(prompts[row][-2:] + written[:2]))
         return has_stopped(written) or (len(written) >= MAX_NEW_TOKENS and not is_reasoning)
 
     replies = generate(model, prompts, is_done, MAX_REASONING_TOKENS)
@@ -67,8 +67,8 @@ def _fault(candidate: Candidate, question: str, reply: str, stops: Sequence[str]
     if reply.strip().startswith(question.partition("?")[0]):
         return "repeats the question"
     parts = candidate.delimiters
-    delimiters = [parts.user.strip(), parts.header.strip(), *MARKER.findall(parts.header + parts.user)]
-    leaked = (text for text in delimiters if len(text) > 2 and text in reply and not REASONING_MARKER.search(text))
+    delimiters = [parts.user.strip(), parts.header.strip(), *DELIMITER.findall(parts.header + parts.user)]
+    leaked = (text for text in delimiters if len(text) > 2 and text in reply and not REASONING_DELIMITER.search(text))
     return next((f"writes {text!r} into its reply" for text in leaked), None)
 
 

@@ -64,10 +64,10 @@ class Verifier:
             return Conclusion(Verdict.NOT_CHAT, self.probabilities["not_chat"], reason)
         if self.leader is None:
             return Conclusion(Verdict.INCONCLUSIVE, 0, "No candidate's prompt could be run on this model.")
-        chosen, objections = self._choose_template(self.leader)
-        conclusion = self._confirm(self.leader, chosen or self.leader, objections)
+        chosen, rejections = self._choose_template(self.leader)
+        conclusion = self._confirm(self.leader, chosen or self.leader, rejections)
         if chosen is None and conclusion.verified:
-            return Conclusion(Verdict.INCONCLUSIVE, conclusion.confidence, objections[0])
+            return Conclusion(Verdict.INCONCLUSIVE, conclusion.confidence, rejections[0])
         return conclusion
 
     def verify(self, tested: Candidate, representative: Candidate) -> Conclusion:
@@ -119,7 +119,7 @@ class Verifier:
 
     def _choose_template(self, representative: Candidate) -> tuple[Candidate | None, list[str]]:
         """The first template of this format that may be served, and why those before it may not."""
-        vocabulary, objections = self._model.vocabulary, []
+        vocabulary, rejections = self._model.vocabulary, []
         is_yanked = {one: (one.name, one.template.sha256) in self._options.yanked for one in representative.members}
         # The same delimiters, and nothing else of a template that is barred.
         clean = from_format(representative.format, "edited", vocabulary)
@@ -134,14 +134,14 @@ class Verifier:
         )
         for one in [*members, *([clean] if clean and clean.key == representative.key else [])]:
             if is_yanked.get(one):
-                objections.append(f"{one.name} fits, but it is yanked.")
+                rejections.append(f"{one.name} fits, but it is yanked.")
             elif fault := security_fault(one) or structural_fault(one, representative, vocabulary):
-                objections.append(f"{one.name} fits, but {fault}.")
+                rejections.append(f"{one.name} fits, but {fault}.")
             elif one.origin == "registry" and one.system_prompt.strip() and not one.delimiters.preamble:
-                objections.append(f"{one.name} fits, but nothing supports its default system prompt.")
+                rejections.append(f"{one.name} fits, but nothing supports its default system prompt.")
             elif one.origin not in ("dictated", "edited") or not any(is_yanked.values()):
-                return one, objections
-        return None, objections or [f"No template that may be served writes {describe(representative)}."]
+                return one, rejections
+        return None, rejections or [f"No template that may be served writes {describe(representative)}."]
 
     def _doubt(self, representative: Candidate) -> str:
         probability = self.probabilities[representative]
