@@ -1,4 +1,4 @@
-"""Benchmarks. `python -m benchmarks` times every feature, and docs/performance.md has the current figures."""
+"""Benchmarks. `python -m benchmarks` times the main tasks beside their peers, for docs/performance.md."""
 
 import os
 from pathlib import Path

@@ -6,7 +6,6 @@ import sys
 import gguf
 import numpy as np
 
-from benchmarks.bench import program
 from benchmarks.timing import Row
 from chatplate.chat.catalogue import find_template
 
@@ -49,7 +48,7 @@ def apply_to_gguf(bench, megabytes):
 
 def new_metadata(bench, megabytes):
     options = ["--chat-template", CHATML, "--special-token-by-id", "eot", 2]
-    return bench.run(program("gguf-new-metadata"), *gguf_file(bench, megabytes), *options)
+    return bench.run(sys.executable, "-m", "gguf.scripts.gguf_new_metadata", *gguf_file(bench, megabytes), *options)
 
 
 def folder(bench):
@@ -64,6 +63,7 @@ def save_by_script(bench, _):
     return bench.run(sys.executable, "-c", SCRIPT, folder(bench), CHATML)
 
 
-def rows():
-    yield Row("apply to a folder", "command", "folders", (1,), apply_to_folder, "a transformers script", save_by_script)
-    yield Row("apply to GGUF", "command", "MiB", (40, 400), apply_to_gguf, "gguf-new-metadata", new_metadata)
+ROWS = [
+    Row("`apply` to a folder", "checkpoint", (1,), apply_to_folder, "a transformers script", save_by_script),
+    Row("`apply` to a GGUF file", "MiB", (400,), apply_to_gguf, "gguf-new-metadata", new_metadata),
+]

@@ -1,49 +1,21 @@
-"""The rows that call Chatplate from Python. Each function prepares, and returns the work to time.
-
-Each runs in a process of its own and imports only what it needs, so that its peak memory is its own.
-"""
-
-from functools import partial
+"""Chatplate's side of the rows that are timed in Python. Each function prepares, and returns the work to time."""
 
 import chatplate
-from benchmarks.inputs import unseen
 
 
-def checking(source):
-    chatplate.check_template(unseen("{{ messages }}"))  # starts the sandbox
-
-    def work():
-        chatplate.check_template(unseen(source))
-
-    return work
-
-
-def rendering(model, source, chats):
+def _warm_tokens(model, source, chat):
     tokens = chatplate.load_tokenizer(str(model)).special_tokens
-    chatplate.render(source, chats[0], **tokens)
-
-    def work():
-        outputs = chatplate.render_all(source, (chatplate.Chat(chat, variables=tokens) for chat in chats))
-        return [output.text for output in outputs]
-
-    return work
+    chatplate.render(source, chat, **tokens)
+    return tokens
 
 
-def calling(folder, cases, with_xgrammar):
-    """One question at a time, which is the peer's best batch size on a CPU."""
-    from benchmarks.tool_calls import BOUNDED, load_decoder, requests_for, warmed
+def render_each(model, source, chats):
+    tokens = _warm_tokens(model, source, chats[0])
+    return lambda: [chatplate.render(source, chat, **tokens) for chat in chats]
 
-    (model, decoder), requests = load_decoder(folder), requests_for(cases)
-    if with_xgrammar:
-        from benchmarks.tool_call_xgrammar import Baseline
 
-        complete = warmed((baseline := Baseline(model, decoder.guide)).complete)
-        list(map(baseline.compile, requests))  # not timed, though ours is
-    else:
-        complete = warmed(partial(decoder.complete, decoding=BOUNDED))
-
-    def work():
-        for request in requests:
-            complete([request])
-
-    return work
+def render_batch(model, source, chats):
+    tokens = _warm_tokens(model, source, chats[0])
+    return lambda: [
+        one.text for one in chatplate.render_all(source, (chatplate.Chat(c, variables=tokens) for c in chats))
+    ]

@@ -1,16 +1,16 @@
 """What a user would write without Chatplate. Each imports only what it needs, since its start-up may be timed.
 
-python -m benchmarks.peers FUNCTION ARGUMENT...
+python -P benchmarks/peers.py FUNCTION ARGUMENT...
 """
 
 import json
 import os
 import sys
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
-FETCHING_THREADS = 8  # as in huggingface_hub's own snapshot_download
+THREADS = 8  # as in huggingface_hub's snapshot_download, and in Chatplate's scan
 
 
 @cache
@@ -27,57 +27,53 @@ def render_file(model, path):
             print("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
 
 
-def rendering(model, source, chats):
-    tokenizer = _tokenizer(model)
-    tokenizer.apply_chat_template(chats[0], chat_template=source, tokenize=False)
-    return lambda: tokenizer.apply_chat_template(chats, chat_template=source, tokenize=False)
+def _warm_renderer(model, source, chat):
+    render = partial(_tokenizer(model).apply_chat_template, chat_template=source, tokenize=False)
+    render(chat)
+    return render
 
 
-def fetching(models, cache_folder):
-    """Each model's own template, from the Hub into an empty cache."""
-    from concurrent.futures import ThreadPoolExecutor
+def render_each(model, source, chats):
+    render = _warm_renderer(model, source, chats[0])
+    return lambda: list(map(render, chats))
 
+
+def render_batch(model, source, chats):
+    return partial(_warm_renderer(model, source, chats[0]), chats)
+
+
+def _read_json(model, file, cache_folder, revision=None):
     from huggingface_hub import hf_hub_download
 
-    def template_of(model):
-        path = hf_hub_download(model, "tokenizer_config.json", cache_dir=cache_folder)
-        return json.loads(Path(path).read_bytes())["chat_template"]
-
-    def work():
-        with ThreadPoolExecutor(FETCHING_THREADS) as pool:
-            assert all(pool.map(template_of, models))
-
-    return work
+    return json.loads(Path(hf_hub_download(model, file, revision=revision, cache_dir=cache_folder)).read_bytes())
 
 
-def fetch_listed(path, cache_folder):
-    fetching(Path(path).read_text().split(), cache_folder)()
+def _on_threads(function, items):
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(function, items))
 
 
-def find_lacking(owner, count, cache_folder):
-    """The listing shortlists, and the file decides. It queues nothing and remembers nothing."""
-    from huggingface_hub import hf_hub_download, list_models
-
-    for model in list_models(author=owner, sort="downloads", limit=int(count), expand=["config", "siblings", "sha"]):
-        if not model.config["tokenizer_config"].get("chat_template"):
-            path = hf_hub_download(model.id, "tokenizer_config.json", revision=model.sha, cache_dir=cache_folder)
-            if "chat_template" not in json.loads(Path(path).read_bytes()):
-                print(model.id)
+def fetch_templates(cache_folder, *models):
+    """Prints the template that each model ships."""
+    for config in _on_threads(lambda model: _read_json(model, "tokenizer_config.json", cache_folder), models):
+        sys.stdout.write(config["chat_template"])
 
 
-def dump_database(database, path):
-    import gzip
-    import sqlite3
+def find_without_template(owner, cache_folder):
+    """Prints the decoder-only models that have no template. The listing shortlists them, and their files decide."""
+    from huggingface_hub import list_models
 
-    with gzip.open(path, "wt", compresslevel=3, encoding="utf-8") as file:
-        file.writelines(f"{statement}\n" for statement in sqlite3.connect(database).iterdump())
+    def lacking(model):
+        read = partial(_read_json, model.id, cache_folder=cache_folder, revision=model.sha)
+        if "chat_template" not in read("tokenizer_config.json") and not read("config.json").get("is_encoder_decoder"):
+            return model.id
+        return None
 
-
-def restore_database(path, database):
-    import gzip
-    import sqlite3
-
-    sqlite3.connect(database).executescript(gzip.decompress(Path(path).read_bytes()).decode())
+    listed = list_models(author=owner, sort="downloads", limit=10**6, expand=["config", "siblings", "sha"])
+    shortlisted = (model for model in listed if not model.config["tokenizer_config"].get("chat_template"))
+    print(*filter(None, _on_threads(lacking, shortlisted)))
 
 
 def rendering_app():
@@ -95,8 +91,8 @@ def rendering_app():
 
 
 def lookup_app():
-    """Its answers are constant bytes, as many as Chatplate's."""
-    from flask import Flask, request
+    """It reads one row of Chatplate's own store, and answers with constant bytes, as many as Chatplate's."""
+    from flask import Flask
     from sqlalchemy import select
 
     from chatplate.db.models import Model
@@ -104,21 +100,12 @@ def lookup_app():
 
     app, store, body = Flask(__name__), Registry().store, b"x" * int(os.environ["BODY_BYTES"])
 
-    @app.get("/bare/<owner>/<name>")
-    def bare(owner, name):
-        return body
-
-    @app.get("/orm/<owner>/<name>")
-    def orm(owner, name):
+    def look_up(owner, name):
         with store.read() as session:
             return body if session.scalar(select(Model).filter_by(key=f"{owner}/{name}")) else b""
 
-    @app.get("/api/v1/models")
-    def listed():
-        with store.read() as session:
-            rows = session.scalars(select(Model).order_by(Model.key).offset(int(request.args["page"]) - 1).limit(100))
-            return {"items": [{"model": row.hub_id, "revision": row.head} for row in rows]}
-
+    app.add_url_rule("/plain/<owner>/<name>/template", "plain", look_up)
+    app.add_url_rule("/cached/<owner>/<name>/template", "cached", cache(look_up))
     return app
 
 

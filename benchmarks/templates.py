@@ -1,15 +1,17 @@
 """The rows for checking and rendering."""
 
 import json
+import sys
+from dataclasses import replace
 from functools import partial
 
-from benchmarks import DATA, library, peers
-from benchmarks.bench import program
-from benchmarks.inputs import unseen
-from benchmarks.timing import Row
+import httpx2
 
-LINES, ROWS, MESSAGES = (10, 100, 1000), (1, 5000, 50_000), (2, 20, 200)
-RENDERED = {"Llama 3.1": "trl/llama3_1", "Qwen3": "trl/qwen3", "gpt-oss": "llama.cpp/openai-gpt-oss-120b"}
+from benchmarks import DATA, library, peers, training_sets
+from benchmarks.lookups import CHECKPOINTS
+from benchmarks.timing import Row, digest_of
+
+ROWS_OF_DATA = 20_000
 
 
 def check_files(bench, count):
@@ -17,20 +19,17 @@ def check_files(bench, count):
 
 
 def lint_files(bench, count):
-    return bench.run(program("chatlint"), "check", *bench.inputs.vendors_templates(count), statuses=(0, 1))
-
-
-def check_in_python(bench, lines):
-    return bench.apart(library.checking, bench.inputs.template(lines))
-
-
-def check_by_rest(bench, lines):
-    server, source = bench.service(), bench.inputs.template(lines)
-    return server.time(lambda: server.post("/api/v1/check", source=unseen(source)))
+    return bench.run("chatlint", "check", *bench.inputs.vendors_templates(count), statuses=(0, 1))
 
 
 def check_data(bench, rows):
-    return bench.chatplate("check", bench.real_model, "--data", bench.inputs.training_set(rows))
+    options = ("--data", bench.inputs.training_set(rows), "--max-length", 2048)
+    return bench.chatplate("check", bench.real_model, *options, statuses=(0, 1))
+
+
+def map_data(bench, rows):
+    arguments = (bench.real_model, bench.inputs.training_set(rows), bench.new_path())
+    return bench.run(sys.executable, "-c", training_sets.PEER, *arguments)
 
 
 def prompts_in(output):
@@ -38,59 +37,49 @@ def prompts_in(output):
 
 
 def render_file(bench, rows):
-    return bench.chatplate("render", bench.real_model, bench.inputs.training_set(rows), read=prompts_in)
+    return bench.chatplate("render", bench.real_model, bench.inputs.chats_file(rows), read=prompts_in)
 
 
 def render_file_by_script(bench, rows):
-    return bench.script(peers.render_file, bench.real_model, bench.inputs.training_set(rows), read=prompts_in)
+    return bench.script(peers.render_file, bench.real_model, bench.inputs.chats_file(rows), read=prompts_in)
 
 
-def vendors_source(name):
-    return (DATA / f"templates/{RENDERED[name]}.jinja").read_text(encoding="utf-8")
+def qwen3():
+    return (DATA / "templates/trl/qwen3.jinja").read_text(encoding="utf-8")
 
 
-def render_in_python(prepare, name, bench, chats):
-    return bench.apart(prepare, bench.real_model, vendors_source(name), bench.inputs.chats(chats))
+def render_in_python(prepare, bench, chats):
+    return bench.in_python(prepare, bench.real_model, qwen3(), bench.inputs.chats(chats))
 
 
-def render_by_rest(bench, messages, server=None):
-    server, body = (
-        server or bench.service(),
-        {"source": vendors_source("Qwen3"), "messages": bench.inputs.chat(messages)},
+def python_row(name, chats, ours, theirs):
+    ours, theirs = partial(render_in_python, ours), partial(render_in_python, theirs)
+    return Row(name, "chats", (chats,), ours, "`apply_chat_template`", theirs)
+
+
+def post_chat(bench, server, messages):
+    body = {"source": qwen3(), "messages": bench.inputs.chat(messages)}
+    prompt = httpx2.post(f"{server.url}/api/v1/render", json=body, timeout=60).raise_for_status().json()["prompt"]
+    script = bench.inputs.file(
+        "wrk.method, wrk.path, wrk.headers['Content-Type'] = 'POST', '/api/v1/render', 'application/json'\n"
+        f"wrk.body = io.open('{bench.inputs.file(body)}'):read('*a')"
     )
-    return server.time(lambda: server.post("/api/v1/render", **body))
+    return replace(server.load(script), digest=digest_of([prompt]))
+
+
+def render_by_rest(bench, messages):
+    return post_chat(bench, bench.service(CHECKPOINTS), messages)
 
 
 def render_by_flask(bench, messages):
-    return render_by_rest(bench, messages, bench.plain_server("rendering_app", MODEL=str(bench.real_model)))
+    return post_chat(bench, bench.peer_server(peers.rendering_app, MODEL=bench.real_model), messages)
 
 
-def render_by_client(bench, messages):
-    server, chat = bench.service(purpose="writing"), bench.inputs.chat(messages)
-    server.client.templates.push("rendered", vendors_source("Qwen3"))
-    return server.time(lambda: server.client.render("rendered", chat))
-
-
-def render_in_the_playground(bench, messages):
-    server, chat = bench.service(), bench.inputs.chat(messages)
-
-    def work():
-        page = server.submit("/playground/result", source=vendors_source("Qwen3"), messages=json.dumps(chat))
-        assert chat[0]["content"].split()[1] in page.text  # a fault is a page too
-
-    return server.time(work)
-
-
-def rows():
-    script, route = "a transformers script", "a Flask route with transformers"
-    yield Row("check", "command", "templates", (1, 10, 100), check_files, "chatlint", lint_files)
-    yield Row("check", "Python", "lines", LINES, check_in_python)
-    yield Row("check", "REST", "lines", LINES, check_by_rest)
-    yield Row("check --data", "command", "rows", ROWS, check_data, f"{script} that only renders", render_file_by_script)
-    yield Row("render", "command", "rows", ROWS, render_file, script, render_file_by_script)
-    for name in RENDERED:
-        ours, theirs = (partial(render_in_python, side.rendering, name) for side in (library, peers))
-        yield Row(f"render {name}", "Python", "chats", (1, 1000, 10_000), ours, "apply_chat_template", theirs)
-    yield Row("render Qwen3", "REST", "messages", MESSAGES, render_by_rest, route, render_by_flask)
-    yield Row("render Qwen3", "client", "messages", MESSAGES, render_by_client, route, render_by_flask)
-    yield Row("render Qwen3", "page", "messages", MESSAGES, render_in_the_playground)
+ROWS = [
+    Row("`check`", "templates", (1, 100), check_files, "chatlint", lint_files),
+    Row("`check --data`", "rows", (ROWS_OF_DATA,), check_data, "`datasets.map`", map_data),
+    Row("`render`", "rows", (1, ROWS_OF_DATA), render_file, "a transformers script", render_file_by_script),
+    python_row("`chatplate.render`, a call for each", 1000, library.render_each, peers.render_each),
+    python_row("`chatplate.render_all`", 10_000, library.render_batch, peers.render_batch),
+    Row("REST render", "messages", (2, 200), render_by_rest, "Flask with transformers", render_by_flask),
+]

@@ -1,4 +1,4 @@
-"""What is timed, and how: a row has Chatplate's side and perhaps a peer's, each run at every size."""
+"""What is timed, and how. A row has Chatplate's side and a peer's, and the two take turns."""
 
 import hashlib
 import statistics
@@ -7,13 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-ENOUGH_SECONDS = 0.5  # of timed runs, for one side at one size
+ENOUGH_SECONDS = 3  # for both sides of a row at one size
 MAX_RUNS = 25
-TOO_STEEP = 1.5  # how much faster than its input a time may grow before it is flagged
-
-
-class NotInstalledError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -25,17 +20,12 @@ class Timing:
 
 @dataclass(frozen=True)
 class Row:
-    feature: str
-    interface: str
+    name: str
     unit: str
-    sizes: Sequence[int]  # the last is ten times the one before it, which is the usual size
+    sizes: Sequence[int]
     ours: Callable[..., Timing]  # takes the bench and a size
-    peer_name: str = ""
-    peer: Callable[..., Timing] | None = None
-
-    @property
-    def name(self):
-        return f"{self.feature}, {self.interface}"
+    peer_name: str
+    peer: Callable[..., Timing]
 
 
 def digest_of(texts):
@@ -43,7 +33,7 @@ def digest_of(texts):
 
 
 def timed(work: Callable[[], object], pids: Iterable[object] = ("self",)) -> tuple[Timing, object]:
-    """With the peak of the largest of these processes while the work lasted. Linux only."""
+    """Times the work, and reads the peak memory of the largest of these processes during it. Linux only."""
     folders = [Path("/proc", str(pid)) for pid in pids]
     for folder in folders:
         (folder / "clear_refs").write_text("5")  # forgets the peak so far
@@ -55,26 +45,20 @@ def timed(work: Callable[[], object], pids: Iterable[object] = ("self",)) -> tup
 
 
 def prepare_and_time(prepare, *arguments):
-    try:
-        work = prepare(*arguments)
-    except ModuleNotFoundError as error:
-        raise NotInstalledError(error.name) from None
-    timing, texts = timed(work)
-    return replace(timing, digest=texts and digest_of(texts))
+    timing, texts = timed(prepare(*arguments))
+    return replace(timing, digest=digest_of(texts))
 
 
-def median_of(run: Callable[[], Timing]) -> Timing:
-    started, timings = time.perf_counter(), [run()]
-    while time.perf_counter() - started < ENOUGH_SECONDS and len(timings) < MAX_RUNS:
-        timings.append(run())
-    seconds = statistics.median(one.seconds for one in timings)
-    return replace(timings[0], seconds=seconds, peak_bytes=max(one.peak_bytes for one in timings))
-
-
-def grows_too_fast(sizes: Sequence[int], seconds: Sequence[float]) -> bool:
-    """From the usual size to the largest. A fixed cost would hide it, so the small input's time is taken off."""
-    if len(sizes) < 2:
-        return False
-    # No more than half, or the noise in a nearly flat row would decide.
-    fixed = min(seconds[0], seconds[-2] / 2) if len(sizes) > 2 else 0
-    return (seconds[-1] - fixed) / (seconds[-2] - fixed) > TOO_STEEP * sizes[-1] / sizes[-2]
+def in_turns(*sides: Callable[[], Timing]) -> list[Timing]:
+    """Runs the sides in turn, so that a change in the machine's load hits all. Returns each one's median."""
+    rounds, spent = [], 0.0
+    while spent < ENOUGH_SECONDS and len(rounds) < MAX_RUNS:
+        started = time.perf_counter()
+        rounds.append([side() for side in sides])
+        took = time.perf_counter() - started
+        # The first round also makes the inputs and starts the servers, which is no reason to stop.
+        spent += took if spent else sum(one.seconds for one in rounds[0])
+    return [
+        Timing(statistics.median(one.seconds for one in runs), max(one.peak_bytes for one in runs), runs[0].digest)
+        for runs in zip(*rounds, strict=True)
+    ]
