@@ -67,6 +67,30 @@ def test_what_the_listing_rules_out_costs_no_request(hub, monkeypatch):
     large.close()
 
 
+def test_a_config_is_read_only_when_the_listing_leaves_the_architecture_open(hub):
+    causal = hub.add(FILES, "a/causal")
+    other = hub.add(FILES | {"config.json": b'{"is_encoder_decoder": true}'}, "a/other")
+    pairs = [(causal, "LlamaForCausalLM"), (other, "T5ForConditionalGeneration")]
+    hub.entries = lambda _: (repo.listed() | {"config": {"architectures": [name]}} for repo, name in pairs)
+    assert scan()["models"] == ["a/causal"]
+    assert [path.split("/")[2] for _, path in hub.requests if path.endswith("/config.json")] == ["other"]
+
+
+def test_the_next_page_is_fetched_while_the_files_are_read(hub, many, monkeypatch):
+    monkeypatch.setattr("chatplate.hub.client._spare", {})
+    second_page, overlapped = threading.Event(), []
+
+    def wait_for_the_second_page(route):
+        if route == "resolve":
+            overlapped.append(second_page.wait(10))
+        elif "cursor" in request.args:
+            second_page.set()
+
+    hub.chaos = wait_for_the_second_page
+    assert scan()["models"] == many
+    assert overlapped == [True] * 14
+
+
 def test_only_what_has_changed_is_read_again(hub, registry):
     same, changed, unlucky, verified = (hub.add(FILES, f"a/{number}") for number in range(4))
     record(registry, verified.id, commit=verified.head)

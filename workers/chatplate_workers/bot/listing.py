@@ -71,7 +71,12 @@ class Listed(BaseModel):
             return None
         return Checkpoint(self.id, frozenset(one.rfilename for one in self.siblings), self.sha)
 
+    def is_causal(self) -> bool:
+        """Whether the listing shows that it is a causal language model."""
+        return _architecture(self.config).endswith("ForCausalLM")
+
     def ruled_out_as(self) -> str | None:
+        """The scan's outcome for this model, when the listing alone shows that it needs no verification."""
         templates = [
             _dig(self.config, "tokenizer_config", "chat_template"),
             _dig(self.config, "processor_config", "chat_template"),
@@ -89,9 +94,12 @@ class Listed(BaseModel):
 
 def cannot_run(config: object) -> bool:
     """Whether the config plainly is no causal language model's. The worker decides the rest."""
+    return _architecture(config).endswith(_NOT_CAUSAL) or bool(_dig(config, "is_encoder_decoder"))
+
+
+def _architecture(config: object) -> str:
     architectures = _dig(config, "architectures")
-    is_other_head = isinstance(architectures, list) and str(architectures[:1]).strip("[]'").endswith(_NOT_CAUSAL)
-    return is_other_head or bool(_dig(config, "is_encoder_decoder"))
+    return str(architectures[0]) if isinstance(architectures, list) and architectures else ""
 
 
 def lacks_files(checkpoint: Checkpoint) -> bool:
@@ -106,16 +114,17 @@ def _dig(value: object, *keys: str) -> object:
     return value
 
 
-_PAGE = TypeAdapter(list[Listed])
+Page = tuple[list[Listed], str | None]  # its models, and the next page's query
+_MODELS = TypeAdapter(list[Listed])
 
 
-def read_page(query_string: str) -> tuple[list[Listed], str | None]:
-    """Returns a page of models, and the next page's query. `list_models` hides that, so cannot be resumed."""
+def read_page(query_string: str) -> Page:
+    """Fetches one page. `list_models` hides the next page's query, so a scan could not be resumed with it."""
     # Only the query is taken from a link, so the token goes nowhere but to the Hub.
     with hub_api("the list of models") as api, streamed(f"{api.endpoint}/api/models?{query_string}") as response:
         response.read()
     try:
-        page = _PAGE.validate_json(response.content)
+        page = _MODELS.validate_json(response.content)
     except ValidationError as error:
         raise UnavailableError("The Hub's answer is not a list of models. Check HF_ENDPOINT.") from error
     return page, response.links.get("next", {}).get("url", "").partition("?")[2] or None

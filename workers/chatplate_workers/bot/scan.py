@@ -3,8 +3,8 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -22,12 +22,13 @@ from chatplate.hub.client import seconds_until_allowed, spare_requests
 from chatplate.services import bot_controls, hub_state, reverification, scans
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import listing, policy
-from chatplate_workers.bot.listing import Listed, ScanQuery
+from chatplate_workers.bot.listing import Listed, Page, ScanQuery
 from chatplate_workers.hub_sync import open_head
 
-MAX_TRIES = 6
+MAX_TRIES = 6  # for a page of the listing
+MAX_REPOSITORY_TRIES = 3
 THREADS = 8
-BATCH = 64  # repositories that are read before their outcomes are stored
+BATCH = 64  # the most repositories that are handed to the threads at once
 
 T = TypeVar("T")
 Ending = Literal["finished", "limit", "queue_full"]
@@ -42,7 +43,7 @@ class ScanResult(NamedTuple):
 
 @dataclass
 class Scanner:
-    """One run of a scan. It holds one page of the listing at a time, and saves its place after each."""
+    """One run of a scan. It handles a page of the listing while it fetches the next, and then saves its place."""
 
     registry: Registry
     query: ScanQuery
@@ -53,12 +54,15 @@ class Scanner:
     on_progress: Callable[[str], None] = lambda _: None
     outcomes: Counter[str] = field(default_factory=Counter)
     _counted: set[str] = field(default_factory=set, init=False)  # queued for a proposal, before any page was read
+    _threads: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, THREADS), init=False)
 
     def run(self, *, restart: bool = False) -> Ending:
         try:
             return "finished" if self._renew_proposals() and self._scan_pages(restart=restart) else "limit"
         except RateLimitError:
             return "queue_full"
+        finally:
+            self._threads.shutdown(cancel_futures=True)
 
     def _scan_pages(self, *, restart: bool) -> bool:
         name = self.query.name + (f"&downloads={self.min_downloads}" if self.min_downloads else "")
@@ -71,16 +75,17 @@ class Scanner:
             page, place = self._read_page(self.query.first_page())
         while True:
             wanted = [one for one in page if (one.downloads or 0) >= self.min_downloads]
+            place = place if len(wanted) == len(page) else None  # the most downloaded come first
+            next_page = self._threads.submit(listing.read_page, place) if place and spare_requests(2) > 1 else None
             if not self._scan_page(wanted):
                 return False
-            place = place if len(wanted) == len(page) else None  # the most downloaded come first
             if not self.dry_run:
                 with self.registry.store.write() as session:
                     scans.save_progress(session, name, place)
             self.on_progress(f"{self.outcomes.total():,} listed, {self.outcomes['queued']:,} queued")
             if place is None:
                 return True
-            page, place = self._read_page(place)
+            page, place = self._read_page(place, next_page)
 
     def _renew_proposals(self) -> bool:
         """Queues the checkpoints whose proposals rest on an older verifier's verdict, listed by this scan or not."""
@@ -106,8 +111,8 @@ class Scanner:
         with self.registry.store.write() as session:
             return reverification.queue(session, verification_id, "scan", place, dry_run=self.dry_run)
 
-    def _read_page(self, place: str) -> tuple[list[Listed], str | None]:
-        return self._with_retries(lambda: listing.read_page(place), MAX_TRIES)
+    def _read_page(self, place: str, first_try: Future[Page] | None = None) -> Page:
+        return self._with_retries(partial(listing.read_page, place), MAX_TRIES, first_try)
 
     def _scan_page(self, page: list[Listed]) -> bool:
         """Handles one page of the listing. False when it stopped at the limit."""
@@ -141,48 +146,37 @@ class Scanner:
         return True
 
     def _scan_batch(self, batch: list[Listed], known: Collection[str]) -> None:
-        """Reads repositories concurrently, and queues them in their order."""
-        results = list(self._read_all(batch, known))
-        full = None
-        with self.registry.store.write() as session:
-            try:
-                for one, result in zip(batch, results, strict=True):
-                    self._count(one, result.outcome if self.dry_run else _remember(session, result, one.downloads))
-            except RateLimitError as error:  # those before it are kept
-                full = error
-        if full:
-            raise full
-
-    def _read_all(self, batch: list[Listed], known: Collection[str]) -> Iterator[ScanResult]:
+        """Reads repositories concurrently, and queues each in its order while the later ones are still being read."""
         # A listing can lag. That does no harm to a new repository, whose job asks the Hub again.
-        reads = [
-            partial(_read, self.registry, one.id, None if one.id.lower() in known else one.checkpoint())
-            for one in batch
-        ]
+        reads = [partial(_read, self.registry, one.id, None if one.id.lower() in known else one) for one in batch]
         if batch:
             self._wait(0)
-        with ThreadPoolExecutor(THREADS) as pool:
-            first_tries = [pool.submit(read) for read in reads]
-        for one, read, first in zip(batch, reads, first_tries, strict=True):
+        for one, read, first_try in zip(batch, reads, [self._threads.submit(read) for read in reads], strict=True):
             try:
-                yield self._with_retries(read, 2) if isinstance(first.exception(), UnavailableError) else first.result()
+                result = self._with_retries(read, MAX_REPOSITORY_TRIES, first_try)
             except UnavailableError as error:
                 if error.code == "download_limit":
                     raise
                 self._read_page(self.query.first_page())  # which raises in an outage. One bad repository stops no scan
                 logger.warning("A repository cannot be read", extra={"model": one.id, "cause": str(error)})
-                yield ScanResult("unreadable")
+                result = ScanResult("unreadable")
+            with self.registry.store.write() as session:
+                outcome = result.outcome if self.dry_run else _remember(session, result, one.downloads)
+            self._count(one, outcome)
 
     def _wait(self, seconds: float) -> None:
         if (seconds := max(seconds, seconds_until_allowed())) > 0:
             self.on_progress(f"Waiting {seconds:.0f} s for the Hub")
             time.sleep(seconds)
 
-    def _with_retries(self, step: Callable[[], T], most_tries: int) -> T:
+    def _with_retries(self, step: Callable[[], T], most_tries: int, first_try: Future[T] | None) -> T:
+        """Returns the step's result. `first_try` is the same step, if a thread has started on it."""
         tries = 0
         while True:
-            self._wait(tries and 2 ** (tries - 1))
             try:
+                if first_try and not tries:
+                    return first_try.result()
+                self._wait(tries and 2 ** (tries - 1) - 1)
                 return step()
             except UnavailableError as error:
                 if (tries := tries + 1) == most_tries or error.code == "download_limit":
@@ -190,13 +184,13 @@ class Scanner:
                     raise UnavailableError(message, code=error.code) from error
 
 
-def _read(registry: Registry, hub_id: str, listed: Checkpoint | None = None) -> ScanResult:
+def _read(registry: Registry, hub_id: str, listed: Listed | None = None) -> ScanResult:
     """Reads a repository's files, to decide whether it needs a verification. An outage raises."""
     checkpoint = None
     with scratch_files() as cache:
         try:
-            if listed:
-                checkpoint = replace(listed, cache=cache)
+            if listed and (checkpoint := listed.checkpoint()):
+                checkpoint = replace(checkpoint, cache=cache)
             else:
                 checkpoint = open_head(registry.store, hub_id, cache, add_if_new=False)
                 with registry.store.read() as session:
@@ -207,15 +201,17 @@ def _read(registry: Registry, hub_id: str, listed: Checkpoint | None = None) -> 
                 return ScanResult("restricted")
             if policy.has_template(checkpoint):
                 return ScanResult("has_template", checkpoint)
-            is_unfit = listing.lacks_files(checkpoint) or listing.cannot_run(checkpoint.settings("config.json"))
+            is_causal = listed and listed.is_causal()  # which spares the request for its config
+            is_unfit = listing.lacks_files(checkpoint) or (
+                not is_causal and listing.cannot_run(checkpoint.settings("config.json"))
+            )
             return ScanResult("unsupported" if is_unfit else "queued", checkpoint)
         except (UnavailableError, SQLAlchemyError, OSError):
             raise
         except Exception as error:  # a card's metadata can make huggingface_hub raise anything
             logger.info("A repository cannot be read", extra={"model": hub_id, "cause": str(error)})
-            return ScanResult(
-                "unreadable", checkpoint if isinstance(error, InvalidInputError) else None
-            )  # a bad file lasts
+            is_lasting = isinstance(error, InvalidInputError)  # a bad file stays bad until the next commit
+            return ScanResult("unreadable", checkpoint if is_lasting else None)
 
 
 def _remember(session: Session, result: ScanResult, downloads: int | None = None) -> str:
