@@ -25,4 +25,4 @@ _MODULE_OF = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(name)
-    return getattr(import_module(f"chatplate.{_MODULE_OF[name]}"), name)
+    return globals().setdefault(name, getattr(import_module(f"chatplate.{_MODULE_OF[name]}"), name))

@@ -50,8 +50,10 @@ def render(source: str, messages: Sequence[Message], **options: Any) -> str:
 
 
 def render_chat(source: str, chat: Chat) -> Output:
-    prepared = _prepare(source, chat)
-    [output] = _finish([prepared], sandbox.run(source, [prepared[0]] if isinstance(prepared, tuple) else []))
+    """Renders one chat, and raises its error if it has one."""
+    if isinstance(prepared := _prepare(source, chat), TemplateError):
+        raise prepared
+    output = _cut_at_tag(sandbox.run_one(source, prepared[0]), prepared[1])
     if output.error:
         raise output.error
     return output
@@ -73,14 +75,11 @@ def render_all(source: str, chats: Iterable[Chat], mode: sandbox.Mode = "jinja2"
 
 def _finish(batch: Iterable[_Prepared], outputs: Iterator[Output]) -> Iterator[Output]:
     for one in batch:
-        if not isinstance(one, tuple):
-            yield Output(error=one)
-        else:
-            yield next(outputs) if one[1] is None else _cut_at_tag(next(outputs), one[1])
+        yield _cut_at_tag(next(outputs), one[1]) if isinstance(one, tuple) else Output(error=one)
 
 
 def _prepare(source: str, chat: Chat) -> _Prepared:
-    """The sandbox's job, and the text that is to be continued."""
+    """Returns the sandbox's job and the text that is to be continued, or else why the chat cannot be rendered."""
     try:
         if not chat.messages:
             raise _unusable("The conversation is empty. Give at least one message.")
@@ -133,8 +132,9 @@ def _tag_final_message(source: str, message: Message, chat: Chat) -> tuple[Messa
     raise _unusable(f"The final message's {name!r} holds no text to continue. Add a text part.")
 
 
-def _cut_at_tag(output: Output, continued: str) -> Output:
-    if output.error:
+def _cut_at_tag(output: Output, continued: str | None) -> Output:
+    """Ends the prompt after the text that is to be continued, if there is one."""
+    if continued is None or output.error:
         return output
     before, tag, after = output.text.rpartition(_CONTINUE_TAG.strip())
     if not tag or continued.strip() not in output.text:

@@ -146,10 +146,15 @@ def _is_spent(answers: list[dict[str, Any]]) -> bool:
     return answers[-1].get("limit") not in (None, "depth")
 
 
+def run_one(source: str, job: Mapping[str, Any], mode: Mode = "jinja2") -> Output:
+    """Renders a job under the limits. A job has `variables`, and may pin the time as `now`."""
+    return _output(_ask(source, [job], mode)[0], "render")
+
+
 def run(
     source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode = "jinja2", threads: Executor | None = None
 ) -> Iterator[Output]:
-    """Renders jobs, each under the limits. A job has `variables`, and may pin the time as `now`.
+    """Renders jobs in one request to a child, with the same results as `run_one`.
 
     With `threads`, a child starts on them at once. Otherwise none does until an output is wanted.
     """
@@ -163,8 +168,7 @@ def _outputs(
     answers = wait() if jobs else []
     if len(jobs) > 1 and _is_spent(answers):
         # They may only have passed a limit together. A caller that has seen enough stops asking.
-        for job in jobs:
-            yield from run(source, [job], mode)
+        yield from (run_one(source, job, mode) for job in jobs)
     else:
         yield from (_output(answer, "render") for answer in answers)
 

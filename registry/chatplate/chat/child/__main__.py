@@ -6,6 +6,7 @@ import math
 import resource
 import sys
 import time
+from functools import lru_cache
 from typing import Any
 
 from chatplate.chat.child import engine, helpers, watch
@@ -45,10 +46,10 @@ def answer(source: str, mode: str, job: dict[str, Any], max_chars: int) -> dict[
     return {key: value for key, value in result.items() if value}
 
 
-def renew_cpu_limit(seconds: float) -> None:
-    # The limit counts the process's whole life. It ends a busy child whose parent has been killed.
-    _, hard = resource.getrlimit(resource.RLIMIT_CPU)
-    resource.setrlimit(resource.RLIMIT_CPU, (math.ceil(time.process_time() + seconds), hard))
+@lru_cache(maxsize=1)  # it changes only once in a second of work
+def limit_cpu(total_seconds: int) -> None:
+    """Limits the CPU time of the process's whole life. This also ends a busy child whose parent has been killed."""
+    resource.setrlimit(resource.RLIMIT_CPU, (total_seconds, resource.getrlimit(resource.RLIMIT_CPU)[1]))
 
 
 def main(cpu_seconds: int, memory_bytes: int, max_chars: int) -> None:
@@ -60,15 +61,16 @@ def main(cpu_seconds: int, memory_bytes: int, max_chars: int) -> None:
     gc.set_threshold(50_000)  # compiling makes many objects and few cycles
     source = ""  # a request leaves it out when it is the same as the last
     for line in sys.stdin.buffer:
-        renew_cpu_limit(cpu_seconds)
-        request = json.loads(line)
+        limit_cpu(math.ceil(time.process_time() + cpu_seconds))
+        request = json.loads(line.decode())
         source, answers, room = request.get("source", source), [], max_chars
         for job in request["jobs"]:
             answers.append(answer(source, request["mode"], job, room))
             room -= len(answers[-1].get("text", ""))
             if answers[-1].get("limit", "depth") != "depth":
                 break
-        print(json.dumps(answers), flush=True)
+        sys.stdout.buffer.write(json.dumps(answers).encode() + b"\n")
+        sys.stdout.buffer.flush()
 
 
 main(*map(int, sys.argv[1:]))

@@ -1,7 +1,6 @@
 """Jinja2, set up as transformers sets it up."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinMethodType, SimpleNamespace
 from typing import Any
@@ -55,14 +54,16 @@ class PublicNamespace(Namespace):
     """Python looks some underscore names up on the instance, so a template may set none."""
 
     def __init__(self, /, *arguments: Any, **named: Any) -> None:
-        super().__init__()
-        for name, value in dict(*arguments, **named).items():
-            self[name] = value
+        Namespace.__init__(self, {_public(name): value for name, value in dict(*arguments, **named).items()})
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
-        super().__setitem__(name, value)
+        Namespace.__setitem__(self, _public(name), value)
+
+
+def _public(name: Any) -> Any:
+    if str(name).startswith("_"):
+        raise SecurityError(f"a namespace cannot hold {name!r}, which starts with an underscore")
+    return name
 
 
 class DictMaker(SimpleNamespace):
@@ -95,19 +96,21 @@ class Environment(ImmutableSandboxedEnvironment):
         if attribute in _SAFE_ATTRIBUTES.get(type(obj), ()):
             return getattr(obj, attribute)
         if type(obj) is PublicNamespace and not attribute.startswith("_"):
-            with suppress(AttributeError):
+            try:
                 return getattr(obj, attribute)
+            except AttributeError:
+                pass
         return super().getattr(obj, attribute)
 
     def call(self, context: jinja2.runtime.Context, callee: Any, /, *arguments: Any, **named: Any) -> Any:
-        # Jinja asks every callable whether it is safe and what it wants passed. For these two the answers are known.
-        if type(callee) not in (BuiltinMethodType, jinja2.runtime.Macro):
+        # Jinja asks every callable whether it is safe and what it wants passed. For these the answers are known.
+        if type(callee) is jinja2.runtime.Macro:
+            arguments = (context.eval_ctx, *arguments)
+        elif type(callee) is not BuiltinMethodType and callee is not PublicNamespace:
             return super().call(context, callee, *arguments, **named)
         named.pop("_loop_vars", None)
         named.pop("_block_vars", None)
-        if type(callee) is BuiltinMethodType:
-            return callee(*arguments, **named)
-        return callee(context.eval_ctx, *arguments, **named)
+        return callee(*arguments, **named)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) in (str, jinja2.runtime.LoopContext, PublicNamespace):  # neither containers nor internals
