@@ -79,7 +79,7 @@ class Client:
                 base_url=f"{(url or 'http://local').rstrip('/').removesuffix('/api/v1')}/api/v1",
                 headers={"Authorization": f"Bearer {token}"} if token and url else {},
                 timeout=TIMEOUT_SECONDS,
-                # Reading the trusted certificates takes 30 ms, and plain HTTP needs none.
+                # Reading the trusted certificates is slow, and plain HTTP needs none.
                 verify=(url or "").lower().startswith("https") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
                 transport=None if url else _local_transport(self._settings),
             )
@@ -110,12 +110,14 @@ class Client:
     def ask(
         self, answer: type[ModelT], method: str, path: Sequence[object], body: object = None, **query: Any
     ) -> ModelT:
+        """Calls a route, and parses its answer as this model."""
         try:
             return answer.model_validate_json(self.send(method, path, body, **query).content)
         except ValidationError as error:
             raise errors.UnavailableError("The answer is not a Chatplate registry's. Check CHATPLATE_URL.") from error
 
     def every(self, item: type[ModelT], path: Sequence[object], **query: Any) -> Iterator[ModelT]:
+        """Yields the items of every page of a list."""
         page: int | None = 1
         while page:
             listing = self.ask(schemas.Listing[item], "GET", path, page=page, limit=500, **query)  # type: ignore[valid-type]

@@ -1,4 +1,4 @@
-"""What the REST API sends and takes. The server and the client share these."""
+"""The REST API's request and response models, which the server and the client share."""
 
 import re
 from datetime import datetime
@@ -297,7 +297,7 @@ class CheckRequest(TemplateChoice):
 
 
 class Checked(CheckResult):
-    mended: list[str] = Field(default=[], description="The codes of the faults that were mended.")
+    mended: list[str] = Field(default=[], description="The codes of the faults that were fixed.")
     fixed_source: str | None = None
 
 

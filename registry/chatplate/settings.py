@@ -42,7 +42,7 @@ class Settings(BaseModel, frozen=True, extra="forbid"):
     job_time_limit: float = Field(default=2 * 3600, gt=0)
 
     def __init__(self, **given: Any) -> None:
-        # pydantic-settings would do this, but importing it takes a fifth of a short command's time.
+        # pydantic-settings would do this, but it is slow to import.
         variables = {name.lower(): value for name, value in os.environ.items() if value}
         found = {name: variables[key] for name in Settings.model_fields if (key := f"chatplate_{name}") in variables}
         super().__init__(**found | given)

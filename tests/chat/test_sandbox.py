@@ -81,6 +81,18 @@ def test_threads_get_their_own_answers():
     assert list(rendered) == texts
 
 
+def test_a_fork_gets_a_child_of_its_own():
+    inherited = child().pid
+    if not (pid := os.fork()):
+        try:
+            os._exit(render(ECHO, HELLO) != "Hello" or sandbox._pool.idle[0].process.pid == inherited)
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0
+    assert render(ECHO, HELLO) == "Hello"
+    assert [one.process.pid for one in sandbox._pool.idle] == [inherited]
+
+
 @given(st.text())
 def test_message_text_stays_text(text):
     assert render(ECHO, [{"role": "user", "content": text + "{{ 1 }}"}]) == text + "{{ 1 }}"

@@ -42,14 +42,16 @@ _LIMITS = {
 
 @dataclass(slots=True)
 class Output:
+    """One rendered chat, or its error."""
+
     text: str = ""
     spans: Sequence[tuple[int, int]] = ()  # of the `generation` blocks
     error: TemplateError | None = None
     # The rest comes only from `watched`.
     lines: Sequence[tuple[int, int]] = ()  # where each piece of the text starts, and the line that wrote it
     layout: Places = ()  # the blank space between tags that it wrote
-    sought: Places = ()  # what it looked for in the marked texts
-    escapes: Places = ()  # Python internals that it reached for
+    sought: Places = ()  # the strings that it compared with the job's `marks`
+    escapes: Places = ()  # the Python internals that it tried to read
     shadowed: Places = ()  # methods of a mapping that it called where the mapping has a key of that name
 
 
@@ -60,14 +62,14 @@ class Outline:
     literals: Places
     names: Sequence[str]
     escapes: Places
-    numbers: Sequence[tuple[int, int]]  # those that it compares something with
+    numbers: Sequence[tuple[int, int]]  # each line and integer in a comparison
     switches: Sequence[tuple[str, Any]] = ()  # the variables that the caller may set, each with a value to try
 
 
 class _Child:
     def __init__(self) -> None:
         limits = map(str, (CPU_SECONDS, MEMORY_BYTES, MAX_OUTPUT_CHARS))
-        # The environment holds tokens, so the child gets only the way to its imports.
+        # The environment holds tokens, so the child gets only the import path.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-S", "-B", "-m", "chatplate.chat.child", *limits],
             env={"PYTHONPATH": ":".join(filter(None, sys.path))},
@@ -116,7 +118,7 @@ class _Pool:
             except BaseException:
                 child.stop()  # its answer would go to whoever asks next
                 raise
-            if _is_spent(answers):
+            if _passed_limit(answers):
                 child.stop()
             else:
                 with self._lock:
@@ -127,7 +129,7 @@ class _Pool:
         with self._lock:
             while self.idle:
                 self.idle.remove(child := next((one for one in self.idle if one.source == source), self.idle[-1]))
-                if child.process.poll() is None:
+                if child.process.poll() is None:  # false too in a fork, which must not share its parent's pipes
                     return child
                 child.stop()
         return _Child()
@@ -141,8 +143,8 @@ class _Pool:
 _pool = _Pool()
 
 
-def _is_spent(answers: list[dict[str, Any]]) -> bool:
-    """Whether the child passed a limit and must be replaced. Deep recursion fails cleanly, so it does not count."""
+def _passed_limit(answers: list[dict[str, Any]]) -> bool:
+    """Whether the child passed a limit, and so must be replaced. Deep recursion fails cleanly, so it does not count."""
     return answers[-1].get("limit") not in (None, "depth")
 
 
@@ -166,14 +168,15 @@ def _outputs(
     source: str, jobs: Sequence[Mapping[str, Any]], mode: Mode, wait: Callable[[], list[dict[str, Any]]]
 ) -> Iterator[Output]:
     answers = wait() if jobs else []
-    if len(jobs) > 1 and _is_spent(answers):
-        # They may only have passed a limit together. A caller that has seen enough stops asking.
+    if len(jobs) > 1 and _passed_limit(answers):
+        # They may only have passed a limit together, so each is tried alone when its output is wanted.
         yield from (run_one(source, job, mode) for job in jobs)
     else:
         yield from (_output(answer, "render") for answer in answers)
 
 
 def check_compiles(source: str) -> None:
+    """Raises TemplateError if the template does not compile."""
     _compile(source, "jinja2")
 
 

@@ -33,7 +33,7 @@ class LazyGroup(click.Group):
         return sorted({*_COMMANDS, *entry_points(group="chatplate.commands").names})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in _COMMANDS:  # reading the entry points takes tens of milliseconds
+        if cmd_name in _COMMANDS:  # reading the entry points is slow
             return cast(click.Command, resolve_name(_COMMANDS[cmd_name]))
         return next((entry.load() for entry in entry_points(group="chatplate.commands", name=cmd_name)), None)
 
@@ -52,6 +52,6 @@ def main() -> None:
     Exits with 0 for a good result, 1 for a negative one, and 2 for bad input or a failure.
     """
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package
-    # Imports make many objects and little garbage, so searching them, again at exit, only slows a short command.
+    # Imports make many objects and little garbage, so collecting, also at exit, only slows a short command.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)

@@ -1,4 +1,4 @@
-"""Plain SQL for the reads that users wait for.
+"""Plain SQL for the commonest reads.
 
 Importing SQLAlchemy takes longer than all the rest of `chatplate lookup`, so this module does without it.
 """
@@ -37,7 +37,7 @@ Source: TypeAlias = "Reader | Session"
 class Reader(ABC):
     """Runs SQL on a store. These reads write only to cache what they have computed."""
 
-    may_wait = True  # false on an event loop, where nothing may be computed
+    may_wait = True  # false on an event loop, where a read must not wait for a template's checks
 
     @abstractmethod
     def run(self, sql: str, values: tuple[object, ...]) -> Result: ...
@@ -84,7 +84,7 @@ def run_on_sqlite(connection: sqlite3.Connection, sql: str, values: tuple[object
 
 
 def store_failure(error: BaseException) -> UnavailableError:
-    """A database error in our words. Show it only to the operator, since it may name the database's host."""
+    """A database error as a ChatplateError. Show it only to the operator, since it may name the database's host."""
     cause = summarize(getattr(error, "orig", None) or error)
     return UnavailableError(f"The store failed: {cause}. Check that it is up, and that its disk has free space.")
 

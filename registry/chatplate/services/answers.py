@@ -1,4 +1,4 @@
-"""A lookup's answer, with all that an operator needs to serve the model."""
+"""Builds a lookup's answer: the verdict, the template, its stop tokens and the code that serves the model."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -23,14 +23,14 @@ from chatplate.tools.response_template import response_template
 MAX_TEMPLATE_CHARS = 20_000_000  # in one answer: 1,000 of the vendors' longest
 
 
-class _Tested(BaseModel):
-    """The part of any report that is served."""
+class _AnyReport(BaseModel):
+    """The fields of any stored report that a lookup serves."""
 
     tools_verdict: ToolsVerdict | None = None
 
 
-class _Served(_Tested):
-    """The part of a `verified` report that is served."""
+class _VerifiedReport(_AnyReport):
+    """The fields of a `verified` report that a lookup serves."""
 
     template: Template
     confidence: float | None = None
@@ -55,8 +55,9 @@ def look_up_many(store: Reader, request: LookupRequest, *, signed_in: bool) -> l
 
 
 def answers(store: Reader, source: Source, rows: Sequence[VerdictRow]) -> list[Lookup]:
+    """The answer for each verdict. Reports are read through `source`, and templates' checks through `store`."""
     reports = _read_reports(source, rows)
-    served = [report for row in rows if isinstance(report := reports[row.id], _Served)]
+    served = [report for row in rows if isinstance(report := reports[row.id], _VerifiedReport)]
     if sum(len(one.template.source) for one in served) > MAX_TEMPLATE_CHARS:
         raise InvalidInputError("These models' templates are too long for one answer. Ask for fewer.", code="too_large")
     originals = _originals(source, rows)
@@ -77,7 +78,9 @@ def _originals(source: Source, rows: Sequence[VerdictRow]) -> dict[int, Original
 def refusals(store: Reader, source: Source, verdicts: Iterable[VerdictRow]) -> dict[int, str]:
     """Why the lookup refuses to serve some `verified` verdicts, by id. Each needs only `id` and `verdict`."""
     reports = _read_reports(source, [one for one in verdicts if one.verdict == Verdict.VERIFIED])
-    facts = {key: facts_of(store, one.template.source) for key, one in reports.items() if isinstance(one, _Served)}
+    facts = {
+        key: facts_of(store, one.template.source) for key, one in reports.items() if isinstance(one, _VerifiedReport)
+    }
     return {key: refusal for key, one in facts.items() if (refusal := _refusal(one))}
 
 
@@ -89,12 +92,12 @@ def served_report(store: Reader, report: Report) -> dict[str, Any]:
     return served
 
 
-def _read_reports(source: Source, verdicts: Sequence[VerdictRow]) -> dict[int, _Tested]:
+def _read_reports(source: Source, verdicts: Sequence[VerdictRow]) -> dict[int, _AnyReport]:
     rows = query(
         source, "SELECT id, verdict, evidence FROM verifications WHERE id IN (?)", [one.id for one in verdicts]
     )
     return {
-        key: (_Served if verdict == Verdict.VERIFIED else _Tested).model_validate_json(evidence)
+        key: (_VerifiedReport if verdict == Verdict.VERIFIED else _AnyReport).model_validate_json(evidence)
         for key, verdict, evidence in rows
     }
 
@@ -105,7 +108,7 @@ def _refusal(facts: Facts) -> str | None:
     return refusal and f"{refusal} Verify the checkpoint again to look for a clean one."
 
 
-def _answer(store: Reader, row: VerdictRow, served: _Tested, original: Original | None) -> Lookup:
+def _answer(store: Reader, row: VerdictRow, served: _AnyReport, original: Original | None) -> Lookup:
     lookup = Lookup(
         model=row.hub_id,
         status="shipped" if row.shipped_sha256 else "base_model" if row.verdict == Verdict.NOT_CHAT else "unknown",
@@ -119,7 +122,7 @@ def _answer(store: Reader, row: VerdictRow, served: _Tested, original: Original 
         shipped_sha256=row.shipped_sha256,
         evidence=f"/api/v1/verifications/{row.job_id}",
     )
-    if not isinstance(served, _Served):
+    if not isinstance(served, _VerifiedReport):
         return lookup.model_copy(update=dict(served))
     facts = facts_of(store, served.template.source)
     if refusal := _refusal(facts):
@@ -142,7 +145,7 @@ def _response_template(call_format: CallFormat, stops: tuple[str, ...]) -> dict[
     return response_template(call_format, stops)
 
 
-def _usage(row: VerdictRow, served: _Served) -> Usage:
+def _usage(row: VerdictRow, served: _VerifiedReport) -> Usage:
     """The code that runs the model, with the template from `/template/raw` saved as chat_template.jinja."""
     lines = Snippets(row.hub_id, row.commit, served.stop_tokens, served.stop_token_ids, served.packaging)
     return Usage(transformers=lines.transformers(), vllm=lines.vllm(), llama_cpp=lines.llama_cpp())

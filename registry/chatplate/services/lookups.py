@@ -1,4 +1,4 @@
-"""The known checkpoints: lists, counts, and who uses a template."""
+"""Lists and counts the known checkpoints, and finds those that use a template."""
 
 from itertools import product
 
@@ -30,6 +30,7 @@ def find_model(session: Session, hub_id: str, *, signed_in: bool) -> Model:
 
 
 def current_at_head(session: Session, model: Model) -> Verification | None:
+    """The checkpoint's current verdict at its default branch."""
     row = histories(session, [model.key], signed_in=True)[model.key].current(model.head)
     return session.get_one(Verification, row.id) if row else None
 
@@ -41,7 +42,7 @@ def models(
     visible = select(Model) if signed_in else select(Model).where(~Model.restricted)
     query = visible.filter_by(verdict=verdict) if verdict else visible
     if words := search.lower().split():
-        # A page of each, so that neither many ids nor many names make the other slow.
+        # Each kind of match is read up to a page, along its own index, and the results are merged.
         first = session.scalar(visible.with_only_columns(Model.key).where(Model.id == cursor.row_id)) or ""
         ids = query.with_only_columns(Model.id).order_by(Model.key).limit(cursor.limit + 1)
         starts = product((Model.key, Model.name_key), {separator.join(words) for separator in ("", "-", "_")})
@@ -65,6 +66,7 @@ def refresh_verdicts(session: Session, which: ColumnElement[bool]) -> None:
 
 
 def verified_with(version: TemplateVersion) -> ColumnElement[bool]:
+    """The condition for checkpoints that have a verdict with this template."""
     users = select(Revision.checkpoint_id).join(Verification).where(Verification.template_version_id == version.id)
     return Model.id.in_(users)
 

@@ -1,4 +1,4 @@
-"""One process's hold on the registry: its settings, store and broker."""
+"""The settings, store and Celery app that one process works with."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING

@@ -10,7 +10,7 @@ from chatplate.services.tokens import Caller
 
 # Keys of the WSGI environment, which no header can set.
 LOCAL_CALLER = "chatplate.local_caller"
-REFUSAL = "chatplate.refusal"  # the error for which the server did not take the request
+REFUSAL = "chatplate.refusal"  # the error with which the server turned the request down
 
 
 def registry() -> Registry:

@@ -38,6 +38,8 @@ def _call(app: WSGIApplication, environ: WSGIEnvironment) -> HttpResponse:
 
 
 class LookupCache:
+    """WSGI middleware. An entry is served only while the store's count of changes stays the same."""
+
     def __init__(self, app: WSGIApplication, store: Store, headers: Mapping[str, str]) -> None:
         """`headers` are those that the app adds to every answer."""
         self._app, self._store = app, store
@@ -56,25 +58,25 @@ class LookupCache:
         return [reply.body]
 
     def reply(self, environ: WSGIEnvironment) -> HttpResponse:
-        """Answers any request. What is no anonymous lookup goes to the app."""
+        """Answers any request. All but anonymous lookups go to the app."""
         if not (key := _key(environ)):
             return _call(self._app, environ)
         state = self._poll()
-        if not (reply := self._kept(key, state)):
+        if not (reply := self._get(key, state)):
             unconditional = {name: value for name, value in environ.items() if not name.startswith("HTTP_IF_")}
-            reply = self._keep(key, state, self._look_up(self._store, environ) or _call(self._app, unconditional))
+            reply = self._put(key, state, self._look_up(self._store, environ) or _call(self._app, unconditional))
         return _or_not_modified(reply, environ)
 
-    def reply_at_once(self, environ: WSGIEnvironment, reader: Reader | None) -> HttpResponse | None:
-        """Answers without blocking an event loop, from memory or through this reader. None if that cannot be done."""
+    def reply_without_blocking(self, environ: WSGIEnvironment, reader: Reader | None) -> HttpResponse | None:
+        """Answers on an event loop, from memory or through this reader. None if that cannot be done."""
         if not (key := _key(environ)) or time.monotonic() - self._polled_at > POLL_SECONDS:
             return None
-        reply = self._kept(key, state := self._state())
+        reply = self._get(key, state := self._state())
         if not reply and reader and (reply := self._look_up(reader, environ)):
-            self._keep(key, state, reply)
+            self._put(key, state, reply)
         return _or_not_modified(reply, environ) if reply else None
 
-    def _kept(self, key: str, state: object) -> HttpResponse | None:
+    def _get(self, key: str, state: object) -> HttpResponse | None:
         entry = self._entries.get(key)
         return entry[1] if entry and entry[0] == state else None
 
@@ -89,7 +91,7 @@ class LookupCache:
                 return object()  # equal to no other, so nothing is served that may be out of date
         return self._state()
 
-    def _keep(self, key: str, state: object, reply: HttpResponse) -> HttpResponse:
+    def _put(self, key: str, state: object, reply: HttpResponse) -> HttpResponse:
         if reply.status in (200, 404):
             with self._lock:
                 self._forget(key)
@@ -100,7 +102,7 @@ class LookupCache:
         return reply
 
     def _look_up(self, reader: Reader, environ: WSGIEnvironment) -> HttpResponse | None:
-        """The route's answer, in a third of the route's time. Anything unusual, and every error, is left to it."""
+        """The route's answer, without Flask. None for an unusual request or an error, which the route handles."""
         path, query = _TEMPLATE_PATH.fullmatch(environ["PATH_INFO"]), environ.get("QUERY_STRING", "")
         revision, *others = parse_qs(query, keep_blank_values=True).get("revision", [""])
         if path and query.isascii() and not others:

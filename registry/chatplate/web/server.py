@@ -47,7 +47,7 @@ _PATHS_WITH_OWN_THREADS = ("/healthz", "/readyz", "/api/v1/models/", "/api/v1/lo
 def create_server() -> "Server":
     start_logging((registry := Registry()).settings)
     server = Server(create_app(registry))
-    gc.freeze()  # searching what is imported would stall a request for 90 ms now and then
+    gc.freeze()  # or a collection over everything imported would stall a request now and then
     return server
 
 
@@ -71,7 +71,7 @@ class Server:
         environ = _environ(scope)
         upload = None if scope.method in ("GET", "HEAD") else protocol.reader()
         with suppress(RSGIProtocolClosed, RSGIReadError):  # the client has gone
-            reply = self._cache.reply_at_once(environ, self._reader) or await self._reply(environ, upload)
+            reply = self._cache.reply_without_blocking(environ, self._reader) or await self._reply(environ, upload)
             if not (environ.pop(context.REFUSAL, None) and upload):
                 protocol.write_bytes(*reply)
                 return
@@ -102,7 +102,7 @@ class Server:
                     threads = self._slow_threads
             except (HTTPException, RateLimitError, UnavailableError) as error:
                 error.__traceback__ = error.__context__ = None  # these hold the upload, and so the connection, open
-                environ[context.REFUSAL] = error  # the app words it, as JSON or as a page
+                environ[context.REFUSAL] = error  # the app writes the answer, as JSON or as a page
             return await asyncio.get_running_loop().run_in_executor(threads, self._cache.reply, environ)
 
     def _is_slow(self, environ: WSGIEnvironment) -> bool:

@@ -16,7 +16,7 @@ from jinja2.utils import Namespace
 from chatplate.chat.child import helpers
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-# The commonest of those that the sandbox allows, which it takes several steps to find out.
+# The commonest attributes that Jinja's sandbox allows. Asking it each time is slow.
 _SAFE_ATTRIBUTES: dict[type, set[str]] = {
     dict: {"get", "items", "keys", "values"},
     str: {"split", "strip", "lstrip", "rstrip", "startswith", "endswith", "replace"},

@@ -72,11 +72,13 @@ _ENVIRONMENT.filters.update(watch_operand=_operand, watch_layout=_layout, watch_
 
 
 class Watched:
+    """A compiled, instrumented template, with the outline of its source."""
+
     def __init__(self, source: str) -> None:
         self._sites: list[tuple[int, list[Any]]] = []  # each comparison's line and constants
         self.outline: dict[str, list[Any]] = {"literals": [], "names": [], "escapes": [], "numbers": []}
         self._switches, self._kinds = SwitchFinder(), set[type]()
-        # As `parse` does, less a walk over the tree that `_visit` takes anyway.
+        # `parse` would walk the tree once more, to set the environment that `_visit` sets.
         tree = nodes.Template(Parser(_ENVIRONMENT, source).subparse(), lineno=1)
         self._visit(tree)
         self.outline["switches"] = list(self._switches.switches(_ENVIRONMENT.globals))
@@ -204,6 +206,6 @@ def watched(source: str) -> Watched:
 
 
 def take_escapes() -> list[tuple[int, str]]:
-    """The internals that the last render reached for."""
+    """Returns and forgets the Python internals that the last render tried to read."""
     escapes, _notes.escapes = _notes.escapes[:MAX_VALUES], []
     return escapes

@@ -17,7 +17,7 @@ from chatplate.web.api import spec
 PREFIX = "/api/v1"
 MAX_REQUEST_BYTES = 4 * 2**20
 MODULES = ("models", "versions", "rendering", "verifications", "proposals", "bot", "admin", "reference")
-# A module takes tens of milliseconds to describe its routes, so the commonest commands load only their own.
+# A module builds its routes' JSON schemas when it is imported, so the commonest commands load only their own.
 _MODULE_OF = {"hashes": "models", "templates": "versions", "tools": "versions"}
 
 

@@ -1,4 +1,4 @@
-"""The lookup: which template does this checkpoint use, and who else uses that?"""
+"""Routes that look up a checkpoint's template, and the checkpoints that use a template."""
 
 from flask import Blueprint, Response
 from pydantic import BaseModel
