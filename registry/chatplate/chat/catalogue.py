@@ -18,7 +18,7 @@ def formats() -> dict[str, ChatFormat]:
 
 
 def _without_preambles(listed: list[ChatFormat]) -> list[ChatFormat]:
-    """The variants that write a chat with no system message as no other format does."""
+    """Each format without its default system prompt, unless another format already has those turns."""
     seen = {_turns(chat_format) for chat_format in listed if not chat_format.preamble}
     variants = []
     for chat_format in listed:

@@ -62,9 +62,7 @@ class TokenTable:
     def _encode(self, prompts: Sequence[Output]) -> "list[Encoding]":
         """Tokenizes prompts with add_special_tokens=False, since a template writes its own."""
         if self.load_encoder is None:
-            raise InvalidInputError(
-                f"PromptToken ids need a tokenizer.json, and {self.name} has none. Use --tokenizer."
-            )
+            raise InvalidInputError(f"Token ids need a tokenizer.json, and {self.name} has none. Use --tokenizer.")
         texts = [prompt.text for prompt in prompts]
         encodings: list[Encoding] = self.load_encoder().encode_batch(texts, add_special_tokens=False)
         return encodings

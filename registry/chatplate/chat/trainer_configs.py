@@ -102,7 +102,7 @@ class TrainerClaims:
 
 
 def read_trainer_claims(blocks: Sequence[str], prose: str) -> TrainerClaims:
-    """From a card's code blocks, and the text around them."""
+    """Reads trainer configs from a card's code blocks, and the text around them."""
     claims = TrainerClaims()
     for block in [block for block in blocks if AXOLOTL_KEY.search(block)][:MAX_CONFIGS]:
         _read_axolotl(_parse_yaml(block), claims)
@@ -131,7 +131,7 @@ def _text(section: Mapping[str, Any], key: str) -> str:
 
 
 def _read_axolotl(config: Mapping[str, Any], claims: TrainerClaims) -> None:
-    """Each dataset's type decides. The top-level `chat_template` is a default that only some types use."""
+    """Adds the format of each dataset, by its type. Only some types use the top-level `chat_template`."""
     listed = config.get("datasets")
     datasets = [one for one in listed[:MAX_DATASETS] if isinstance(one, dict)] if isinstance(listed, list) else []
     for dataset in datasets or [{}]:

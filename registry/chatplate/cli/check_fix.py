@@ -13,6 +13,7 @@ from chatplate.files import BOM, read_exactly, replace_files
 from chatplate.hub import edit
 from chatplate.hub.adapters import with_base
 from chatplate.hub.checkpoint import GENERATION_CONFIG, Checkpoint, open_folder
+from chatplate.hub.gguf import is_gguf
 from chatplate.hub.gguf_edit import gguf_edit
 from chatplate.hub.settings_checks import files_with_bom
 from chatplate.hub.template_files import Copy, in_file
@@ -71,7 +72,7 @@ def _fix(copy: Copy, plan: _Plan, *, is_first: bool) -> Fix | None:
         mended=[*done.fixed_codes, *codes],
         diff="\n".join(filter(None, [source_diff(copy.source, done.source, copy.file, copy.file), *diffs])),
         source=done.source,
-        written=plan.written if copy.path or not done.fixed_codes or copy.file.lower().endswith(".gguf") else [],
+        written=plan.written if copy.path or not done.fixed_codes or is_gguf(copy.file) else [],
         unchanged_conversations=done.unchanged,
         changed_conversations=done.changed,
     )

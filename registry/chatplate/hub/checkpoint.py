@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from chatplate.chat.template import has_unstorable_characters
+from chatplate.chat.template import has_unstorable_characters, with_plain_line_ends
 from chatplate.errors import InvalidInputError, NotFoundError, UnsupportedModelError
 from chatplate.files import BOM, read_exactly, read_json
 from chatplate.hub import gguf
@@ -62,6 +62,10 @@ class Checkpoint:
                 return self.cache.download(api, self.name, self.revision, file)
             return Path(api.hf_hub_download(self.name, file, revision=self.revision))
 
+    def read(self, file: str) -> str:
+        """A file's text with its BOM and line ends; empty when the checkpoint has no such file."""
+        return read_exactly(self.path(file), f"{file} in {self.name}") if file in self.files else ""
+
     def settings(self, file: str) -> dict[str, Any]:
         """The object in a JSON file; empty when the checkpoint has no such file."""
         content = read_json(self.path(file), f"{file} in {self.name}") if file in self.files else {}
@@ -75,7 +79,7 @@ class Checkpoint:
 
     @property
     def has_gguf(self) -> bool:
-        return any(file.lower().endswith(".gguf") for file in self.files)
+        return any(map(gguf.is_gguf, self.files))
 
     @property
     def gguf_file(self) -> str | None:
@@ -101,7 +105,7 @@ class Checkpoint:
 
     @property
     def has_weights(self) -> bool:
-        """By the files' names alone."""
+        """Whether it has PyTorch weights, judged by the files' names."""
         stems = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
         return any(file.removesuffix(".index.json") in stems for file in self.files)
 
@@ -142,11 +146,11 @@ class Checkpoint:
         ]
 
     def _text(self, file: str) -> str:
-        """As transformers reads it: a BOM stays, and reaches every prompt."""
-        return re.sub(r"\r\n?", "\n", read_exactly(self.path(file), f"{file} in {self.name}"))
+        """Reads a template file as transformers does: a BOM stays, and reaches every prompt."""
+        return with_plain_line_ends(self.read(file))
 
     def fetch_tokenizer_and_config(self) -> Path:
-        """The folder from which transformers can load them."""
+        """Downloads the tokenizer and configs, and returns the folder from which transformers can load them."""
         self._fetch(self.small_files)
         return self.path(min(self.small_files)).parent
 
@@ -177,13 +181,11 @@ def _preferred_gguf(files: Iterable[str]) -> str | None:
     def rank(file: str) -> tuple[bool, list[bool], str]:
         return "-of-" in file, [kind not in file.upper() for kind in _GGUF_PREFERENCE], file
 
-    # An image encoder and an importance matrix are GGUF files too, and hold no language model.
-    models = (file for file in files if file.lower().endswith(".gguf") and not re.search("mmproj|imatrix.gguf", file))
-    return min(models, key=rank, default=None)
+    return min(filter(gguf.is_language_model, files), key=rank, default=None)
 
 
 def named_templates(entry: object) -> dict[str, str]:
-    """A config holds one template, or several by name. Any text in it counts, so that none is ever overwritten."""
+    """A config's `chat_template` entry by name. Any text in it counts as a template, so that none is overwritten."""
     if isinstance(entry, dict):
         entry = [{"name": name, "template": template} for name, template in entry.items()]
     items = [
@@ -219,7 +221,7 @@ def open_folder(folder: Path) -> Checkpoint:
 
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
-    """A folder or GGUF file when there is one by that name, else a Hub id. Servers use `open_on_hub` alone.
+    """Opens a folder or GGUF file if there is one by that name, else a Hub id. Servers use `open_on_hub` alone.
 
     `owner/name:Q8_0` chooses among a repository's GGUF files, as it does in llama.cpp and Ollama.
     """
@@ -229,7 +231,7 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
             raise InvalidInputError(f"{model} is on this machine, and so has no revisions. Drop --revision.")
         if path.is_dir():
             return open_folder(path)
-        if path.suffix.lower() == ".gguf":
+        if gguf.is_gguf(path):
             return Checkpoint(str(path), frozenset({path.name}), chosen_gguf=path.name)
         raise InvalidInputError(f"{model} is a file. Give the checkpoint's folder.", code="not_a_checkpoint")
     repo_id, _, kind = without_address(model).partition(":")

@@ -11,6 +11,7 @@ from chatplate.chat.dataset_files import SUFFIXES, suffix_of
 from chatplate.chat.datasets import Dataset
 from chatplate.errors import InvalidInputError, NotFoundError
 from chatplate.hub.ids import is_hub_id
+from chatplate.hub.token_tables import listed
 
 _ADDRESS = re.compile(r"(?:https?://(?:huggingface|hf)\.co|hf:/)/datasets/")
 _NOT_DATA = re.compile(r"(?:^|/)(?:\.|__|(?:dataset_infos?|dataset_dict|state|config)\.json$)")
@@ -53,7 +54,7 @@ def open_dataset(reference: str, columns: Mapping[str, str], split: str | None, 
 def _choose(dataset: str, names: Sequence[str], configs: Any, split: str | None, subset: str | None) -> list[str]:
     """Chooses a split's files by the card's `configs`, or else by their names, as datasets does."""
     names = sorted(name for name in names if suffix_of(name) in SUFFIXES and not _NOT_DATA.search(name))
-    subsets = {str(one.get("config_name")): one for one in _listed(configs) if isinstance(one, dict)}
+    subsets = {str(one.get("config_name")): one for one in listed(configs) if isinstance(one, dict)}
     config: dict[str, Any] = {"data_dir": subset}
     if subsets:
         default = next((name for name, one in subsets.items() if one.get("default")), "default")
@@ -71,16 +72,16 @@ def _choose(dataset: str, names: Sequence[str], configs: Any, split: str | None,
 
 def _pick(dataset: str, kind: str, choices: dict[str, Any], named: str | None, default: str) -> Any:
     if (choice := named or (next(iter(choices)) if len(choices) == 1 else default)) not in choices:
-        listed = ", ".join(name[:60] for name in list(choices)[:20])
-        raise InvalidInputError(f"{dataset} has no {kind} named {choice}. Choose with --{kind}, from: {listed}.")
+        known = ", ".join(name[:60] for name in list(choices)[:20])
+        raise InvalidInputError(f"{dataset} has no {kind} named {choice}. Choose with --{kind}, from: {known}.")
     return choices[choice]
 
 
 def _declared_splits(names: list[str], config: dict[str, Any], folder: str) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
-    for entry in _listed(config.get("data_files")):
+    for entry in listed(config.get("data_files")):
         split, paths = (entry.get("split"), entry.get("path")) if isinstance(entry, dict) else ("train", entry)
-        patterns = [Path(folder, str(path)).as_posix().replace("**/", "*") for path in _listed(paths)]
+        patterns = [Path(folder, str(path)).as_posix().replace("**/", "*") for path in listed(paths)]
         splits.setdefault(str(split), []).extend(
             name for name in names if any(fnmatchcase(name, one) for one in patterns)
         )
@@ -94,7 +95,3 @@ def _named_splits(names: list[str], asked: str | None) -> dict[str, list[str]]:
         for split, pattern in words.items()
     }
     return {split: files for split, files in splits.items() if files} or {"train": names}
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []

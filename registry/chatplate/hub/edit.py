@@ -12,7 +12,7 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.prober import STAND_IN_TOKENS
 from chatplate.chat.rendering import render_all
 from chatplate.errors import ChatplateError, InvalidInputError
-from chatplate.files import BOM, read_exactly, replace_files
+from chatplate.files import BOM, replace_files
 from chatplate.hub.adapters import open_base
 from chatplate.hub.checkpoint import (
     ADAPTER_CONFIG,
@@ -24,6 +24,7 @@ from chatplate.hub.checkpoint import (
     Checkpoint,
     named_templates,
 )
+from chatplate.hub.gguf import is_gguf
 from chatplate.hub.json_text import set_key
 from chatplate.hub.media import is_multimodal, require_media_kept
 from chatplate.hub.template_files import Copy, in_checkpoint
@@ -58,7 +59,7 @@ def template_edit(checkpoint: Checkpoint, templates: Mapping[str, str], stop_ids
         require_media_kept(checkpoint.name, templates["default"], replace(old, copies=[*old.copies, *inherited]))
     copied = set() if holder is checkpoint else holder.small_files - _MODEL_CONFIGS
     files = {name: holder.path(name).read_bytes() for name in copied}
-    own = [copy for copy in old.copies if not copy.file.lower().endswith(".gguf")]
+    own = [copy for copy in old.copies if not is_gguf(copy.file)]
     return files | changed_files(checkpoint, with_other_names(templates, own), stop_ids, add_copies=True)
 
 
@@ -107,14 +108,14 @@ def changed_files(
         if new != old or holder is not checkpoint:
             items = [{"name": name, "template": source} for name, source in new.items()]
             entry = new["default"] if new.keys() == {"default"} else items
-            texts[file] = set_key(_text(holder, file).removeprefix(BOM) or "{}\n", "chat_template", entry)
+            texts[file] = set_key(holder.read(file).removeprefix(BOM) or "{}\n", "chat_template", entry)
     for name, source in templates.items():
         file = TEMPLATE_FILE if name == "default" else f"{NAMED_TEMPLATES_FOLDER}/{name}.jinja"
         if add_copies and not re.fullmatch(r"\w[\w .-]{0,99}", name):
             raise InvalidInputError(f"A template is named {name[:100]!r}, which no file can be. Rename it.")
         if add_copies or file in checkpoint.files:
             texts[file] = source
-    return {name: text.encode() for name, text in texts.items() if text and text != _text(checkpoint, name)}
+    return {name: text.encode() for name, text in texts.items() if text and text != checkpoint.read(name)}
 
 
 def stops_to_add(report: Report) -> dict[str, int]:
@@ -144,7 +145,7 @@ def _with_stops(checkpoint: Checkpoint, stop_ids: Sequence[int]) -> str | None:
     config, generation = text_config(model), model.settings(GENERATION_CONFIG)
     old = listed(generation.get(_EOS, config.get(_EOS)))
     stops = [*old, *(token for token in dict.fromkeys(stop_ids) if token not in old)]
-    text = _text(model, GENERATION_CONFIG).removeprefix(BOM)
+    text = model.read(GENERATION_CONFIG).removeprefix(BOM)
     if stops == old and (_EOS in generation or not text):
         return None
     if text:
@@ -164,10 +165,6 @@ def _base(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint  # its base is often a path on the machine that trained it
 
 
-def _text(checkpoint: Checkpoint, file: str) -> str:
-    return read_exactly(checkpoint.path(file), f"{file} in {checkpoint.name}") if file in checkpoint.files else ""
-
-
 def hashes_of(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
 
@@ -179,7 +176,7 @@ def record_of(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> EditRecord:
 def diff_of(checkpoint: Checkpoint, files: Mapping[str, bytes]) -> str:
     """The edit as a git diff. Call it before the files are written. A vocabulary that is copied in is only named."""
     return "".join(
-        text_diff(name, _text(checkpoint, name) if name in checkpoint.files else None, content.decode())
+        text_diff(name, checkpoint.read(name) if name in checkpoint.files else None, content.decode())
         if name in checkpoint.files or name.endswith((".jinja", "_config.json"))
         else f"Files /dev/null and b/{name} differ\n"
         for name, content in sorted(files.items())

@@ -102,9 +102,13 @@ def _reading(path: Path) -> Iterator[_HeaderReader]:
         ) from error
 
 
+def is_gguf(file: str | Path) -> bool:
+    return str(file).lower().endswith(".gguf")
+
+
 def is_language_model(file: str) -> bool:
-    """By its name. An image encoder and an importance matrix are GGUF files too."""
-    return file.lower().endswith(".gguf") and "mmproj" not in file and "imatrix.gguf" not in file
+    """Whether a file's name is that of a GGUF model. An image encoder and an importance matrix are GGUF files too."""
+    return is_gguf(file) and "mmproj" not in file and "imatrix.gguf" not in file
 
 
 def read_metadata(path: Path) -> dict[str, Any]:

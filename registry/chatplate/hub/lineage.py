@@ -35,7 +35,7 @@ class Parent:
 
 
 def read_card(checkpoint: Checkpoint) -> Card:
-    """A card is only a hint, so one that is malformed counts for what can be read of it."""
+    """Reads the model card. It is only a hint, so a malformed one gives whatever can be read."""
     name = next((file for file in sorted(checkpoint.files) if file.lower() == "readme.md"), None)
     if name is None or not checkpoint.path(name).is_file():
         return Card()
@@ -48,7 +48,7 @@ def read_card(checkpoint: Checkpoint) -> Card:
 
 
 def open_related(checkpoint: Checkpoint, name: str) -> Checkpoint:
-    """A checkpoint on the Hub can name only another on the Hub, never a path on this machine."""
+    """Opens a model that a checkpoint names. One on the Hub can never name a path on this machine."""
     if checkpoint.revision is None:
         return open_checkpoint(name)
     related = open_on_hub(name, cache=checkpoint.cache)
@@ -58,14 +58,14 @@ def open_related(checkpoint: Checkpoint, name: str) -> Checkpoint:
 
 
 def given_parent(checkpoint: Checkpoint, name: str) -> Parent:
-    """A job's base is a Hub id like its model. On a command line it may be a folder."""
+    """Opens the base model that the user named: a Hub id, or on a command line a folder too."""
     opened = open_checkpoint(name) if name.startswith(("/", ".", "~")) else open_related(checkpoint, name)
     opened.require_config()
     return Parent(opened.name, _RELATIONS["finetune"], opened, _whole_template(checkpoint, opened))
 
 
 def _whole_template(checkpoint: Checkpoint, parent: Checkpoint) -> str | None:
-    """With its template for tools folded in, if it has one, to be chosen as transformers chooses."""
+    """The parent's template. If it has a tool_use one too, the result chooses between them as transformers does."""
     # What a gated parent ships must not surface in a public checkpoint's evidence.
     if parent.restricted and not checkpoint.restricted and checkpoint.revision:
         return None

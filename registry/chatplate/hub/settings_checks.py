@@ -7,7 +7,7 @@ from typing import Any
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import InvalidInputError
-from chatplate.files import BOM, read_exactly
+from chatplate.files import BOM
 from chatplate.hub.checkpoint import GENERATION_CONFIG, TOKENIZER_CONFIG, Checkpoint
 from chatplate.hub.template_files import SETTINGS_FILES
 from chatplate.hub.token_tables import FAST_TOKENIZER, SPECIAL_TOKENS_MAP, listed, special_tokens_in, text_config
@@ -71,7 +71,7 @@ def files_with_bom(checkpoint: Checkpoint) -> list[str]:
 
 
 def _line_of(checkpoint: Checkpoint, file: str, key: str) -> int | None:
-    text = read_exactly(checkpoint.path(file)) if key and file in checkpoint.files else ""
+    text = checkpoint.read(file) if key else ""
     return text.count("\n", 0, start) + 1 if (start := text.find(f'"{key}"')) >= 0 else None
 
 

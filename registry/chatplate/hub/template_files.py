@@ -73,17 +73,15 @@ def in_checkpoint(checkpoint: Checkpoint) -> TemplateFiles:
     def path(file: str) -> Path | None:
         return None if checkpoint.revision else checkpoint.path(file)
 
-    def whole(file: str, name: str) -> Copy:
-        return Copy(file, name, read_exactly(checkpoint.path(file), f"{file} in {checkpoint.name}"), path(file))
-
-    named = sorted(file for file in checkpoint.files if Path(file).match(f"{NAMED_TEMPLATES_FOLDER}/*.jinja"))
-    copies = [whole(file, "default") for file in checkpoint.files & {TEMPLATE_FILE}]
-    copies += [whole(file, Path(file).stem) for file in named]
+    if checkpoint.chosen_gguf:
+        return in_file(checkpoint.path(checkpoint.chosen_gguf))
+    copies = [
+        Copy(file, "default" if file == TEMPLATE_FILE else Path(file).stem, checkpoint.read(file), path(file))
+        for file in checkpoint.template_files
+    ]
     for file in CONFIGS_WITH_TEMPLATES:
         entries = named_templates(checkpoint.settings(file).get("chat_template"))
         copies += [Copy(file, name, source, path(file)) for name, source in entries.items()]
-    if checkpoint.chosen_gguf:
-        return in_file(checkpoint.path(checkpoint.chosen_gguf))
     if not copies:
         for files in map(in_file, gguf_paths(checkpoint)):
             if files.copies:
@@ -103,11 +101,11 @@ def in_checkpoint(checkpoint: Checkpoint) -> TemplateFiles:
 def gguf_paths(checkpoint: Checkpoint) -> list[Path]:
     """The GGUF files in a local folder and in its subfolders, where larger quantizations are kept."""
     paths = () if checkpoint.revision else (*Path(checkpoint.name).glob("*"), *Path(checkpoint.name).glob("[!.]*/*"))
-    return sorted(path for path in paths if path.suffix.lower() == ".gguf" and os.path.isfile(path))
+    return sorted(path for path in paths if gguf.is_gguf(path) and os.path.isfile(path))
 
 
 def folder_of(path: Path) -> Path | None:
-    """The checkpoint of which this file is a template or a setting."""
+    """The checkpoint's folder, if this is one of its template or settings files."""
     is_named = path.parent.name == NAMED_TEMPLATES_FOLDER and path.suffix == ".jinja"
     folder = path.parent.parent if is_named else path.parent
     is_checkpoint = any(os.path.isfile(folder / file) for file in (TOKENIZER_CONFIG, "tokenizer.json", ADAPTER_CONFIG))
@@ -116,7 +114,7 @@ def folder_of(path: Path) -> Path | None:
 
 def in_file(path: Path) -> TemplateFiles:
     label = str(path)
-    if path.suffix.lower() == ".gguf":
+    if gguf.is_gguf(path):
         metadata = gguf.read_metadata(path)
         copies = [Copy(path.name, *entry) for entry in named_templates(gguf.templates_in(metadata)).items()]
         return TemplateFiles(label, copies, lambda: token_tables.from_gguf(label, metadata))

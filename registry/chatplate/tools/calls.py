@@ -14,9 +14,7 @@ FinishReason = Literal["tool_calls", "stop", "length", "invalid_call"]
 class ToolCall(BaseModel):
     name: str
     arguments: dict[str, Any]
-    id: str | None = Field(
-        default=None, exclude_if=lambda value: value is None
-    )  # a model's own, or one that we gave it
+    id: str | None = Field(default=None, exclude_if=lambda value: value is None)  # the model's own, or ours
 
 
 class Step(BaseModel):

@@ -91,7 +91,7 @@ def derive_call_format(source: str, variables: Mapping[str, Any]) -> CallFormat 
             continue
         try:
             call_format = _derive(renderer)
-            _prove(call_format, renderer)
+            _check_round_trip(call_format, renderer)
         except TemplateError as error:
             raise _refusal(f"it fails on one ({error.cause})") from error
         return call_format
@@ -117,9 +117,8 @@ def _derive(renderer: _Renderer) -> CallFormat:
             after = after_two if len(after_two) > len(after) and not after_two.startswith(after) else after
     prompt, plain = renderer.after_question(is_prompt=True), _plain_reply(renderer)
     header = shared_start(prompt, before)
-    if (delimiter := DELIMITER.match(before, len(header))) and prompt.endswith(
-        delimiter[0]
-    ):  # the prompt took a detour
+    # The prompt may write something else, such as an empty reasoning block, before the same delimiter.
+    if (delimiter := DELIMITER.match(before, len(header))) and prompt.endswith(delimiter[0]):
         header += delimiter[0]
     # Some templates end every chat with the same instructions.
     postscript = DELIMITER.sub("", renderer.after_question(), count=1).strip()
@@ -269,7 +268,7 @@ def _notation(nested: str) -> Notation:
     )
 
 
-def _prove(call_format: CallFormat, renderer: _Renderer) -> None:
+def _check_round_trip(call_format: CallFormat, renderer: _Renderer) -> None:
     trials: list[Sequence[dict[str, Any]]] = [[{}], [{_KEY: _AWKWARD, _NEXT_KEY: "é 7"}]]
     trials += [[{_KEY: value}] for value in (-1.5, False, {_INNER_KEY: [7, None, {"k": _VALUE}]})]
     trials += [[{_KEY: _VALUE}, {_NEXT_KEY: _VALUE}]] if call_format.separator is not None else []

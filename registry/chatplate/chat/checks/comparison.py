@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.continuations import turns_of
 from chatplate.chat.checks.findings import PromptChange
-from chatplate.chat.checks.prober import NOW, STAND_IN_TOKENS, LimitPassedError, Prober, example_of
+from chatplate.chat.checks.prober import NOW, STAND_IN_TOKENS, Prober, example_of
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.errors import TemplateError, TemplateLimitError
 
@@ -45,7 +45,7 @@ def compare_prompts(old: str, new: str) -> PromptComparison:
 
 def _generated_for(source: str) -> list[Chat]:
     """The test conversations adapted to this template: its switches, its delimiters and its form of content."""
-    with suppress(TemplateError, LimitPassedError):  # rendering the probes shows these
+    with suppress(TemplateError):  # rendering the probes shows these
         prober = Prober(source, None)
         turns_of(prober)
         return [replace(prober.adapt(chat), now=None, variables=chat.variables) for chat in prober.conversations]

@@ -152,7 +152,7 @@ def _unbalanced(
 
 
 def _unclosed(prober: Prober, chat: Chat, prompt: Chat) -> Finding | None:
-    usual, closing = prober.between(probes.EXCHANGE, probes.ANSWER), prober.between(chat, LAST_ANSWER)
+    usual, closing = prober.after_last_reply, prober.between(chat, LAST_ANSWER)
     if closing is None or closing.strip() or not (delimiter := DELIMITER.search(usual or "")):
         return None
     message = f"This reply is not closed with {delimiter[0]} as a plain one is, so training never teaches the stop."

@@ -17,8 +17,9 @@ _TOOL_LOST = ("data_text_lost", "A tool's definition, or a call to it, is missin
 
 
 def losses(chat: Chat, prompt: str) -> set[RowFault]:
+    """Returns a fault for each kind of text, tool or call that the prompt lacks."""
     tools = [(_TOOL_LOST, name) for name in _names(chat.tools or ())]
-    faults, position = set(_unseen(chat, prompt)), 0
+    faults, position = set(_lost_repeats(chat, prompt)), 0
     for fault, text in tools + [pair for message in chat.messages for pair in expected_texts(message)]:
         if fault in faults:
             continue
@@ -39,7 +40,7 @@ def _find(text: str, prompt: str, position: int) -> int | None:
     return None
 
 
-def _unseen(chat: Chat, prompt: str) -> Iterator[RowFault]:
+def _lost_repeats(chat: Chat, prompt: str) -> Iterator[RowFault]:
     """Finds a lost text that the prompt holds elsewhere, by counting its occurrences."""
     defined = Counter(_names(chat.tools or ()))
     called = Counter(name for message in chat.messages for name in _names(calls_of(message)))

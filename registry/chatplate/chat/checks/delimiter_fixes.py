@@ -10,7 +10,7 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.format_match import best_match
 from chatplate.chat.checks.misspellings import misspellings
 from chatplate.chat.checks.prober import Prober
-from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
+from chatplate.chat.checks.probes import ANSWER
 from chatplate.chat.checks.turns import end_of_turn
 from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat, render_all
@@ -52,16 +52,16 @@ class _Ending:
 @lru_cache(maxsize=1)
 def _missing_ending(prober: Prober) -> _Ending | None:
     """The end-of-turn token to add: the one after other replies, after users' turns, or in the nearest format."""
-    match, gap = best_match(prober), prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP)
+    match, gap = best_match(prober), prober.after_reply
     if match is None or gap is None:
         return None
-    eos, closing = prober.special_tokens.get("eos_token", ""), prober.between(probes.EXCHANGE, ANSWER) or ""
+    eos, closing = prober.special_tokens.get("eos_token", ""), prober.after_last_reply or ""
     if own := DELIMITER.search(end_of_turn(prober)):
         return _Ending(own[0], gap[: own.end()] + _blank_start(gap[own.end() :]), gap)
     if match.is_exact:
         return None  # such a format stops at the next turn's opening
     stops = [*(prober.tokenizer.stop_tokens if prober.tokenizer else ()), *match.format.stop]
-    closes_user = prober.between(probes.NO_PROMPT, QUESTION) or ""
+    closes_user = prober.after_last_question or ""
     for other, is_sure in ((closing, True), (closes_user, False)):
         if (found := DELIMITER.match(other)) and (is_sure or found[0] in stops):
             missing = found[0] + ("" if _blank_start(gap) else _blank_start(other[found.end() :]))

@@ -13,7 +13,7 @@ from typing import Any
 from chatplate.chat.checks import delimiter_fixes, probes
 from chatplate.chat.checks.findings import CheckResult, Severity
 from chatplate.chat.checks.generation_prompt import missing_generation_prompt
-from chatplate.chat.checks.prober import TOTAL_SECONDS, LimitPassedError, Prober
+from chatplate.chat.checks.prober import TOTAL_SECONDS, Prober
 from chatplate.chat.checks.suite import check_template
 from chatplate.chat.checks.vocabulary import doubled_bos
 from chatplate.chat.rendering import Chat
@@ -23,15 +23,17 @@ from chatplate.errors import TemplateError
 from chatplate.files import BOM
 
 MAX_EDITS = 16  # tried for one fault
-# What can be seen only once a template's delimiters are right.
-_DELIMITED = {
+# The findings that show only once a template's delimiters are right, so that a fix may uncover them.
+_NEED_RIGHT_DELIMITERS = {
     "eos_mismatch",
     "end_of_turn_missing",
     "token_beyond_embeddings",
     "format_near_miss",
     "wrong_format_for_model",
 }
-_HIDDEN_BY = dict.fromkeys(("invisible_characters", "control_token_not_in_vocab", "end_of_turn_missing"), _DELIMITED)
+_HIDDEN_BY = dict.fromkeys(
+    ("invisible_characters", "control_token_not_in_vocab", "end_of_turn_missing"), _NEED_RIGHT_DELIMITERS
+)
 _PATH = r"""\b[A-Za-z_]\w*(?:\.\w+(?:\([^()]*\))?|\[[^\[\]]+\])*"""
 _CONTENT = re.compile(
     r"""\b[A-Za-z_]\w*(?:\.content\b|\[["']content["']\]|\.get\(["']content["']\))(?!\s*is\s+(?:not\s+)?defined)"""
@@ -71,7 +73,7 @@ def repair(source: str, tokenizer: TokenTable | None, ignored: Container[str] = 
             for edited in islice((edit for edit in rule.edits(before) if edit != source), MAX_EDITS):
                 if time.monotonic() > deadline:
                     break
-                if _is_proved(rule, before, edited) and _is_better(
+                if _renders_as_intended(rule, before, edited) and _is_better(
                     result, after := check_template(edited, tokenizer), code
                 ):
                     source, result = edited, after
@@ -84,12 +86,12 @@ def repair(source: str, tokenizer: TokenTable | None, ignored: Container[str] = 
     return Repair(source, result, fixed_codes, unchanged, len(probes.PROBES) - unchanged)
 
 
-def _is_proved(rule: _Rule, before: Prober, edited: str) -> bool:
+def _renders_as_intended(rule: _Rule, before: Prober, edited: str) -> bool:
     try:
         after = Prober(edited, before.tokenizer)
         switched = ((chat, switch) for switch in before.switches for chat in probes.SWITCHED)
         return all(rule.is_right(before, after, chat) for chat in chain(probes.PROBES, starmap(before.under, switched)))
-    except (TemplateError, LimitPassedError):
+    except TemplateError:
         return False
 
 

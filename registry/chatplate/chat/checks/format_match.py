@@ -10,7 +10,7 @@ from chatplate.chat.catalogue import formats
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, NearestFormat, Severity
 from chatplate.chat.checks.prober import STAND_IN_TOKENS, Prober
-from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION, RULE
+from chatplate.chat.checks.probes import QUESTION, RULE
 from chatplate.chat.formats import DELIMITER, ChatFormat
 
 MAX_GAP_CHARS = 300
@@ -81,8 +81,8 @@ def _catalogued_gaps(bos: str, eos: str) -> list[tuple[ChatFormat, _Gaps]]:
 
 def best_match(prober: Prober) -> Match | None:
     """The catalogue format that the template writes, or is nearest to. None if it cannot write a second turn."""
-    header = prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER)
-    between = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP)
+    header = prober.before_reply
+    between = prober.after_reply
     if header is None or between is None:
         return None
     before, _, after = prober.text(probes.SYSTEM).rpartition(QUESTION)[0].partition(RULE)
@@ -128,8 +128,8 @@ def _distance(ours: Sequence[str], theirs: Sequence[str]) -> float:
 
 def stop_tokens(prober: Prober) -> list[str]:
     """The tokens that end a reply, followed by any that ends a tool call."""
-    closing = prober.between(probes.EXCHANGE, ANSWER) or ""
-    between = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
+    closing = prober.after_last_reply or ""
+    between = prober.after_reply or ""
     eos, match = prober.special_tokens.get("eos_token"), best_match(prober)
     controls = prober.tokenizer.control_tokens if prober.tokenizer else {}
     ending = closing.strip() or between.strip()
@@ -145,7 +145,7 @@ def stop_tokens(prober: Prober) -> list[str]:
         stops = [first]
     else:
         stops = DELIMITER.findall(ending)[:1] or ending.splitlines()[:1]
-    after_call = DELIMITER.findall(prober.between(probes.CALL, probes.PORT) or "") if prober.renders_calls else []
+    after_call = prober.delimiters_after_call if prober.renders_calls else []
     if after_call and closing.strip() and set(after_call).isdisjoint(stops) and "/" not in after_call[-1]:
         stops.append(after_call[-1])
     if prober.tokenizer is None and STAND_IN_TOKENS["eos_token"] not in prober.source:

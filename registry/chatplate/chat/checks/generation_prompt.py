@@ -6,7 +6,7 @@ from dataclasses import replace
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import Prober
-from chatplate.chat.checks.probes import ANSWER, LAST_ANSWER, QUESTION
+from chatplate.chat.checks.probes import LAST_ANSWER
 from chatplate.chat.checks.turns import end_of_turn
 from chatplate.chat.formats import REASONING_DELIMITER
 from chatplate.chat.rendering import Chat
@@ -14,15 +14,15 @@ from chatplate.chat.rendering import Chat
 
 def missing_generation_prompt(prober: Prober) -> str | None:
     """The reply's header, if add_generation_prompt fails to write it."""
-    prompt, header = prober.between(probes.PROMPT, QUESTION), prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER)
-    if prompt is None or header is None or prompt != prober.between(probes.NO_PROMPT, QUESTION):
+    prompt, header = prober.prompt_ending, prober.before_reply
+    if prompt is None or header is None or prompt != prober.after_last_question:
         return None
     rest = header.removeprefix(prompt) if header.startswith(prompt) else header.removeprefix(prompt.strip())
     return rest.rstrip(" ") if rest.strip() and rest != header.strip(" ") * bool(prompt.strip()) else None
 
 
 def check_generation_prompt(prober: Prober) -> Iterator[Finding]:
-    prompt, header = prober.between(probes.PROMPT, QUESTION), prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER)
+    prompt, header = prober.prompt_ending, prober.before_reply
     if prompt is None or header is None:
         return
     line = prober.line_that_mentions(["add_generation_prompt"])
@@ -31,7 +31,7 @@ def check_generation_prompt(prober: Prober) -> Iterator[Finding]:
         message = f"add_generation_prompt adds nothing, though a reply opens with {missing!r}."
         remedy = "Write that opening at the end, if add_generation_prompt is set."
         yield prober.finding("generation_prompt_ignored", Severity.ERROR, message, remedy, probes.PROMPT, line)
-    elif prober.between(probes.NO_PROMPT, QUESTION) in (header, header.rstrip(" ")) and _opens_reply(prober, header):
+    elif prober.after_last_question in (header, header.rstrip(" ")) and _opens_reply(prober, header):
         message = "It opens a new reply even when add_generation_prompt is off, which spoils training text."
         remedy = "Write the opening only if add_generation_prompt is set."
         yield prober.finding("generation_prompt_ignored", Severity.WARNING, message, remedy, probes.EXCHANGE, line)
@@ -46,7 +46,7 @@ def check_generation_prompt(prober: Prober) -> Iterator[Finding]:
     ):
         message = f"A prompt ends with {prompt!r}, but in a finished chat {header!r} precedes a reply."
         remedy = "Make the two alike, so that the model is prompted as it was trained."
-        is_ignored = prompt == prober.between(probes.NO_PROMPT, QUESTION) and prompt.strip() != header.strip()
+        is_ignored = prompt == prober.after_last_question and prompt.strip() != header.strip()
         code = "generation_prompt_ignored" if is_ignored else "generation_prompt_mismatch"
         yield prober.finding(code, Severity.WARNING, message, remedy, probes.PROMPT, line)
 
@@ -54,7 +54,7 @@ def check_generation_prompt(prober: Prober) -> Iterator[Finding]:
 def _opens_reply(prober: Prober, header: str) -> bool:
     """Whether the header follows a finished reply too, unlike the end of a user's turn such as [/INST]."""
     opener = header.strip().rpartition("\n")[2]
-    after_reply = (prober.between(probes.EXCHANGE, ANSWER) or "").strip()
+    after_reply = (prober.after_last_reply or "").strip()
     return bool(opener) and after_reply.endswith(opener) and opener not in end_of_turn(prober)
 
 

@@ -19,7 +19,7 @@ MIN_NEW_WORDS = 2
 LONG_CHAT_TURNS = 33
 _SWITCH = re.compile(r"/\w+|</?[\w|]+>")  # such as /no_think
 # Each probe, the text in it that an outsider may supply, and a word by which that text is known after changes.
-_OPENINGS = (
+_INPUTS = (
     (probes.PROMPT, QUESTION, "ferry"),
     (probes.SYSTEM, probes.RULE, "ferryman"),
     (probes.SYSTEM, QUESTION, "leaves"),
@@ -44,14 +44,14 @@ def check_escapes(prober: Prober) -> Iterator[Finding]:
 
 
 def check_hidden_text(prober: Prober) -> Iterator[Finding]:
-    openings = [opening for opening in _OPENINGS if opening[1] in prober.text(opening[0])]
-    watched_outputs = prober.render([chat for chat, _, _ in openings], marks=[mark for _, _, mark in _OPENINGS])
+    inputs = [one for one in _INPUTS if one[1] in prober.text(one[0])]
+    watched_outputs = prober.render([chat for chat, _, _ in inputs], marks=[mark for _, _, mark in _INPUTS])
     trials = [
         *(
             trial
-            for opening, output in zip(openings, watched_outputs, strict=True)
+            for one, output in zip(inputs, watched_outputs, strict=True)
             if output.sought
-            for trial in _keywords(prober, *opening)
+            for trial in _keywords(prober, *one)
         ),
         *_sizes(prober),
         *_dates(prober),

@@ -79,7 +79,7 @@ def _by_format(prober: Prober, written: str) -> tuple[str, bool] | None:
     if len(tokens) < 2 or not tokens <= prober.tokenizer.control_tokens.keys():
         return None
     gaps = [("\0".join(match.written), "\0".join(match.expected))]
-    gaps += [(prober.between(probes.PROMPT, probes.QUESTION) or "", match.expected[0])] * match.is_exact
+    gaps += [(prober.prompt_ending or "", match.expected[0])] * match.is_exact
     fits = (one for ours, theirs in gaps for one in tokens if written in ours and ours.replace(written, one) == theirs)
     return next(((token, True) for token in fits), None)
 

@@ -13,6 +13,7 @@ from typing import Any
 from chatplate.chat import sandbox
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Example, Finding, Severity, Support
+from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.sandbox import Output
 from chatplate.chat.template import Message
@@ -29,10 +30,11 @@ STAND_IN_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"
 Switch = tuple[str, Any]  # a variable that the caller may set, and a value
 
 
-class LimitPassedError(Exception):
+class LimitPassedError(TemplateLimitError):
     """The template passed a time, memory or output limit. Checking stops, since each probe could cost as much."""
 
     def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.message)
         self.finding = finding
 
 
@@ -86,9 +88,9 @@ class Prober:
         return time.monotonic() > self._deadline
 
     def adapt(self, chat: Chat) -> Chat:
-        bends = self.needs_parts or self.needs_string_arguments
+        is_adapted = self.needs_parts or self.needs_string_arguments
         return Chat(
-            [self._adapt_message(message) for message in chat.messages] if bends else chat.messages,
+            [self._adapt_message(message) for message in chat.messages] if is_adapted else chat.messages,
             chat.tools or (probes.TOOLS.tools if self.needs_tools else None),
             chat.documents,
             chat.add_generation_prompt,
@@ -121,6 +123,7 @@ class Prober:
         return list(self._outputs)
 
     def under(self, chat: Chat, switch: Switch | None) -> Chat:
+        """The chat with a switch set. It is the same object each time, so that its output is cached."""
         if switch is None:
             return chat
         if (key := (chat, repr(switch))) not in self._switched:  # by repr, since True == 1
@@ -131,7 +134,7 @@ class Prober:
     def switches(self) -> list[Switch]:
         """The variables and values that change a prompt, such as enable_thinking=False."""
         if self._switches is None:  # Python 3.11's cached_property would make other threads wait for the sandbox
-            tried = [(name, value) for name, value in self.outline.switches[:MAX_SWITCHES]]
+            tried = self.outline.switches[:MAX_SWITCHES]
             self.prefetch(self.under(chat, switch) for switch in tried for chat in probes.SWITCHED)
             self._switches = [switch for switch in tried if self._is_switch(switch)]
         return self._switches
@@ -172,9 +175,40 @@ class Prober:
         _, found, rest = self.text(chat).rpartition(earlier)
         return (rest.partition(later)[0] if later else rest) if found and later in rest else None
 
+    # What the template writes around the messages of plain chats. None where it fails, or loses a message.
+
     @cached_property
     def opening(self) -> str:
+        """The text before the first question."""
         return self.text(probes.PROMPT).rpartition(probes.QUESTION)[0]
+
+    @property
+    def prompt_ending(self) -> str | None:
+        """The text after the last question, with add_generation_prompt."""
+        return self.between(probes.PROMPT, probes.QUESTION)
+
+    @property
+    def after_last_question(self) -> str | None:
+        """The same without add_generation_prompt."""
+        return self.between(probes.NO_PROMPT, probes.QUESTION)
+
+    @property
+    def before_reply(self) -> str | None:
+        """The text between a question and its reply."""
+        return self.between(probes.SECOND_PROMPT, probes.QUESTION, probes.ANSWER)
+
+    @property
+    def after_reply(self) -> str | None:
+        """The text between a reply and the next question."""
+        return self.between(probes.SECOND_PROMPT, probes.ANSWER, probes.FOLLOW_UP)
+
+    @property
+    def after_last_reply(self) -> str | None:
+        return self.between(probes.EXCHANGE, probes.ANSWER)
+
+    @property
+    def delimiters_after_call(self) -> list[str]:
+        return DELIMITER.findall(self.between(probes.CALL, probes.PORT) or "")
 
     @cached_property
     def renders_tools(self) -> bool:
@@ -199,10 +233,8 @@ class Prober:
     def finding(
         self, code: str, severity: Severity, message: str, remedy: str, chat: Chat, line: int | None = None
     ) -> Finding:
-        output, example = (
-            self.output(chat),
-            example_of(replace(self.adapt(chat), now=chat.now, variables=chat.variables)),
-        )
+        output = self.output(chat)
+        example = example_of(replace(self.adapt(chat), now=chat.now, variables=chat.variables))
         example.prompt = None if output.error else output.text[-MAX_EXAMPLE_CHARS:]
         line = line or (output.error.line if output.error else None)
         if chat.variables:

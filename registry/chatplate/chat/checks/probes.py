@@ -124,7 +124,7 @@ SYSTEM_EXCHANGE = chat_of("system user assistant")
 SYSTEM_SECOND_PROMPT = chat_of("system user assistant user")
 FOREIGN_TEXT = _probe(say("user", FOREIGN))
 
-DOCUMENTS = _probe(_USER, documents=[{"title": "Timetable", "text": RESULT}])
+_probe(_USER, documents=[{"title": "Timetable", "text": RESULT}])  # only for diffs, fixes and conversions
 
 PARTS = _probe(say("user", text_parts(QUESTION, FOLLOW_UP)))
 REPLY_PARTS = _probe(_USER, say("assistant", text_parts(ANSWER, LAST_ANSWER)), _NEXT)

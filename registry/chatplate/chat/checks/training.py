@@ -49,7 +49,7 @@ def _mask_fault(prober: Prober, chat: Chat) -> str | None:
         if not masked.issuperset(range(*found.span())):
             return f"The assistant's {found[0]!r} lies outside the loss mask, so it is never trained."
         after = output.text[found.end() :].lstrip()
-        closing = prober.between(probes.EXCHANGE, ANSWER) or ""
+        closing = prober.after_last_reply or ""
         delimiter = DELIMITER.match(after) if found[0] != probes.PORT and closing.strip() else None
         if delimiter and len(output.text) - len(after) not in masked:
             return f"{delimiter[0]} lies outside the loss mask, so the model is never taught to stop."

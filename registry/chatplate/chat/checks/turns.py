@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import Prober
-from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
+from chatplate.chat.checks.probes import ANSWER
 from chatplate.chat.formats import DELIMITER
 
 
 def end_of_turn(prober: Prober) -> str:
     """What follows a reply in mid-chat, short of the next user turn's own opening."""
-    between = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
+    between = prober.after_reply or ""
     opened = next((index for index in range(len(between)) if prober.opening.endswith(between[index:])), len(between))
     # After a default system turn, the opening ends with a whole end-of-turn too.
-    closes_user = (prober.between(probes.NO_PROMPT, QUESTION) or "").strip()
+    closes_user = (prober.after_last_question or "").strip()
     if closes_user and between.lstrip().startswith(closes_user):
         return closes_user
     first = DELIMITER.search(between)
@@ -22,11 +22,11 @@ def end_of_turn(prober: Prober) -> str:
 
 
 def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
-    closing, ending = prober.between(probes.EXCHANGE, ANSWER), end_of_turn(prober)
+    closing, ending = prober.after_last_reply, end_of_turn(prober)
     if closing is None or not prober.text(probes.SECOND_PROMPT):
         return
-    closes_user = DELIMITER.findall(prober.between(probes.NO_PROMPT, QUESTION) or "")
-    gap = prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
+    closes_user = DELIMITER.findall(prober.after_last_question or "")
+    gap = prober.after_reply or ""
     if not ending and closes_user and gap.startswith(closes_user[0]) and closing.startswith(closes_user[0]):
         ending = closes_user[0]  # the opening ends with it too, after a preamble
     remedy = "Close every assistant turn with the end-of-turn delimiter."
@@ -34,7 +34,7 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
     if not closing.strip() and DELIMITER.search(ending):
         message = f"The last reply is not closed with {ending!r} as others are, so training never teaches the stop."
         yield prober.finding("end_of_turn_missing", Severity.ERROR, message, remedy, probes.EXCHANGE, line)
-    elif not ending and (closing.strip() or closes_user) and prober.between(probes.PROMPT, QUESTION) != closing:
+    elif not ending and (closing.strip() or closes_user) and prober.prompt_ending != closing:
         chat = probes.SECOND_PROMPT if closing.strip() else probes.EXCHANGE
         message = "Nothing closes a reply before the next turn opens, though other turns are closed."
         stops = prober.tokenizer.stop_tokens if prober.tokenizer else ()
@@ -51,5 +51,5 @@ def check_end_of_turn(prober: Prober) -> Iterator[Finding]:
 
 def _closes_call(prober: Prober) -> bool:
     """Whether a delimiter ends a turn that calls a tool. The call's own closing tag does not count."""
-    after = DELIMITER.findall(prober.between(probes.CALL, probes.PORT) or "")
+    after = prober.delimiters_after_call
     return any(not delimiter.startswith("</") or delimiter in end_of_turn(prober) for delimiter in after)

@@ -7,7 +7,6 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.format_match import best_match, catalogued_delimiters, stop_tokens
 from chatplate.chat.checks.prober import Prober
-from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION
 from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
 from chatplate.chat.tokens import TokenTable
@@ -131,10 +130,10 @@ def check_embeddings(prober: Prober) -> Iterator[Finding]:
 
 def unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
     """Yields the end-of-turn tokens that the template writes, but at which generation does not stop."""
-    tokenizer, between = prober.tokenizer, prober.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP)
+    tokenizer, between = prober.tokenizer, prober.after_reply
     if not (tokenizer and tokenizer.stop_tokens and between):
         return
-    closing = prober.between(probes.EXCHANGE, ANSWER) or ""
+    closing = prober.after_last_reply or ""
     match, missing = best_match(prober), [stop for stop in stop_tokens(prober) if stop not in tokenizer.stop_tokens]
     # In a format such as Harmony, the model never writes what closes an earlier reply.
     closes_twice = match and match.is_exact and match.format.final_closing
@@ -142,7 +141,7 @@ def unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
         if ending.strip() and not any(stop in ending for stop in tokenizer.stop_tokens if _ends(prober, ending, stop)):
             yield chat, next(iter([*missing, *DELIMITER.findall(ending)]), ending.strip())
             break
-    after_call = DELIMITER.findall(prober.between(probes.CALL, probes.PORT) or "")
+    after_call = prober.delimiters_after_call
     if prober.renders_calls and after_call and after_call[-1] in tokenizer.control_tokens and closing.strip():
         yield from [(probes.CALL, after_call[-1])] * set(after_call).isdisjoint(tokenizer.stop_tokens)
 
@@ -169,5 +168,5 @@ def check_stop(prober: Prober) -> Iterator[Finding]:
 
 def _ends(prober: Prober, ending: str, stop: str) -> bool:
     """Whether the stop token comes before the next turn opens."""
-    header = prober.between(probes.SECOND_PROMPT, QUESTION, ANSWER) or ""
+    header = prober.before_reply or ""
     return not (header.strip() and header.strip() in ending.partition(stop)[0])

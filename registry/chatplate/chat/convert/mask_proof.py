@@ -30,7 +30,7 @@ _CHATS = list(dict.fromkeys([*probes.PROBES, *CHATS, _LONG, *_SWITCHED]))
 
 def mask_fault(original: Prober, converted: str) -> str | None:
     chats = list(map(original.adapt, _CHATS))
-    first = DELIMITER.match((original.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or "").lstrip())
+    first = DELIMITER.match((original.after_reply or "").lstrip())
     is_bos = first and first[0] == original.special_tokens.get("bos_token") != original.special_tokens.get("eos_token")
     stops = [first[0]] if first and not is_bos else []
     prompt = original.text(probes.PROMPT).removeprefix(original.text(probes.NO_PROMPT)).strip()
@@ -44,19 +44,19 @@ def mask_fault(original: Prober, converted: str) -> str | None:
 
 
 def closes_last_reply(original: Prober) -> bool:
-    closing = original.between(probes.EXCHANGE, ANSWER) or ""
-    between = original.between(probes.SECOND_PROMPT, ANSWER, FOLLOW_UP) or ""
+    closing = original.after_last_reply or ""
+    between = original.after_reply or ""
     return bool(closing.strip()) or (closing == "\n\n" and not DELIMITER.search(between))  # RWKV stops at a blank line
 
 
 def _faults(chat: Chat, output: Output, stops: Sequence[str], prompt: str) -> Iterator[str]:
-    said = json.dumps([one for one in chat.messages if one["role"] == "assistant"])
-    heard = json.dumps([chat.tools, *(one for one in chat.messages if one["role"] != "assistant")])
+    replies = json.dumps([one for one in chat.messages if one["role"] == "assistant"])
+    inputs = json.dumps([chat.tools, *(one for one in chat.messages if one["role"] != "assistant")])
     for text in _TEXTS:
         for found in re.finditer(re.escape(text), output.text):
-            if text in said and text not in heard and not _covers(output.spans, *found.span()):
+            if text in replies and text not in inputs and not _covers(output.spans, *found.span()):
                 yield "some of the assistant's text would lie outside the mask"
-            if text not in said and any(start < found.end() and end > found.start() for start, end in output.spans):
+            if text not in replies and any(start < found.end() and end > found.start() for start, end in output.spans):
                 yield "text that the assistant did not write would lie inside the mask"
     for start, end in output.spans:
         if any(output.text[end:].lstrip().startswith(stop) and stop not in output.text[start:end] for stop in stops):

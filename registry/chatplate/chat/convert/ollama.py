@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.format_match import stop_tokens
-from chatplate.chat.checks.prober import LimitPassedError, Prober
+from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, QUESTION, RULE, say
 from chatplate.chat.convert import Converted
 from chatplate.chat.rendering import Chat
@@ -45,10 +45,7 @@ class _Layout:
 
 def modelfile(source: str, tokenizer: TokenTable | None = None, weights: str = DEFAULT_WEIGHTS) -> Converted:
     """Writes a Modelfile. Raises InvalidInputError unless the test conversations give the same prompts."""
-    try:
-        prober = Prober(source, tokenizer)
-    except LimitPassedError as passed:
-        raise _refusal(passed.finding.message) from passed
+    prober = Prober(source, tokenizer)
     today, notes = datetime.now(), list[str]()  # noqa: DTZ005
     layout = _layout(prober, today, notes)
     template = _go_template(layout)

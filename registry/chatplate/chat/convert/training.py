@@ -11,7 +11,7 @@ from dataclasses import replace
 from string import Template
 
 from chatplate.chat.checks import probes
-from chatplate.chat.checks.prober import STAND_IN_TOKENS, LimitPassedError, Prober
+from chatplate.chat.checks.prober import STAND_IN_TOKENS, Prober
 from chatplate.chat.convert import Converted
 from chatplate.chat.convert.mask_proof import closes_last_reply, mask_fault
 from chatplate.chat.convert.reply_bounds import CHATS, BoundsLearner, ReplyBounds
@@ -80,10 +80,7 @@ _RESULTS = """
 
 def training_form(source: str, tokenizer: TokenTable | None = None) -> Converted:
     """Adds the tags. Raises InvalidInputError unless the test chats keep their prompts and get the right mask."""
-    try:
-        original = Prober(source, tokenizer)
-    except LimitPassedError as passed:
-        raise _refusal(passed.finding.message) from passed
+    original = Prober(source, tokenizer)
     if error := original.output(probes.EXCHANGE).error:
         raise _refusal(f"It does not render a plain chat: {error.cause.rstrip('.')}.")
     is_converted = f"set {MARK_VARIABLE} =" in source

@@ -1,11 +1,10 @@
 """A tool's JSON Schema, reshaped into what a grammar can be built from."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from chatplate.tools.call_format import CallFormat, Notation
 from chatplate.tools.schemas import Tool
-from chatplate.tools.validation import Schema
+from chatplate.tools.validation import Schema, subschemas
 
 _ONE_SCHEMA = ("items", "additionalProperties")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
@@ -28,15 +27,6 @@ def closed(schema: Schema) -> Schema:
     )
 
 
-def _subschemas(schema: Any) -> Iterator[Schema]:
-    if isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in _ONE_SCHEMA or key in _SCHEMA_LISTS or key in _SCHEMA_MAPS:
-                children = value.values() if key in _SCHEMA_MAPS else value if isinstance(value, list) else [value]
-                yield from (inner for child in children for inner in _subschemas(child))
-
-
 def is_plain_pattern(expression: str) -> bool:
     """Whether llguidance can compile it: no look-around, back-references or word boundaries."""
     return not any(
@@ -50,7 +40,7 @@ def unenforced_keywords(tool: Tool, call_format: CallFormat) -> list[str]:
     beyond = _BEYOND_ANY_GRAMMAR | {"oneOf"} | (_BEYOND_PAIRS if call_format.pairs else set())
     formats = {"date", "email"} if call_format.pairs else _JSON_FORMATS
     found: set[str] = set()
-    for schema in _subschemas(tool.parameters):
+    for schema, *_ in subschemas(tool.parameters):
         found |= {key for key in schema.keys() & beyond if schema[key] is not False}
         found |= {"format"} if "format" in schema and schema["format"] not in formats else set()
         found |= set() if is_plain_pattern(schema.get("pattern", "")) else {"pattern"}
