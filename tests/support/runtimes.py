@@ -56,6 +56,7 @@ class Ollama:
     def prompt(self, messages):
         body = {"model": "model", "messages": messages, "stream": False, "_debug_render_only": True}
         answer = self._client.post("/api/chat", json=body | {"options": {"num_thread": 1, "num_ctx": 16384}}).json()
+        assert "error" not in answer, answer["error"]
         return answer["_debug_info"]["rendered_template"]
 
     def stops(self):
@@ -67,5 +68,7 @@ class Ollama:
 def ollama(folder):
     port = free_port()
     variables = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    # In one conda prefix with llama.cpp, Ollama would load that package's ggml in place of its own, and crash.
+    variables["LD_PRELOAD"] = ":".join(map(str, program("ollama").parents[1].glob("lib/ollama/libggml-base.so")))
     with _serving([program("ollama"), "serve"], folder, port, "/api/version", **variables) as client:
         yield Ollama(client, folder)
