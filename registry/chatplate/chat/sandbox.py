@@ -121,9 +121,16 @@ class _Pool:
             if _passed_limit(answers):
                 child.stop()
             else:
-                with self._lock:
-                    self.idle.append(child)
+                self._put_back(child)
             return answers
+
+    def warm_up(self) -> None:
+        """Starts a child unless one is idle, so that it can import Jinja while the caller does other work."""
+        self._put_back(self._take(""))
+
+    def _put_back(self, child: _Child) -> None:
+        with self._lock:
+            self.idle.append(child)
 
     def _take(self, source: str) -> _Child:
         with self._lock:
@@ -141,6 +148,7 @@ class _Pool:
 
 
 _pool = _Pool()
+warm_up = _pool.warm_up
 
 
 def _passed_limit(answers: list[dict[str, Any]]) -> bool:

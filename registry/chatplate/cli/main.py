@@ -22,6 +22,7 @@ _COMMANDS = {
     **{name: f"chatplate.cli.admin:{name}" for name in ("audit", "export", "migrate", "tokens")},
     "import": "chatplate.cli.admin:import_",
 }
+_RUN_TEMPLATES = ("apply", "check", "convert", "grammar", "render")
 
 
 class Failure(click.ClickException):
@@ -55,3 +56,7 @@ def main() -> None:
     # Imports make many objects and little garbage, so collecting, also at exit, only slows a short command.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    if click.get_current_context().invoked_subcommand in _RUN_TEMPLATES:
+        from chatplate.chat import sandbox
+
+        sandbox.warm_up()
