@@ -1,6 +1,5 @@
 """One examination of a checkpoint's weights, from loading them to the report. This is where torch comes in."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,11 +75,9 @@ def _examine(
             tools=options.tools,
             cache=checkpoint.cache,
         )
-    served = conclusion
-    if "template" in tools:  # a whole template, whose plain chats are the verified ones
-        served = replace(
-            conclusion, verified=make_candidate(tools["template"], tools["template_origin"], model.vocabulary)
-        )
+    if whole := tools.pop("template", None):
+        conclusion = verifier.confirm_whole(make_candidate(whole, tools.pop("template_origin"), model.vocabulary))
+        tools = tools if conclusion.verified else {}
     return {
         "verdict": conclusion.verdict,
         "confidence": round(conclusion.confidence, 4),
@@ -89,7 +86,7 @@ def _examine(
         "candidates": explanation.ranking(verifier, conclusion.verified),
         "contest": compare(model, verifier, conclusion, tested, representative),
         "samples": conclusion.generation.samples if conclusion.generation else [],
-        **_verified_fields(model, verifier, served),
+        **_verified_fields(model, verifier, conclusion),
         **tools,
     }
 

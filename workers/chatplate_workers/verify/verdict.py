@@ -93,6 +93,11 @@ class Verifier:
                 return _mismatch(1 - probability, cause, ours)
         return conclusion
 
+    def confirm_whole(self, whole: Candidate) -> Conclusion:
+        """Confirms a whole template for the leader. It may add a system prompt, so the model answers anew."""
+        assert self.leader
+        return self._confirm(self.leader, whole, self._choose_template(self.leader)[1])
+
     def _confirm(self, representative: Candidate, template: Candidate, passed_over: list[str]) -> Conclusion:
         """Applies the threshold and lets the model answer. Nothing else returns `verified`."""
         confidence = self.probabilities[representative]
