@@ -22,7 +22,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 from benchmarks import CACHE, DATA
 from benchmarks.verdicts import recipes
-from benchmarks.verdicts.recipes import PYTHIA, TINY, Recipe
+from benchmarks.verdicts.recipes import GPT2, PYTHIA, TINY, Recipe
+from chatplate_workers.runtime.stored_weights import has_bfloat16
 
 MAX_QUESTION, MAX_ANSWER = 130, 90  # characters; short examples keep a fine-tune to about a minute of one core
 ATTENTION = r".*\.(q_proj|v_proj|query_key_value|c_attn)"
@@ -134,7 +135,7 @@ def encode(recipe: Recipe, tokenizer, pairs: list[tuple[str, str]]) -> tuple[lis
     return ids, [token if position in in_loss else -100 for position, token in enumerate(ids)]
 
 
-def _train(model, example, steps: int, rate: float, batch: int) -> None:
+def _train(model, example, steps: int, rate: float, batch: int, in_bfloat16: bool = False) -> None:
     optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], lr=rate, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, steps)
     pad = torch.nn.utils.rnn.pad_sequence
@@ -144,8 +145,9 @@ def _train(model, example, steps: int, rate: float, batch: int) -> None:
         )
         targets = pad(labels, True, -100)[:, 1:]
         columns = (targets >= 0).any(0).nonzero()[:, 0]
-        logits = model(input_ids=pad(ids, True), logits_to_keep=columns, use_cache=False).logits
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets[:, columns].flatten()).backward()
+        with torch.autocast("cpu", enabled=in_bfloat16):
+            logits = model(input_ids=pad(ids, True), logits_to_keep=columns, use_cache=False).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets[:, columns].flatten()).backward()
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True)
         optimizer.step()
         schedule.step()
@@ -155,7 +157,10 @@ def _train(model, example, steps: int, rate: float, batch: int) -> None:
 def fine_tune(recipe: Recipe, folder: Path) -> None:
     torch.manual_seed(0)
     chooser, tokenizer = random.Random(recipe.name), load_tokenizer(recipe)
-    model = AutoModelForCausalLM.from_pretrained(base_folder(recipe.base), dtype=torch.float32)
+    in_bfloat16 = has_bfloat16(torch.device("cpu")) and recipe.base not in (PYTHIA, TINY)  # it garbles Pythia
+    is_frozen_bfloat16 = in_bfloat16 and recipe.method != "full" and recipe.base != GPT2
+    dtype = torch.bfloat16 if is_frozen_bfloat16 else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(base_folder(recipe.base), dtype=dtype)
     if len(tokenizer) > model.config.vocab_size:
         model.resize_token_embeddings(len(tokenizer))
     rate = 2e-5 if recipe.base == PYTHIA else 1.5e-4 if recipe.adds_tokens else 6e-5
@@ -165,8 +170,12 @@ def fine_tune(recipe: Recipe, folder: Path) -> None:
         rate = 5e-4 if recipe.base == PYTHIA else 1e-3
     count = 4 if recipe.kind == "prose" else recipe.turns
     rate, batch = (rate * (10 if recipe.method == "full" else 4), 4) if recipe.base == TINY else (rate, 1)
-    _train(model, lambda: encode(recipe, tokenizer, chooser.sample(exchanges(), count)), recipe.steps, rate, batch)
-    model = model if recipe.method == "full" else model.merge_and_unload()
+
+    def example():
+        return encode(recipe, tokenizer, chooser.sample(exchanges(), count))
+
+    _train(model, example, recipe.steps, rate, batch, in_bfloat16)
+    model = model if recipe.method == "full" else model.float().merge_and_unload()
     model.to(torch.float32 if recipe.float32 else torch.float16 if recipe.base == PYTHIA else torch.bfloat16)
     model.save_pretrained(folder)
     tokenizer.chat_template = None
