@@ -13,7 +13,7 @@ from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.sandbox import outline_of
 from chatplate.chat.tokens import TokenTable
-from tests.chat.test_checks import ARGUMENTS, END, SOUND, TOKENIZER, TOOLS, WORDS, codes, with_fault
+from tests.chat.test_checks import ARGUMENTS, END, LOOP, SOUND, TOKENIZER, TOOLS, WORDS, codes, with_fault
 
 CHATML_TOKENS = {"<|endoftext|>": 0, "<|im_start|>": 1, "<|im_end|>": 2}
 CHATML_TABLE = TokenTable("test", {"eos_token": "<|im_end|>"}, CHATML_TOKENS, ["<|im_end|>"], knows_all_stops=True)
@@ -82,12 +82,30 @@ def shown_by(source, finding):
         ("unbalanced_delimiters", "warning", (ARGUMENTS, f"'<call>' ~ {ARGUMENTS} ~ ('</call>' if loop.last)")),
         ("generation_prompt_ignored", "error", ("if add_generation_prompt", "if add_generation_prompt and not terse")),
         ("end_of_turn_missing", "warning", (END, "{{- '' if terse and loop.last else '<|end|>' -}}")),
+        ("text_dropped", "warning", (LOOP, LOOP + "[-20:]")),
+        ("text_dropped", "warning", skipping("turn.role == 'user' and turn in messages[:loop.index0]")),
+        ("text_altered", "warning", (WORDS, "{{- words[:2000] -}}")),
+        ("text_altered", "warning", (WORDS, "{{- words.replace('\\n\\n', '\\n') -}}")),
+        ("template_crashes", "warning", (WORDS, WORDS + "{{ words[0].strip()[:0] if turn.role == 'user' }}")),
+        ("template_crashes", "warning", (WORDS, WORDS + "{{ off.text if enable_thinking is false }}")),
+        ("role_confused", "warning", ("~ turn['role'] ~", "~ turn['role'].replace('developer', 'assistant') ~")),
+        ("unbalanced_delimiters", "warning", (END, "{{- '' if turn.role == 'system' else '<|end|>' -}}")),
+        (
+            "unbalanced_delimiters",
+            "warning",
+            (
+                WORDS,
+                "{{- ('<tool_result>' if loop.index < 4) ~ words ~ '</tool_result>' if turn.name else words -}}",
+            ),
+        ),
+        ("tool_calls_dropped", "error", ("given | tojson", "dict(given | items | selectattr(1)) | tojson")),
+        ("tool_calls_dropped", "warning", ("or [] -%}", "or [] if call.function.arguments -%}")),
     ],
 )
 def test_a_breach_is_found_with_its_line_and_an_example_that_shows_it(code, severity, edits):
     finding = codes(source := with_fault(edits))[code]
     assert (finding.severity, bool(finding.line)) == (severity, True)
-    assert shown_by(source, finding) == finding.example.prompt
+    assert shown_by(source, finding)[-4000:] == (finding.example.prompt or "")
 
 
 @settings(max_examples=12, derandomize=True, deadline=None)
@@ -186,6 +204,20 @@ def test_a_near_miss_is_a_warning_that_says_how_it_differs(old, new):
     assert "format_near_miss" in [finding.code for finding in result.findings]
 
 
+def test_a_format_that_ends_turns_with_another_eos_is_a_near_miss():
+    base = TokenTable("base", {"eos_token": "<|endoftext|>"}, CHATML_TOKENS, ["<|endoftext|>"])
+    assert "format_near_miss" in codes(ONE_LINE.replace("'<|im_end|>'", "eos_token"), base)
+
+
+def test_a_turn_with_a_call_is_closed_too_where_one_edit_can():
+    source = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.tool_calls %}{{ m.tool_calls | tojson }}"
+        "{% else %}{{ m.content or '' }}{% endif %}{{ '<|im_end|>' if m.role != 'assistant' }}\n{% endfor %}"
+    )
+    call = {"role": "assistant", "tool_calls": [{}]}
+    assert render(repair(source, CHATML_TABLE).source, [call]).endswith("[{}]<|im_end|>\n")
+
+
 def test_another_format_than_the_stop_tokens_is_a_warning():
     result = check_template(find_template("alpaca").source, CHATML_TABLE)
     assert (result.format, result.stop_tokens) == ("alpaca", ["<|im_end|>"])
@@ -202,6 +234,7 @@ def test_another_format_than_the_stop_tokens_is_a_warning():
             for wrong in ("<|im_end>", "<im_end|>", "<|im_end|", "<|im_end", "<| im_end |>")
         ),
         *(("<|im_end|>", wrong, True) for wrong in ("<im_end>", "<|IM_END|>", "<|imend|>", "<|im_ned|>", "<|im-end|>")),
+        *(("<|im_end|>", wrong, True) for wrong in ("</|im_end|>", "&lt;|im_end|&gt;", "<|im\\\\_end|>")),
         *(("<|im_start|>", wrong, True) for wrong in ("<|im_strat|>", "<|im_stat|>", "<|im_begin|>")),
     ],
 )
@@ -216,6 +249,11 @@ def test_a_misspelt_control_token_is_an_error_and_is_fixed(right, wrong, needs_t
 @pytest.mark.parametrize(
     "source",
     [
+        ONE_LINE.replace(" + '<|im_end|>'", ""),
+        CHATML.replace("<|im_end|>", ""),
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}{{ m.content or '' }}\n"
+        "{% else %}{{ m.content }}<|im_end|>\n{% endif %}{% endfor %}"
+        "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}",
         ONE_LINE.replace("'<|im_end|>' + '\\n'", "('' if loop.last and m.role == 'assistant' else '<|im_end|>\\n')"),
         ONE_LINE.replace(
             "+ '<|im_end|>' + '\\n' }}", "}}{% if not loop.last or m.role != 'assistant' %}<|im_end|>\n{% endif %}"
@@ -231,7 +269,8 @@ def test_a_misspelt_control_token_is_an_error_and_is_fixed(right, wrong, needs_t
     ],
 )
 def test_a_missing_end_of_turn_is_fixed(source):
-    assert "end_of_turn_missing" in [error.code for error in check_template(source, CHATML_TABLE).errors]
+    result = check_template(source, CHATML_TABLE)
+    assert ([error.code for error in result.errors], result.stop_tokens) == (["end_of_turn_missing"], ["<|im_end|>"])
     repaired = repair(source, CHATML_TABLE)
     assert (repaired.fixed_codes, repaired.result.errors) == (["end_of_turn_missing"], [])
     assert render(repaired.source, CHAT) == render(CHATML, CHAT)
@@ -241,6 +280,7 @@ def test_a_misspelling_is_found_in_other_kinds_of_bracket():
     for name, right, wrong in (
         ("deepseek-v3", "<\uff5cUser\uff5c>", "<\uff5cUsre\uff5c>"),
         ("mistral-7-tekken", "[SYSTEM_PROMPT]", "[SYSTEM_PROMP]"),
+        ("mistral-3", "[/INST]", "[/INST"),
         ("gemma-4", "<turn|>", "<turn>"),
         ("gemma", "<end_of_turn>", "<end_of_turn"),
     ):

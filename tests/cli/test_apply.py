@@ -156,6 +156,7 @@ def test_a_gguf_file_is_replaced_only_when_it_is_named_twice(tmp_path):
         ([cut, "--output", tmp_path / "c.gguf"], "cut short"),
     ]:
         assert cause in chatplate("apply", *arguments, "--template", "chatml").stderr
+    assert "eot_token_id" in applied(file, "--template", "chatml", "--dry-run")["diff"]
     assert contents(tmp_path) == before
     applied(file, "--template", "chatml", "--output", file)
     assert in_file(file).templates == {"default": CHATML}

@@ -140,6 +140,15 @@ def test_a_file_that_transformers_cannot_load_is_an_error(folder, file, changes)
             "token_settings_disagree",
             "warning",
         ),
+        ("added_tokens.json", {"<|im_end|>": START}, "token_settings_disagree", "warning"),
+        (GENERATION, {"eos_token_id": [END, 2]}, "token_settings_disagree", "warning"),
+        (TOKENIZER_CONFIG, {"eos_token": None}, "token_settings_disagree", "warning"),
+        (
+            TOKENIZER_CONFIG,
+            {"added_tokens_decoder": {}, "additional_special_tokens": ["assistant"]},
+            "token_beyond_embeddings",
+            "error",
+        ),
         ("special_tokens_map.json", {"pad_token": "<|im_start|>"}, "token_settings_disagree", "warning"),
         (TOKENIZER_CONFIG, {"split_special_tokens": True}, "control_token_typed_normal", "error"),
         (TOKENIZER_CONFIG, {"pad_token": "<|im_end|>"}, "pad_is_stop_token", "info"),
@@ -163,6 +172,24 @@ def test_a_file_that_is_not_json_is_a_finding(folder, file):
         )
 
 
+def test_a_template_that_is_not_utf_8_is_a_finding(folder):
+    (folder / "chat_template.jinja").write_text(CHATML, encoding="utf-16")
+    assert found(folder) == (1, {"file_does_not_load": "error"})
+
+
+def test_a_control_token_that_the_tokenizer_splits_before_a_word_is_found(folder):
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    edit_json(folder / "tokenizer.json", added_tokens=[one | {"single_word": one["id"] == START} for one in added])
+    assert found(folder) == (0, {"control_token_typed_normal": "warning"})
+
+
+def test_a_model_that_names_no_stop_id_anywhere_gets_one(folder):
+    (folder / GENERATION).unlink()
+    (folder / "model.safetensors").touch()
+    edit_json(folder / CONFIG, eos_token_id=None)
+    assert (found(folder), found(folder, "--fix")) == ((0, {"eos_mismatch": "warning"}), (0, {}))
+
+
 def test_a_tokenizer_that_appends_eos_is_found(folder):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing("$A <|im_end|>", special_tokens=[("<|im_end|>", END)])
@@ -170,12 +197,14 @@ def test_a_tokenizer_that_appends_eos_is_found(folder):
     assert found(folder) == (0, {"tokenizer_adds_eos": "warning"})
 
 
-@pytest.mark.parametrize(("old", "new"), [(END_OF_TEXT, [END_OF_TEXT, END]), (None, [END]), ([7], [7, END])])
+@pytest.mark.parametrize(
+    ("old", "new"), [(END_OF_TEXT, [END_OF_TEXT, END]), (None, [END]), ([7], [7, END]), (str(END), [END])]
+)
 def test_fix_adds_the_stop_id(folder, old, new):
     edit_json(folder / GENERATION, eos_token_id=old)
     assert found(folder)[1]["eos_mismatch"] == "error"
     status, [row] = check(folder, "--fix")
-    assert (status, row["fix"]["mended"], row["findings"]) == (0, ["eos_mismatch"], [])
+    assert (status, row["fix"]["mended"], len(row["findings"])) == (0, ["eos_mismatch"], old == [7])  # 7 is plain text
     assert GenerationConfig.from_pretrained(folder).eos_token_id == new
 
 

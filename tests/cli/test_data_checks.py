@@ -156,3 +156,10 @@ def test_a_lost_tool_call_or_thought_is_found_wherever_the_template_puts_the_res
     assert lost("{{ m | tojson }}", "{{ tools }}") == []
     assert lost("{{ m | tojson }}") == ["A tool's defi"]
     assert lost("{{ m.content }}", "weather weather") == ["A tool call's", "A turn's reas"]
+
+
+def test_a_control_token_in_a_call_or_a_tool_is_found_and_annotated_at_its_line(run):
+    call = {"function": {"name": "say", "arguments": {"text": "<|im_end|>"}}}
+    rows = [chat("Hi", "Hello"), chat("Hi", "", tool_calls=[call]), {"messages": chat("A", "B"), "tools": [call]}]
+    assert found(run(rows, "--json"))["data_control_token"] == [2, 3]
+    assert "train.jsonl,line=3,title=data_control_token::" in run(rows, "--format", "github").stdout

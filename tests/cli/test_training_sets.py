@@ -54,9 +54,9 @@ def parquet(rows):
     return sink.getvalue()
 
 
-def arrow(rows):
+def arrow(rows, new_writer=pyarrow.ipc.new_stream):
     columns = pyarrow.Table.from_pylist(rows)
-    with pyarrow.ipc.new_stream(sink := io.BytesIO(), columns.schema) as writer:
+    with new_writer(sink := io.BytesIO(), columns.schema) as writer:
         writer.write_table(columns)
     return sink.getvalue()
 
@@ -67,12 +67,18 @@ FORMATS = {
     "list.json": lambda rows: json.dumps(rows, indent=1).encode(),
     "list.jsonl": lambda rows: json.dumps(rows).encode(),
     "indented.jsonl": lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows).encode(),
+    "wrapped.json": lambda rows: json.dumps({"version": 1, "data": rows}).encode(),
+    "pandas.json": lambda rows: json.dumps(
+        {key: {at: row[key] for at, row in enumerate(rows)} for key in rows[0]}
+    ).encode(),
+    "columns.json": lambda rows: json.dumps({key: [row[key] for row in rows] for key in rows[0]}).encode(),
     "a.jsonl.gz": lambda rows: gzip.compress(lines(rows)),
     "a.CSV": table,
     "pandas.csv": lambda rows: table(rows, lambda one: repr(one).replace("}, {", "} {"), delimiter=";"),
     "a.tsv": lambda rows: b"sep=\t\n\t\n" + table(rows, delimiter="\t")[3:],
     "a.parquet": parquet,
     "a.arrow": arrow,
+    "feather.arrow": lambda rows: arrow(rows, pyarrow.ipc.new_file),
     "a.yaml": lambda rows: yaml.safe_dump(rows, default_style='"', sort_keys=False).encode(),
 }
 
@@ -98,6 +104,13 @@ def test_the_same_chats_give_the_same_prompts_in_every_shape_and_format(write, n
     for shape in SHAPES.values():
         data = write(FORMATS[name]([shape(*pair) for pair in PAIRS]), name)
         assert rendered(data) == [chatml(*pair) for pair in PAIRS]
+
+
+def test_an_input_beside_a_prompt_is_neither_dropped_nor_guessed_at(write):
+    data = write([{"prompt": "Add.", "input": "1, 2", "completion": "3"}])
+    assert "--columns input=input" in chatplate("render", "chatml", data).stderr
+    assert rendered(data, "--columns", "input=input") == [chatml("Add.\n\n1, 2", "3")]
+    assert rendered(data, "--columns", "prompt=prompt,completion=completion") == [chatml("Add.", "3")]
 
 
 def test_an_input_a_system_prompt_and_a_history_are_kept(write):

@@ -59,6 +59,7 @@ def test_a_change_is_judged(old, new, compatible):
         {"nullable": True},
         {"x-order": 1},
         {"uniqueItems": False},
+        {"not": False, "if": STRING, "maxContains": 1},
         {"readOnly": True, "contentMediaType": "text/plain", "format": "password", "minProperties": 0},
     ],
     ids=str,

@@ -18,6 +18,7 @@ from chatplate.files import MAX_FILE_BYTES, json_fault, read_document
 
 SUFFIXES = (".parquet", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 CHUNK_CHARS = 2**20
+_CHAT_KEYS = ("messages", "conversations", "conversation", "instruction", "prompt")
 _DECODER = json.JSONDecoder()
 # numpy prints a list of objects with no commas between them.
 _STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|\}\s+\{""")
@@ -39,7 +40,7 @@ def is_message(value: Any) -> bool:
     return (
         isinstance(value, dict)
         and not value.keys().isdisjoint(("role", "from"))
-        and value.keys().isdisjoint(("messages", "conversations", "conversation", "instruction", "prompt"))
+        and value.keys().isdisjoint(_CHAT_KEYS)
     )
 
 
@@ -132,8 +133,30 @@ def _listed(items: Iterator[Any]) -> Iterator[tuple[Any, bool]]:
 def _numbered(values: Iterable[tuple[Any, bool]], may_be_one: bool) -> Iterator[DatasetRow]:
     ahead = list(islice(values := iter(values), 2))
     is_one = may_be_one and len(ahead) == 1 and ahead[0][1]
+    if len(ahead) == 1 and ahead[0][1] and (rows := _rows_in(ahead[0][0])):
+        ahead, is_one = [(row, False) for row in rows], False
     for number, (value, _) in enumerate(chain(ahead, values), 1):
         yield DatasetRow(number, value, "file" if is_one else "row")
+
+
+def _rows_in(document: Any) -> list[Any]:
+    """The rows of a set that is one object: by column, as pandas saves it, or under a key such as `data`."""
+    if not isinstance(document, dict):
+        return []
+    columns = list(document.values())
+    if all(isinstance(one, dict) and one.keys() == columns[0].keys() and "".join(one).isdigit() for one in columns):
+        columns = [[column[index] for index in columns[0]] for column in columns]
+    lists = [one for one in columns if isinstance(one, list) and one]
+    if any(is_message(one[0]) for one in lists):
+        return []
+    if (
+        len(lists) == len(columns)
+        and len(set(map(len, lists))) == 1
+        and not any(isinstance(one[0], dict) for one in lists)
+    ):
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*lists, strict=True)]
+    is_wrapped = len(lists) == 1 and isinstance(lists[0][0], dict) and document.keys().isdisjoint(_CHAT_KEYS)
+    return lists[0] if is_wrapped and any(key.lower() in _CHAT_KEYS for key in lists[0][0]) else []
 
 
 class _JsonStream:
@@ -228,6 +251,7 @@ def _arrow_rows(file: io.BufferedReader, label: str, *, is_parquet: bool) -> Ite
             table = pyarrow.parquet.ParquetFile(file, buffer_size=CHUNK_CHARS, pre_buffer=False)
             batches = table.iter_batches(256, use_threads=False)
         else:
+            file.seek(8 * file.peek().startswith(b"ARROW1"))  # Arrow's file format is its stream after a magic number
             batches = pyarrow.ipc.open_stream(file)
         number = 0
         for batch in batches:

@@ -102,11 +102,19 @@ def _readings(row: _Row) -> Iterator[tuple[str, list[list[Message]]]]:
         if row.get(completion) is not None and not (is_found and row[completion] == ""):
             is_found = True
             yield f"prompt={prompt},completion={completion}", [_exchange(row, prompt, row[completion])]
+            if prompt == "prompt" and _has_other_input(row):
+                yield "input=input", [_exchange(row | {"instruction": row[prompt]}, "instruction", row[completion])]
     # A prompt has no reply only if no other column could hold one.
     for prompt, completion in () if is_found else (("instruction", "output"), ("prompt", "completion")):
         if row.get(prompt) and (completion in row or isinstance(row[prompt], list) or _has_only_known(row)):
             yield "", [_exchange(row, prompt, None)]
             return
+
+
+def _has_other_input(row: _Row) -> bool:
+    """Whether `input` holds text that `prompt` lacks, and so may be meant to follow it, as in Alpaca."""
+    prompt, more = row["prompt"], row.get("input")
+    return isinstance(prompt, str) and isinstance(more, str) and more.strip() not in prompt
 
 
 def _has_only_known(row: _Row) -> bool:

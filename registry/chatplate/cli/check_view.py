@@ -50,6 +50,7 @@ def _show_format(result: TargetResult) -> None:
 def _show_finding(finding: Finding, *, with_example: bool) -> None:
     severity = click.style(finding.severity, fg=_COLOURS[finding.severity], bold=True)
     place = [finding.code, finding.file and printable(Path(finding.file).name), finding.line and f"line {finding.line}"]
+    place = place[:1] if finding.rows else place  # its message names them
     click.echo(f"\n  {severity} {', '.join(map(str, filter(None, place)))}")
     echo_paragraph(finding.message, "    ")
     if with_example and finding.example:

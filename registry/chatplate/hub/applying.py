@@ -21,6 +21,8 @@ from chatplate.hub.template_files import in_file
 
 @dataclass
 class Plan:
+    """What `apply` found and would write."""
+
     findings: list[Finding]  # errors and warnings
     stops: dict[str, int | None]  # with no id for one that is ordinary text
     diff: str = ""
@@ -66,13 +68,17 @@ def _for_gguf(path: Path, templates: Mapping[str, str], output: Path | None) -> 
     old = in_file(path)
     if (table := old.load_tokenizer()) is None:
         raise InvalidInputError(f"{path} has no vocabulary. Give a language model's GGUF file, or its first part.")
-    if output is None:
-        raise InvalidInputError(f"A GGUF file is edited in a copy. Name that with --output, such as new-{path.name}.")
     planned = _checked(templates, table)
     if planned.is_refused:
         return planned
     change = gguf_edit(path, edit.with_other_names(templates, old.copies), _ids(planned))
-    planned.diff, planned.write = change.diff, lambda: [change.write(output)]
+
+    def write() -> list[Path]:
+        if output is None:
+            raise InvalidInputError(f"A GGUF file is edited in a copy. Name it with --output, such as new-{path.name}.")
+        return [change.write(output)]
+
+    planned.diff, planned.write = change.diff, write
     left = [text for text, token in planned.stops.items() if token is not None and token not in change.stop_ids]
     planned.notes += [f"The file has no key left for the stop {text}. Give it to the server." for text in left]
     return planned

@@ -144,7 +144,8 @@ def _with_stops(checkpoint: Checkpoint, stop_ids: Sequence[int]) -> str | None:
     model = checkpoint if GENERATION_CONFIG in checkpoint.files else _base(checkpoint)
     config, generation = text_config(model), model.settings(GENERATION_CONFIG)
     old = listed(generation.get(_EOS, config.get(_EOS)))
-    stops = [*old, *(token for token in dict.fromkeys(stop_ids) if token not in old)]
+    stops = [token for token in old if type(token) is int]  # transformers cannot load anything else
+    stops += [token for token in dict.fromkeys(stop_ids) if token not in stops]
     text = model.read(GENERATION_CONFIG).removeprefix(BOM)
     if stops == old and (_EOS in generation or not text):
         return None

@@ -12,7 +12,8 @@ from chatplate.hub.checkpoint import GENERATION_CONFIG, TOKENIZER_CONFIG, Checkp
 from chatplate.hub.template_files import SETTINGS_FILES
 from chatplate.hub.token_tables import FAST_TOKENIZER, SPECIAL_TOKENS_MAP, listed, special_tokens_in, text_config
 
-_CONFIG = "config.json"
+_CONFIG, _ADDED_TOKENS = "config.json", "added_tokens.json"
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")  # the others have an EOS of their own
 _ROLES = ("bos", "eos", "pad")
 _SAVE_AGAIN = "Make them agree, or save the tokenizer and the model again with save_pretrained."
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -43,11 +44,11 @@ def check_settings(checkpoint: Checkpoint, table: TokenTable | None) -> list[Fin
 
 
 def unreadable_settings(checkpoint: Checkpoint) -> list[Finding]:
-    """The JSON files that cannot be read even here. Nothing else can be checked until they can."""
+    """The settings and template files that cannot be read even here. Nothing else can be checked until they can."""
     findings = []
-    for file in filter(checkpoint.files.__contains__, SETTINGS_FILES):
+    for file in (*filter(checkpoint.files.__contains__, SETTINGS_FILES), *checkpoint.template_files):
         try:
-            checkpoint.settings(file)
+            checkpoint.settings(file) if file in SETTINGS_FILES else checkpoint.read(file)
         except InvalidInputError as error:
             remedy = "Restore it, or save it again with save_pretrained. For a Git LFS pointer, run `git lfs pull`."
             path = str(checkpoint.path(file))
@@ -125,11 +126,13 @@ def _tokenizer_files(checkpoint: Checkpoint, table: TokenTable) -> Iterator[_Fau
             message = f"{key} is {named[key]} in {TOKENIZER_CONFIG}, but {older[key]} in {SPECIAL_TOKENS_MAP}."
             yield code, Severity.WARNING, SPECIAL_TOKENS_MAP, key, f"{message} Tools read either.", _SAVE_AGAIN
     if FAST_TOKENIZER in checkpoint.files:
-        declared = {number: token["content"] for number, token in (config.get("added_tokens_decoder") or {}).items()}
-        for number, text in declared.items():
-            if text.strip() and str(table.id_of(text)) != number:
-                message = f"added_tokens_decoder gives {text} the id {number}, but {FAST_TOKENIZER} does not."
-                yield code, Severity.WARNING, TOKENIZER_CONFIG, number, message, _SAVE_AGAIN
+        decoder, older_ids = config.get("added_tokens_decoder") or {}, checkpoint.settings(_ADDED_TOKENS)
+        declared = [(TOKENIZER_CONFIG, number, token["content"], number) for number, token in decoder.items()]
+        declared += [(_ADDED_TOKENS, text, text, number) for text, number in older_ids.items()]
+        for file, key, text, number in declared:
+            if text.strip() and str(table.id_of(text)) != str(number):
+                message = f"{file} gives {text} the id {number}, but {FAST_TOKENIZER} does not."
+                yield code, Severity.WARNING, file, key, message, _SAVE_AGAIN
                 break
         if named.get("bos_token") and config.get("add_bos_token", table.adds_bos) not in (table.adds_bos, None):
             does = "adds" if table.adds_bos else "does not add"
@@ -146,16 +149,12 @@ def _tokenizer_files(checkpoint: Checkpoint, table: TokenTable) -> Iterator[_Fau
                 message,
                 "Name a token that the model was trained with.",
             )
-    if config.get("split_special_tokens"):
+    if "eos_token" not in table.special_tokens and config.get("tokenizer_class") in _GENERIC_CLASSES:
+        message = "The tokenizer has no eos_token, which trainers and servers take for the end of a reply."
+        yield code, Severity.WARNING, TOKENIZER_CONFIG, "eos_token", message, "Name the token that ends a reply."
+    if config.get(key := "split_special_tokens"):
         message = "split_special_tokens is on, so the template's control tokens reach the model as ordinary pieces."
-        yield (
-            "control_token_typed_normal",
-            Severity.ERROR,
-            TOKENIZER_CONFIG,
-            "split_special_tokens",
-            message,
-            "Turn it off.",
-        )
+        yield "control_token_typed_normal", Severity.ERROR, TOKENIZER_CONFIG, key, message, "Turn it off."
 
 
 def _token_ids(checkpoint: Checkpoint, table: TokenTable) -> Iterator[_Fault]:
@@ -184,10 +183,19 @@ def _stops(checkpoint: Checkpoint, table: TokenTable) -> Iterator[_Fault]:
     has_generation_config = GENERATION_CONFIG in checkpoint.files
     file = GENERATION_CONFIG if has_generation_config else _CONFIG
     names_no_token = table.stop_ids and table.vocabulary and not table.knows_all_stops
+    remedy = "Set it to the id of the token that ends a reply, as `check --fix` does."
     if (has_generation_config and not table.stop_ids) or (names_no_token and file in checkpoint.files):
         message = f"eos_token_id in {file} is missing or names no token, so transformers never stops generating."
-        remedy = "Set it to the id of the token that ends a reply, as `check --fix` does."
         yield "eos_mismatch", Severity.ERROR, file, "eos_token_id", message, remedy
+    elif not table.stop_ids and checkpoint.has_weights and file in checkpoint.files:
+        message = f"{file} has no eos_token_id, so transformers stops only at its architecture's default, if any."
+        yield "eos_mismatch", Severity.WARNING, file, "", message, remedy
+    special = {*table.control_tokens, *table.special_tokens.values()}
+    ordinary = [text for text in table.stop_tokens if text not in special and table.id_of(text) in table.stop_ids]
+    if ordinary and table.control_tokens and file in checkpoint.files:
+        message = f"eos_token_id in {file} has {table.id_of(ordinary[0])}, which is the ordinary text {ordinary[0]!r}."
+        remedy = "Remove it, unless every reply is meant to end there."
+        yield "token_settings_disagree", Severity.WARNING, file, "eos_token_id", message, remedy
     if checkpoint.is_adapter and has_generation_config:
         message = f"transformers gives an adapter its base's stop ids, not those in its own {GENERATION_CONFIG}."
         yield "adapter_stops_unused", Severity.INFO, file, "eos_token_id", message, "Pass eos_token_id to generate."

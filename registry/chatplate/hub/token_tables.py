@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from itertools import chain
+from itertools import chain, count
 from typing import TYPE_CHECKING, Any
 
 from chatplate.chat.tokens import TokenTable
@@ -52,6 +52,12 @@ def special_tokens_in(config: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _extra_special_tokens(config: dict[str, Any]) -> list[str]:
+    lists = (config.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
+    tokens = (token for one in lists if isinstance(one, list) for token in one)
+    return [token["content"] if isinstance(token, dict) else token for token in tokens]
+
+
 def text_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """config.json, with what a multimodal model says of its language model."""
     config = checkpoint.settings("config.json")
@@ -71,6 +77,13 @@ def _read(checkpoint: Checkpoint, config: dict[str, Any], model: Checkpoint) -> 
     added |= {token["id"]: token for token in fast.get("added_tokens") or []}
     controls = checkpoint.settings("added_tokens.json") | {token["content"]: number for number, token in added.items()}
     vocabulary = _vocabulary(fast) or checkpoint.settings("vocab.json")
+    extra = [one for one in _extra_special_tokens(config) if one not in controls]
+    if vocabulary and extra:  # transformers makes them added tokens, with new ids for any that the vocabulary lacks
+        new = [
+            one for one in dict.fromkeys([*special.values(), *extra]) if one not in controls and one not in vocabulary
+        ]
+        ids = dict(zip(new, count(max([len(vocabulary) - 1, *controls.values()]) + 1), strict=False))
+        controls |= {one: ids[one] if one in ids else vocabulary[one] for one in extra}
     generation = model.settings(GENERATION_CONFIG) if GENERATION_CONFIG in model.files else text_config(model)
     stop_ids = [number for number in listed(generation.get("eos_token_id")) if isinstance(number, int)]
     texts = {number: text for text, number in chain(vocabulary.items(), controls.items()) if number in stop_ids}
@@ -80,7 +93,7 @@ def _read(checkpoint: Checkpoint, config: dict[str, Any], model: Checkpoint) -> 
 
     @cache
     def load_encoder() -> "Tokenizer":
-        return _load_encoder(checkpoint, [added[number] for number in sorted(added)], list(special.values()))
+        return _load_encoder(checkpoint, [added[number] for number in sorted(added)], [*special.values(), *extra])
 
     return TokenTable(
         checkpoint.name,

@@ -33,10 +33,18 @@ _MEANINGFUL = {
 # Those that every value passes.
 _NEUTRAL: dict[str, list[Any]] = {
     "uniqueItems": [False],
+    "not": [False],
     "minProperties": [0],
     "pattern": ["", ".*"],
     **{keyword: [{}] for keyword in ("patternProperties", "dependentRequired", "dependentSchemas", "dependencies")},
     "propertyNames": [True, {}, {"type": "string"}],
+}
+# Those that do nothing without one of some others.
+_NEEDS = {
+    "if": ("then", "else"),
+    **dict.fromkeys(("then", "else"), ("if",)),
+    **dict.fromkeys(("minContains", "maxContains"), ("contains",)),
+    "additionalItems": ("items",),
 }
 _STRING_FORMATS = {
     *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname", "ipv4", "ipv6"),
@@ -48,7 +56,7 @@ _ONLY_FOR = {
     for kinds, keywords in {
         ("string",): "pattern format",
         ("integer", "number"): "multipleOf",
-        ("array",): "uniqueItems contains minContains maxContains",
+        ("array",): "uniqueItems additionalItems contains minContains maxContains",
         ("object",): "minProperties maxProperties propertyNames dependentRequired dependentSchemas dependencies",
     }.items()
     for keyword in keywords.split()
@@ -100,7 +108,8 @@ def _constraints(parameters: Schema) -> Schema:
     for schema, *_ in parts:
         for keyword, value in list(schema.items()):
             is_hint = keyword == "format" and value not in _STRING_FORMATS
-            if keyword not in kept or is_hint or value in _NEUTRAL.get(keyword, ()):
+            is_idle = keyword in _NEEDS and schema.keys().isdisjoint(_NEEDS[keyword])
+            if keyword not in kept or is_hint or is_idle or value in _NEUTRAL.get(keyword, ()):
                 del schema[keyword]
     return root
 

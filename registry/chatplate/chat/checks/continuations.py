@@ -27,7 +27,7 @@ _REASONING_TAG = re.compile(
 )
 _CALL_TAG = re.compile(r"tool|call|function|invoke|param|arg|action", re.IGNORECASE)
 _CLOSERS = ((r"^([<\[])(?=\w)", r"\1/"), ("begin|start", "end"), ("START", "END"))
-_THINKING_SWITCH = re.compile("(enable_)?(thinking|reasoning)")
+THINKING_SWITCH = re.compile("(enable_)?(thinking|reasoning)")
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,12 @@ def check_continuations(prober: Prober) -> Iterator[Finding]:
     turns, delimiters = turns_of(prober), reasoning_delimiters(prober)
     pairs = _delimiter_pairs(prober)
     stored = [(chat, turn.prompt) for turn in turns for chat in turn.stored]
-    yield from _first(_unbalanced(prober, chat, prompt, pairs, delimiters) for chat, prompt in stored)
-    yield from _first([_unbalanced(prober, probes.PARALLEL, probes.TOOLS, pairs, delimiters)])
+    pieces = [(chat, _tail(prober, chat, prompt)) for chat, prompt in (*stored, (probes.PARALLEL, probes.TOOLS))]
+    earlier = probes.THOUGHTS[1][1]  # templates often write an earlier turn in another branch
+    pieces.append((earlier, prober.between(earlier, probes.QUESTION, probes.FOLLOW_UP) or ""))
+    results = [(chat, _tail(prober, chat, probes.TOOLS)) for chat in (probes.PARALLEL_RESULTS, probes.TWO_ROUNDS)]
+    yield from _first(_unbalanced(prober, chat, text, pairs, delimiters) for chat, text in pieces)
+    yield from _first(_unbalanced(prober, chat, text, pairs, None) for chat, text in results)
     yield from _first(_unclosed(prober, chat, prompt) for chat, prompt in stored)
     yield from _first(_lost_reasoning(prober, turn, delimiters) for turn in turns if delimiters)
     yield from _first(_plain_mismatch(prober, turn) or _reasoned_mismatch(prober, turn, delimiters) for turn in turns)
@@ -136,15 +140,15 @@ def _delimiter_pairs(prober: Prober) -> list[tuple[str, str]]:
 
 
 def _unbalanced(
-    prober: Prober, chat: Chat, prompt: Chat, pairs: list[tuple[str, str]], reasoning: tuple[str, str] | None
+    prober: Prober, chat: Chat, turn: str, pairs: list[tuple[str, str]], reasoning: tuple[str, str] | None
 ) -> Finding | None:
-    turn, calls = _tail(prober, chat, prompt), chat.messages[-1].get("tool_calls")
+    calls = chat.messages[-1].get("tool_calls") or chat.messages[-1]["role"] == "tool"
     for opener, closer in filter(None, (reasoning, *(pairs if calls else ()))):
         opened, closed = len(re.findall(re.escape(opener[:-1]) + r"[ =>\]\u25b7]", turn)), turn.count(closer)
         # Some formats mark a reply that has no reasoning with the closing delimiter alone.
         is_balanced = opened <= closed <= 1 if (opener, closer) == reasoning else opened == closed
         if not is_balanced:
-            message = f"A stored reply is written with {opened} of {opener} and {closed} of {closer}."
+            message = f"A stored reply or result is written with {opened} of {opener} and {closed} of {closer}."
             remedy = "Write each delimiter once for a block, whether or not the reply's content holds it already."
             line = prober.line_that_writes(chat, closer if closed else opener)
             return prober.finding("unbalanced_delimiters", Severity.WARNING, message, remedy, chat, line)
@@ -222,7 +226,7 @@ def _reasoned_mismatch(prober: Prober, turn: _Turn, delimiters: tuple[str, str] 
 def check_thinking_switch(prober: Prober) -> Iterator[Finding]:
     delimiters = reasoning_delimiters(prober)
     for name, value in prober.outline.switches if delimiters else ():
-        if _THINKING_SWITCH.fullmatch(name) and isinstance(value, bool):
+        if THINKING_SWITCH.fullmatch(name) and isinstance(value, bool):
             chat = prober.under(probes.PROMPT, (name, value))
             if _reasoning_state(prober, chat, delimiters) == ("closed" if value else "open"):
                 does = (

@@ -1,5 +1,6 @@
 """Finds the rows of a training set that spoil training, and sums up its lengths."""
 
+import os
 import sqlite3
 from array import array
 from bisect import bisect_left
@@ -103,6 +104,9 @@ def check_dataset(
             numbers["data_duplicate", "An earlier row has the same prompt."] = repeats
     place = f"{dataset.name}, {'line' if chats.unit == 'line' else 'row'}"
     findings = [_finding(*fault, place, numbers[fault].tolist()) for fault in sorted(numbers)]
+    if chats.unit == "line" and os.path.isfile(dataset.files[0]):  # for annotations in CI
+        for finding in findings:
+            finding.file, finding.line = dataset.files[0], min(finding.rows or [1])
     tokens = lengths.summary(any(map(marks_loss, templates.values())))
     return findings, DataSummary(chats=tried, rows_with_errors=faulty, max_length=max_length, tokens=tokens)
 

@@ -46,6 +46,8 @@ class ChatChecker:
     def check(self, chat: Chat, output: Output) -> tuple[set[RowFault], list[Span]]:
         """Returns the chat's faults, and the spans of its prompt that are in the loss."""
         faults = {fault for message in chat.messages for fault in self._message_faults(message, output.text)}
+        if (chat.tools or chat.documents) and (found := self._control.search(repr([chat.tools, chat.documents]))):
+            faults.add(_control_fault("A tool or a document", found[0]))
         roles = [message["role"] for message in chat.messages]
         if "assistant" not in roles:
             faults.add(("data_no_reply", "No message has the role 'assistant', so there is nothing to learn."))
@@ -76,12 +78,10 @@ class ChatChecker:
                 yield "data_empty_reply", "A reply has no text and no call, so the model learns to say nothing."
         elif content is None:
             yield "data_text_lost", f"A message with the role {role_of(message)!r} has no `content`."
-        for one in (text, *map(message.get, REASONING_FIELDS)) if len(message) > 2 else (text,):
-            if isinstance(one, str) and (found := self._control.search(one)):
-                yield (
-                    "data_control_token",
-                    f"A message holds {found[0]}, which is read as a control token, not as text.",
-                )
+        if len(message) > 2:
+            text += repr([message.get(key) for key in (*REASONING_FIELDS, "tool_calls")])
+        if found := self._control.search(text):
+            yield _control_fault("A message", found[0])
 
     def _locate(self, messages: Sequence[Message], prompt: str) -> tuple[list[Span], bool]:
         """Where each message's text is, and whether all are plain text that is written whole and in order."""
@@ -113,6 +113,10 @@ class ChatChecker:
             if message["role"] == "assistant" and message.get("weight") != 0:
                 ending = self._ending.search(prompt, end, limit)
                 yield start, ending.end() if ending else len(prompt.rstrip()) if limit == len(prompt) else end
+
+
+def _control_fault(holder: str, token: str) -> RowFault:
+    return "data_control_token", f"{holder} holds {token}, which is read as a control token, not as text."
 
 
 def _content_fault(message: Message, prompt: str) -> RowFault | None:

@@ -184,7 +184,7 @@ _RULES = {
     ),
     "double_bos": _Rule(_drop_a_bos, _has_one_bos_less),
     "control_token_not_in_vocab": _Rule(delimiter_fixes.respell, delimiter_fixes.is_respelt),
-    "end_of_turn_missing": _Rule(delimiter_fixes.close_replies, delimiter_fixes.only_closes_replies),
+    "end_of_turn_missing": _Rule(delimiter_fixes.close_turns, delimiter_fixes.only_closes_turns),
     "generation_prompt_ignored": _Rule(_add_generation_prompt, _has_generation_prompt),
     "non_ascii_escaped": _Rule(_keep_non_ascii, _is_unescaped),
     "tool_args_double_encoded": _Rule(_pass_string_arguments, _matches_for_string_arguments),

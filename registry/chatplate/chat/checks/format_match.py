@@ -126,8 +126,30 @@ def _distance(ours: Sequence[str], theirs: Sequence[str]) -> float:
     return sum(1 - SequenceMatcher(None, one, other, autojunk=False).ratio() for one, other in pairs if one != other)
 
 
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
+def unclosed_format(prober: Prober) -> tuple[ChatFormat, str] | None:
+    """The format that the template would write if it did not leave out the end-of-turn token, and that token."""
+    if not (prober.tokenizer and (match := best_match(prober))) or match.is_exact:
+        return None
+    before_reply, after_reply = map(_without_spaces, match.written)
+    controls, eos = prober.tokenizer.control_tokens, prober.special_tokens.get("eos_token", "")
+    if not after_reply.startswith(tuple(controls)):  # a format in plain words may be meant to stop at the next turn
+        return None
+    for one, gaps in _catalogued_gaps(prober.special_tokens.get("bos_token", ""), eos):
+        stop = next(iter(one.stop), "").replace("{eos}", eos)
+        before, after = map(_without_spaces, _without_empty_reasoning(gaps.turns))
+        if stop in controls and after == stop + after_reply and before in (before_reply, stop + before_reply):
+            return one, stop
+    return None
+
+
 def stop_tokens(prober: Prober) -> list[str]:
     """The tokens that end a reply, followed by any that ends a tool call."""
+    if unclosed := unclosed_format(prober):
+        return [unclosed[1]]
     closing = prober.after_last_reply or ""
     between = prober.after_reply or ""
     eos, match = prober.special_tokens.get("eos_token"), best_match(prober)
@@ -157,12 +179,13 @@ def check_format(prober: Prober) -> Iterator[Finding]:
     if not (match := best_match(prober)):
         return
     chat = probes.SECOND_PROMPT
-    if not match.is_exact and _is_near_miss(match):
+    expected = _formats_of_tokenizer(prober)
+    if not match.is_exact and (_is_near_miss(match) or (not expected and _has_other_stop(prober, match))):
         message = f"It is nearly {match.format.name}. {' '.join(match.nearest.differences)}"
         differing = next(ours for ours, theirs in zip(match.written, match.expected, strict=True) if ours != theirs)
         line = prober.line_that_writes(chat, (DELIMITER.findall(differing) or [differing.strip()])[-1])
         yield prober.finding("format_near_miss", Severity.WARNING, message, _VERIFY, chat, line)
-    elif (expected := _formats_of_tokenizer(prober)) and not (match.is_exact and match.format in expected):
+    elif expected and not (match.is_exact and match.format in expected):
         ours = match.format.name if match.is_exact else "another format"
         message = (
             f"It writes {ours}, but the model stops at {expected[0].stop[0]}, which ends {expected[0].name}'s turns."
@@ -174,9 +197,16 @@ def check_format(prober: Prober) -> Iterator[Finding]:
 def _is_near_miss(match: Match) -> bool:
     """Whether it differs only in blank space, in letter case, or in the words between the same delimiters."""
     ours, theirs = "".join(match.written), "".join(match.expected)
-    if "".join(ours.lower().split()) == "".join(theirs.lower().split()):
+    if _without_spaces(ours.lower()) == _without_spaces(theirs.lower()):
         return True
     return len(delimiters := DELIMITER.findall(theirs)) > 2 and DELIMITER.findall(ours) == delimiters
+
+
+def _has_other_stop(prober: Prober, match: Match) -> bool:
+    """Whether it only ends turns with EOS in place of the format's own stop token, which the tokenizer has."""
+    eos, controls = prober.special_tokens.get("eos_token"), prober.tokenizer.control_tokens if prober.tokenizer else {}
+    ours, theirs = "".join(match.written), "".join(match.expected)
+    return any(eos and stop in controls and ours.replace(eos, stop) == theirs for stop in match.format.stop)
 
 
 def _formats_of_tokenizer(prober: Prober) -> list[ChatFormat]:

@@ -14,7 +14,7 @@ from chatplate.chat.rendering import Chat
 
 MAX_CANDIDATES = 200
 MAX_CHARS = 20_000  # of a prompt
-TYPO, OTHER_WORD = 0.85, 0.65  # how alike two names are
+TYPO, OTHER_WORD, SAME_PLACE = 0.85, 0.65, 0.55  # how alike two names are
 _BARS = "|\uff5c"
 _NAME = r"/?[^\W\d][\w\u2581]{0,40}(?:[- ]\w{1,20}){0,3}"
 # With something of a bracket on both sides, or on one side at the end of a literal.
@@ -47,14 +47,16 @@ def misspellings(prober: Prober) -> Iterator[Misspelling]:
     literals = [text for _, text in prober.outline.literals]
     used = sorted((token for token in known if token and token in prober.source), key=len, reverse=True)
     texts = _IN_PROSE.sub("", "\n".join([*literals, *(prober.text(chat)[-MAX_CHARS:] for chat in _PLAIN_CHATS)]))
-    for token in (*used, *prober.special_tokens.values()):
+    placed = list(_by_format(prober))
+    yield from placed
+    for token in (*used, *(one.written for one in placed), *prober.special_tokens.values()):
         texts = texts.replace(token, "\n") if token else texts
     for written in list(dict.fromkeys(_CANDIDATE.findall(texts)))[:MAX_CANDIDATES]:
         if written in known or (tokenizer and written in tokenizer.vocabulary) or _has_partner(written, texts):
             continue
         # In the prose that describes tools, a tag with no bar is just a tag.
         chats = [*_PLAIN_CHATS, *(probes.PROBES if set(_BARS) & set(written) or written[1:-1].count("_") > 1 else ())]
-        meant = _by_format(prober, written) or _by_spelling(written, known, used, has_tokenizer=tokenizer is not None)
+        meant = _by_spelling(written, known, used, has_tokenizer=tokenizer is not None)
         chat = next((chat for chat in chats if meant and _writes(prober.text(chat), written, meant[0])), None)
         if meant and chat and (meant[1] or not chat.tools):
             yield Misspelling(written, *meant, chat)
@@ -71,17 +73,25 @@ def _has_partner(written: str, texts: str) -> bool:
     return any(opener in texts and closer in texts for opener, closer in pairs)
 
 
-def _by_format(prober: Prober, written: str) -> tuple[str, bool] | None:
-    """The tokenizer's token that, in this one's place, would make the template a catalogued format."""
+def _by_format(prober: Prober) -> Iterator[Misspelling]:
+    """Finds what stands in the place of a tokenizer's token, where the rest of the turns are a catalogued format's."""
     if not (prober.tokenizer and (match := best_match(prober))):
-        return None
+        return
     tokens = set(DELIMITER.findall("".join(match.expected)))
-    if len(tokens) < 2 or not tokens <= prober.tokenizer.control_tokens.keys():
-        return None
-    gaps = [("\0".join(match.written), "\0".join(match.expected))]
-    gaps += [(prober.prompt_ending or "", match.expected[0])] * match.is_exact
-    fits = (one for ours, theirs in gaps for one in tokens if written in ours and ours.replace(written, one) == theirs)
-    return next(((token, True) for token in fits), None)
+    controls = {*prober.tokenizer.control_tokens, *filter(None, prober.special_tokens.values())}
+    if len(tokens) < 2 or not tokens <= controls:
+        return
+    ours, theirs, chat = "\0".join(match.written), "\0".join(match.expected), probes.SECOND_PROMPT
+    if match.is_exact:
+        ours, theirs = (prober.prompt_ending or "")[:MAX_CHARS], match.expected[0]
+    for token in sorted(one for one in tokens if one in theirs):
+        first, *rest = map(re.escape, theirs.split(token))
+        slot = f"(?:{re.escape(token)}|([^\\s\0]{{3,60}}?))"
+        found = re.fullmatch(slot.join([first, *rest]), ours)
+        for written in dict.fromkeys(filter(None, found.groups() if found else ())):
+            is_token = written in prober.tokenizer.vocabulary or any(one in written for one in controls)
+            if not is_token and SequenceMatcher(None, written.lower(), token.lower()).ratio() > SAME_PLACE:
+                yield Misspelling(written, token, True, chat)
 
 
 def _by_spelling(written: str, known: set[str], used: list[str], *, has_tokenizer: bool) -> tuple[str, bool] | None:

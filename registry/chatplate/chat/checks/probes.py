@@ -123,6 +123,12 @@ SYSTEM = chat_of("system user")
 SYSTEM_EXCHANGE = chat_of("system user assistant")
 SYSTEM_SECOND_PROMPT = chat_of("system user assistant user")
 FOREIGN_TEXT = _probe(say("user", FOREIGN))
+# What a template may cut, escape, format or take for a repeat.
+_LAID_OUT = 'Fares & "rates":\n\n    <b>{0}</b>  100% it\'s\n\\ ' + "On we sail. " * 400 + "Done."
+LAID_OUT = _probe(say("system", f"A {_LAID_OUT}"), say("user", f"B {_LAID_OUT}"), say("assistant", f"C {_LAID_OUT}"))
+LAID_OUT_ALONE = Chat(LAID_OUT.messages[1:])  # for a template with no system role
+REPEATED = _probe(_USER, _REPLY, _USER)
+EMPTY_TEXTS = _probe(say("user", ""), say("assistant", ""), _NEXT)
 
 _probe(_USER, documents=[{"title": "Timetable", "text": RESULT}])  # only for diffs, fixes and conversions
 
@@ -158,6 +164,8 @@ NULL_CONTENT = _probe(_USER, _call({"port": PORT}, content=None), tools=tools())
 NULL_CONTENT_ON_SERVER = _on_server(NULL_CONTENT)
 STRING_ARGUMENTS = _on_server(Chat([_USER, _call(json.dumps({"port": PORT}))], tools=tools()))
 AWKWARD_CALL = _probe(_USER, _call(AWKWARD_ARGUMENTS), tools=tools())
+FALSY_CALL = _probe(_USER, _call({"port": PORT, "cabins": 0, "pets": False}), tools=tools())
+BARE_CALL = _probe(_USER, _call({}), tools=tools())
 NESTED_CALL = _probe(_USER, _call({"port": PORT, "crew": {"cook": True}}), tools=tools())
 FOREIGN_TOOLS = _probe(_USER, tools=tools(FOREIGN))
 FOREIGN_PARAMETER = _probe(_USER, tools=tools(day={"type": "string", "description": FOREIGN}))
@@ -199,6 +207,10 @@ RARER_SCHEMAS = {
 }
 SCHEMAS = {name: _probe(_USER, tools=offered) for name, offered in (COMMON_SCHEMAS | RARER_SCHEMAS).items()}
 
+LONG = Chat(
+    [say(("user", "assistant")[turn % 2], f"Ferry number {turn}.") for turn in range(41)], add_generation_prompt=True
+)
+
 
 def _in_every_position() -> Iterator[Chat]:
     """Yields short chats with each role in each position, with tools and without."""
@@ -224,9 +236,9 @@ def _in_every_position() -> Iterator[Chat]:
     yield chat_of("user assistant", prompt=True)
 
 
-_USUAL = (PROMPT, NO_PROMPT, EXCHANGE, SECOND_PROMPT, TWO_EXCHANGES, SYSTEM, SYSTEM_SECOND_PROMPT, SYSTEM_EXCHANGE)
-_USUAL_WITH_TOOLS = (TOOLS, SYSTEM_TOOLS, CALL_RESULT, ROUND_TRIP, TWO_ROUNDS, CALL_WITH_TEXT)
-ROLE_ORDERS = list(dict.fromkeys([*_USUAL, *_USUAL_WITH_TOOLS, *_in_every_position()]))
+_PLAIN = (PROMPT, NO_PROMPT, EXCHANGE, SECOND_PROMPT, TWO_EXCHANGES, SYSTEM, SYSTEM_SECOND_PROMPT, SYSTEM_EXCHANGE)
+USUAL = (*_PLAIN, TOOLS, SYSTEM_TOOLS, CALL_RESULT, ROUND_TRIP, TWO_ROUNDS, CALL_WITH_TEXT)
+ROLE_ORDERS = list(dict.fromkeys([*USUAL, *_in_every_position()]))
 
 # Between them, these reach most of what a switch can change.
 SWITCHED = (

@@ -1,12 +1,13 @@
 """Checks that every role's text, in every position and however the chat ends, is written once or refused."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from chatplate.chat.checks import probes
-from chatplate.chat.checks.continuations import reasoning_delimiters
+from chatplate.chat.checks.continuations import THINKING_SWITCH, reasoning_delimiters
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.prober import Prober
+from chatplate.chat.checks.prober import MAX_SWITCHES, Prober
 from chatplate.chat.rendering import Chat
 from chatplate.chat.template import Message
 
@@ -36,10 +37,15 @@ def check_plain_chats(prober: Prober) -> Iterator[Finding]:
 
 
 def check_texts(prober: Prober) -> Iterator[Finding]:
+    if all(prober.loses(probes.SECOND_PROMPT, one["content"]) for one in probes.SECOND_PROMPT.messages):
+        message, remedy = "No message reaches the prompt as it was given.", "Is this the template? Write each content."
+        yield prober.finding("text_dropped", Severity.ERROR, message, remedy, probes.SECOND_PROMPT, 1)
+        return
     switched = [prober.under(chat, switch) for switch in prober.switches for chat in probes.SWITCHED]
-    reported = set()
+    reported, header = set(), (prober.before_reply or "").removeprefix(prober.after_last_question or "")
+    header = header if header.strip() and not prober.opening.endswith(header) else ""  # what opens only a reply
     for chat in (*probes.ROLE_ORDERS, *switched):
-        for code, severity, problem, role in _faults(prober, chat):
+        for code, severity, problem, role in _faults(prober, chat, header):
             if (code, severity) not in reported:
                 reported.add((code, severity))
                 roles = ", ".join(message["role"] for message in chat.messages)
@@ -49,8 +55,43 @@ def check_texts(prober: Prober) -> Iterator[Finding]:
                 yield prober.finding(code, severity, message, remedy, chat, line)
 
 
-def _faults(prober: Prober, chat: Chat) -> Iterator[tuple[str, Severity, str, str]]:
-    """Yields (code, severity, problem, role) for each message that is lost, repeated or out of order."""
+def check_unusual_texts(prober: Prober) -> Iterator[Finding]:
+    """Finds a crash, or a lost or changed text, when messages are many, long, laid out, repeated or empty."""
+    if not prober.text(probes.SECOND_PROMPT) or prober.loses(probes.SECOND_PROMPT, probes.ANSWER):
+        return
+    has_system = probes.RULE in prober.text(probes.SYSTEM_EXCHANGE)
+    for chat, code, kind in (
+        (
+            probes.LAID_OUT if has_system else probes.LAID_OUT_ALONE,
+            "text_altered",
+            "long, with line breaks and symbols",
+        ),
+        (probes.LONG, "text_dropped", f"{len(probes.LONG.messages)} in number"),
+        (probes.REPEATED, "text_dropped", "repeated"),
+        (probes.EMPTY_TEXTS, "text_dropped", "empty"),
+    ):
+        texts = Counter(message["content"] for message in chat.messages)
+        if cause := prober.crash(chat):
+            message = f"It fails when the messages are {kind}: {cause}."
+            yield prober.finding("template_crashes", Severity.WARNING, message, "Fix the expression there.", chat)
+        elif prober.text(chat) and any(prober.text(chat).count(text) < count for text, count in texts.items()):
+            message = f"When the messages are {kind}, some of their text is lost or changed with no error."
+            line = prober.line_that_mentions([_LOOP])
+            yield prober.finding(code, Severity.WARNING, message, "Write each content as it is.", chat, line)
+
+
+def check_switches(prober: Prober) -> Iterator[Finding]:
+    """Finds a crash under a thinking switch, or under a value that the template itself compares a variable with."""
+    for name, value in prober.outline.switches[:MAX_SWITCHES]:
+        is_meant = isinstance(value, str) or (isinstance(value, bool) and THINKING_SWITCH.fullmatch(name))
+        for usual in probes.SWITCHED if is_meant else ():
+            if prober.text(usual) and (cause := prober.crash(chat := prober.under(usual, (name, value)))):
+                message = f"It fails: {cause}."
+                yield prober.finding("template_crashes", Severity.WARNING, message, "Fix the expression there.", chat)
+
+
+def _faults(prober: Prober, chat: Chat, header: str) -> Iterator[tuple[str, Severity, str, str]]:
+    """Yields (code, severity, problem, role) for each message that is lost, repeated, misplaced or under `header`."""
     output, last = prober.output(chat), -1
     for place, message in enumerate(chat.messages):
         if output.error or not (text := message["content"]):
@@ -62,6 +103,9 @@ def _faults(prober: Prober, chat: Chat) -> Iterator[tuple[str, Severity, str, st
         elif output.text.count(text) > 1:
             severity = Severity.WARNING if role in _INSTRUCTIONS else _severity(prober, chat, message)
             yield "text_reordered", severity, f"The {role} message {text!r} is written more than once.", role
+        elif role != "assistant" and header and output.text.endswith(header, 0, start):
+            severity = Severity.INFO if role == "function" else Severity.WARNING
+            yield "role_confused", severity, f"The {role} message is written as the assistant's own words.", role
         elif role not in _INSTRUCTIONS:  # templates gather those at the start, or beside the last question
             if start < last:
                 yield "text_reordered", _severity(prober, chat, message), "Messages are written out of order.", role

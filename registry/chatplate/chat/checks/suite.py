@@ -24,13 +24,19 @@ from chatplate.chat.checks.prober import LimitPassedError, Prober
 from chatplate.chat.tokens import TokenTable
 from chatplate.errors import TemplateError, TemplateLimitError
 
+_DELIMITER_FAULTS = {"control_token_not_in_vocab", "end_of_turn_missing"}
+# Warnings that follow from those errors, and whose remedies would mislead.
+_CONSEQUENCES = {(code, Severity.WARNING) for code in ("eos_mismatch", "wrong_format_for_model")}
 _SECURITY_CHECKS = (characters.check_characters, hidden.check_hidden_text, hidden.check_escapes)
 _CHECKS = (
     roles.check_plain_chats,
     roles.check_texts,
+    roles.check_unusual_texts,
+    roles.check_switches,
     roles.check_quoted_delimiters,
     generation_prompt.check_generation_prompt,
     turns.check_end_of_turn,
+    turns.check_other_turns,
     continuations.check_continuations,
     continuations.check_thinking_switch,
     whitespace.check_whitespace,
@@ -38,6 +44,7 @@ _CHECKS = (
     vocabulary.check_added_eos,
     misspellings.check_spelling,
     vocabulary.check_control_tokens,
+    vocabulary.check_tokenization,
     vocabulary.check_embeddings,
     vocabulary.check_stop,
     format_match.check_format,
@@ -95,6 +102,8 @@ def _run(
     for finding in by_severity(findings):
         by_code.setdefault(finding.code, finding)
     result.findings = list(by_code.values())
+    if any(error.code in _DELIMITER_FAULTS for error in result.errors):
+        result.findings = [one for one in result.findings if (one.code, one.severity) not in _CONSEQUENCES]
     return result
 
 

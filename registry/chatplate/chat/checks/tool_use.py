@@ -93,6 +93,23 @@ def check_calls(prober: Prober) -> Iterator[Finding]:
         message = "A call vanishes with no error when its turn has text as well."
         remedy = "Write both the content and tool_calls."
         yield prober.finding("tool_calls_dropped", Severity.ERROR, message, remedy, probes.CALL_WITH_TEXT, line)
+    if "cars" in prober.text(probes.AWKWARD_CALL) and any(
+        prober.loses(probes.FALSY_CALL, key) for key in ("cabins", "pets")
+    ):
+        message, remedy = "An argument whose value is 0 or false vanishes with no error.", "Write every argument."
+        yield prober.finding("tool_calls_dropped", Severity.ERROR, message, remedy, probes.FALSY_CALL, line)
+    if fault := _bare_call_fault(prober):
+        message, remedy = f"A call with no arguments {fault}.", "Write empty arguments as any others."
+        yield prober.finding("tool_calls_dropped", Severity.WARNING, message, remedy, probes.BARE_CALL, line)
+
+
+def _bare_call_fault(prober: Prober) -> str | None:
+    usual, bare = (prober.between(chat, QUESTION) or "" for chat in (probes.CALL, probes.BARE_CALL))
+    if cause := prober.crash(probes.BARE_CALL):
+        return f"fails: {cause}"
+    if bare and probes.TOOL in usual and probes.TOOL not in bare:
+        return "vanishes with no error"
+    return "is written with no value after its key, which is not JSON" if re.search(r'"\w+":\s*[,}]', bare) else None
 
 
 def _mixes_names(calls: str) -> bool:

@@ -1,16 +1,19 @@
 """Checks of a template against its tokenizer."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
-from chatplate.chat.checks.format_match import best_match, catalogued_delimiters, stop_tokens
+from chatplate.chat.checks.format_match import best_match, catalogued_delimiters, stop_tokens, unclosed_format
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
 from chatplate.chat.tokens import TokenTable
+from chatplate.errors import InvalidInputError
 
+MAX_TOKENIZED_CHARS = 20_000
 _BARRED = re.compile(r"<[|\uff5c] ?[^<>\s|]{1,60} ?(?:[|\uff5c]?>|\|)|<[^<>\s]{1,60}[|\uff5c]>")
 _IN_PROSE = re.compile(r"(?<=\w )\S+(?= \w)|(?<=\w )</?\w+>\S*")
 _OFTEN_PLAIN = re.compile(r"think|tool|SYS")
@@ -108,6 +111,26 @@ def _ordinary_token(prober: Prober, tokenizer: TokenTable, chat: Chat, delimiter
     return prober.finding("control_token_typed_normal", severity, message, remedy, chat, line)
 
 
+def check_tokenization(prober: Prober) -> Iterator[Finding]:
+    """Finds an added token that the tokenizer splits where the template writes it, as `single_word` makes it do."""
+    if not (prober.tokenizer and prober.tokenizer.load_encoder):
+        return
+    try:
+        encoder = prober.tokenizer.load_encoder()
+    except InvalidInputError:  # the checks of the settings report it
+        return
+    text = prober.text(chat := probes.SECOND_PROMPT)[-MAX_TOKENIZED_CHARS:]
+    ids, controls = encoder.encode(text, add_special_tokens=False).ids, prober.tokenizer.control_tokens
+    whole = {token for token in controls if token in text}
+    written = Counter(DELIMITER.findall(text))
+    for token in (one for one in written if sum(one in other for other in whole) == 1 and one in whole):
+        if ids.count(encoder.token_to_id(token)) < written[token]:
+            message = f"{token} is an added token, but in this prompt the tokenizer splits it into ordinary pieces."
+            remedy = "Set its single_word and normalized to false, in tokenizer.json and tokenizer_config.json."
+            line = prober.line_that_writes(chat, token)
+            yield prober.finding("control_token_typed_normal", Severity.WARNING, message, remedy, chat, line)
+
+
 def check_embeddings(prober: Prober) -> Iterator[Finding]:
     if not (tokenizer := prober.tokenizer) or not (size := tokenizer.embeddings):
         return
@@ -128,10 +151,10 @@ def check_embeddings(prober: Prober) -> Iterator[Finding]:
             return
 
 
-def unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
+def _unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
     """Yields the end-of-turn tokens that the template writes, but at which generation does not stop."""
     tokenizer, between = prober.tokenizer, prober.after_reply
-    if not (tokenizer and tokenizer.stop_tokens and between):
+    if not (tokenizer and tokenizer.stop_tokens and between) or unclosed_format(prober):
         return
     closing = prober.after_last_reply or ""
     match, missing = best_match(prober), [stop for stop in stop_tokens(prober) if stop not in tokenizer.stop_tokens]
@@ -147,7 +170,7 @@ def unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
 
 
 def check_stop(prober: Prober) -> Iterator[Finding]:
-    for chat, written in unconfigured_stops(prober):
+    for chat, written in _unconfigured_stops(prober):
         tokenizer = prober.tokenizer
         assert tokenizer
         message = (
