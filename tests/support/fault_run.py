@@ -142,8 +142,7 @@ class FaultRun:
             return session.scalars(select(table).order_by(table.created_at)).all()
 
     def is_idle(self):
-        with self.registry.store.read() as session:
-            return not jobs.any_exist(session, jobs.ACTIVE)
+        return all(job.state not in jobs.ACTIVE for job in self.rows(Job))
 
     def until(self, condition):
         servers.wait_for(lambda: self.revive() or time.sleep(0.2) or condition(), STALL_SECONDS)

@@ -137,7 +137,7 @@ def test_the_badge_says_verified_only_while_that_verdict_is_current(client, regi
     with registry.store.write() as session:
         TEMPLATES.set_yanked(session, "chatml@1", "test", yanked=True)
     assert badge(client, f"?revision={COMMIT}") == "chat template: unknown"
-    assert "No verdict stands" in client.get(PAGE).text
+    assert "has no current verdict" in client.get(PAGE).text
 
 
 def test_a_list_colours_only_a_verdict_that_is_the_checkpoint_s_own_today(client, registry):
@@ -203,8 +203,8 @@ def test_a_pull_request_s_link_shows_the_current_verdict_at_its_commit(registry)
     assert "Second." in visitor.read(f"{PAGE}?revision={COMMIT}")
     assert f"https://chatplate.example/api/v1/models/Owner/Model/template/raw?revision={'b' * 40}" in visitor.read(PAGE)
     old = visitor.read(f"/verifications/{overruled.id}")
-    assert ("First." in old, "not the verdict that stands" in old, "vllm serve" in old) == (True, True, False)
-    assert "No verdict stands for this revision" in visitor.read(f"{PAGE}?revision=v9")
+    assert ("First." in old, "not the current verdict" in old, "vllm serve" in old) == (True, True, False)
+    assert "This revision has no current verdict" in visitor.read(f"{PAGE}?revision=v9")
 
 
 def test_the_chart_shows_the_leader_its_rival_and_the_margin(client, registry):

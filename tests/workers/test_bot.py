@@ -14,7 +14,7 @@ from chatplate.errors import ConflictError
 from chatplate.hub import client as hub_client
 from chatplate.hub.ids import owner_or_repository
 from chatplate.report import VERIFIER_VERSION, Report, Sample
-from chatplate.services import bot_controls, jobs, leases, proposals
+from chatplate.services import bot_controls, jobs, leases, proposals, verifications
 from chatplate.services.paging import Cursor
 from chatplate.services.pull_request_text import TITLE, asks_to_opt_out, describe, text_of
 from chatplate.services.registry import Registry
@@ -341,7 +341,7 @@ def test_a_comment_opts_the_owner_out_even_under_a_closed_pull_request(hub, auto
     assert deliver(auto).state == "closed"
     first.pull_requests[0].comment("No thanks. `Chatplate opt out`")
     assert (deliver(auto, 2).note, second.pull_requests) == (bot_controls.OPTED_OUT, [])
-    write(auto, bot_controls.opt_in, "a", "test")
+    write(auto, bot_controls.opt_in, "a", "test", "auto")
     record(auto, second.id, commit=second.head)
     assert deliver(auto, 2).state == "open"
 
@@ -410,6 +410,27 @@ def test_ours_is_closed_when_new_weights_are_not_verified(auto, repo, ours):
     assert (deliver(auto).state, ours.status) == ("closed", "closed")
     record(auto, repo.id, commit=repo.commit({"model.safetensors": b"again"}))
     assert (deliver(auto).state, repo.pull_requests) == ("closed", [ours])
+
+
+@pytest.mark.parametrize("verdict", ["mismatch", "unsupported"])
+def test_a_failed_test_of_another_template_closes_nothing(hub, auto, repo, ours, verdict):
+    given = {"subject": "given", "asked": {"template": "alpaca"}}
+    record(auto, repo.id, commit=repo.commit({"README.md": b"new"}), verdict=verdict, **given)
+    assert (deliver(auto).state, ours.status) == ("open", "open")
+
+
+@pytest.mark.parametrize(("verdict", "status"), [("mismatch", "closed"), ("verified", "open")])
+def test_the_recheck_of_a_given_template_decides_beside_another_verdict(hub, auto, verdict, status):
+    repo, given = hub.add(FILES), {"subject": "given", "asked": {"template": "chatml"}}
+    record(auto, repo.id, commit=repo.head, **given)
+    deliver(auto)
+    repo.commit({"model.safetensors": b"retrained"})
+    deliver(auto)
+    found = {"template": find_template("chatml" if verdict == "verified" else "zephyr"), "reasons": []}
+    report = Report(model=repo.id, verdict="verified", verifier_version=VERIFIER_VERSION, **found)
+    verifications.record_local(auto, verifications.Inspection(repo.id, repo.head, repo.head, False, None), report)
+    record(auto, repo.id, commit=repo.head, verdict=verdict, **given)
+    assert (deliver(auto).state, "being verified" in deliver(auto).note) == (status, False)
 
 
 def test_one_that_its_owner_has_edited_is_left_alone(hub, auto, repo, ours):

@@ -9,7 +9,7 @@ from celery import Task, shared_task
 from prometheus_client import Counter, Histogram
 
 from chatplate.db.models import Job, JobState, now
-from chatplate.errors import ChatplateError, UnavailableError
+from chatplate.errors import ChatplateError
 from chatplate.services import jobs, leases, proposals, queue, sweep, workers
 from chatplate.services.registry import Registry
 from chatplate_workers import hub_sync
@@ -68,10 +68,12 @@ def propose(task: WorkerTask, proposal_id: int) -> str:
     with task.registry.store.write() as session:
         if not proposals.claim(session, proposal_id):
             return NOTHING_TO_DO
-    try:
-        return dispatcher.handle(task.registry, proposal_id, throw=True)
-    except UnavailableError as error:
-        raise task.retry(exc=error, countdown=error.retry_after) from error
+    state, error, retry_after = dispatcher.handle(task.registry, proposal_id)
+    if retry_after is not None:
+        raise task.retry(exc=error, countdown=retry_after)
+    if error:
+        raise error
+    return state
 
 
 @shared_task(name=queue.HINT_TASK, base=WorkerTask, bind=True)

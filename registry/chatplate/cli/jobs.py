@@ -48,6 +48,7 @@ def _echo(job: "JobStatus", *, as_json: bool = False) -> None:
 @click.argument("model")
 @click.option("--revision", metavar="R", help="A branch, tag or commit on the Hub.")
 @click.option("--template", metavar="NAME[@VERSION]", help="Test this published template.")
+@click.option("--tools", metavar="NAME[@VERSION]", help="Try this published tool set.")
 @click.option("--base", metavar="MODEL", help="The Hub model that it was tuned from.")
 @click.option("--ignore-template", is_flag=True, help="Infer one even if the model ships a template.")
 @click.option("--wait", is_flag=True, help="Until it has ended. Exits with 1 unless it is verified.")

@@ -75,7 +75,7 @@ def approve(proposal_id: int, seen: int | None) -> None:
 @prs.command()
 @id_argument
 def reject(proposal_id: int) -> None:
-    """Send no pull request to this proposal's checkpoint, and close one that is open."""
+    """Send nothing more to this proposal's checkpoint. To reject an update closes its pull request."""
     rejected = _decide(proposal_id, "reject")
     after = "The bot will close its pull request." if rejected.url else rejected.waiting and rejected.waiting.text
     click.echo(printable(f"Rejected: {rejected.model}\n{after or ''}".strip()))

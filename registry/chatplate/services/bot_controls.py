@@ -1,4 +1,4 @@
-"""What holds the bot back: the pause switch, the caps and the opt-outs."""
+"""The limits on the bot: approval, the pause switch, the daily caps and the opt-outs."""
 
 from collections.abc import Collection
 from datetime import datetime, timedelta
@@ -54,6 +54,12 @@ def reason_to_hold(proposal: Proposal, mode: BotMode) -> str | None:
     return hold or ("It waits for approval." if mode == "approve" and not proposal.approver else None)
 
 
+def approve_or_hold(proposal: Proposal, mode: BotMode) -> None:
+    """Makes a proposal `pending` if it needs a person's approval, and else `approved`."""
+    proposal.note = reason_to_hold(proposal, mode) or ""
+    proposal.state = State.PENDING if proposal.note else State.APPROVED
+
+
 def reason_to_wait(session: Session, settings: Settings, hub_id: str) -> str | None:
     """Why no new pull request may go to this repository just now."""
     if is_paused(session):
@@ -87,7 +93,7 @@ def opt_out(session: Session, target: str, actor: str, reason: str | None = None
     return row
 
 
-def opt_in(session: Session, target: str, actor: str, mode: BotMode = "approve") -> None:
+def opt_in(session: Session, target: str, actor: str, mode: BotMode) -> None:
     """Takes an opt-out back. The proposals that it stopped go on, unless another still covers them."""
     lock(session)
     if session.scalar(delete(OptOut).filter_by(target=(target := _target(target))).returning(OptOut.id)) is None:
@@ -96,8 +102,7 @@ def opt_in(session: Session, target: str, actor: str, mode: BotMode = "approve")
     for proposal in session.scalars(stopped.where(Proposal.note == OPTED_OUT).with_for_update(of=Proposal)).all():
         if not opt_out_of(session, proposal.model.key):
             proposal.approver, proposal.attempts, proposal.due_at = None, 0, now()
-            proposal.note = reason_to_hold(proposal, mode) or ""
-            proposal.state = State.PENDING if proposal.note else State.APPROVED
+            approve_or_hold(proposal, mode)
     audit.record(session, actor, "bot.opt_in", target)
 
 

@@ -23,7 +23,7 @@ def active_job_counts(session: Session, *, signed_in: bool) -> dict[str, int]:
 
 
 def active_job_for(session: Session, hub_id: str, *, signed_in: bool) -> Job | None:
-    is_for_it = func.lower(Job.model) == hub_id.lower()
+    is_for_it = Job.model_key == hub_id.lower()
     return session.scalar(select(Job).where(Job.state.in_(ACTIVE), is_for_it, visible(signed_in=signed_in)).limit(1))
 
 

@@ -59,7 +59,7 @@ def note_repository(
         return
     unfinished = Job.state.in_((*jobs.ACTIVE, JobState.FAILED)) & (Job.model_key == hub_id.lower())
     if model is None:  # nothing was learned of it, and a job that is public was named so by the operator
-        unfinished &= Job.place != jobs.ASKED_FOR
+        unfinished &= Job.place != jobs.REQUESTED_PLACE
     # One that the Hub has said nothing of stays with whoever holds its id, who must learn why it failed.
     session.execute(update(Job).where(unfinished, Job.restricted.is_not(None)).values(restricted=restricted))
     if model:

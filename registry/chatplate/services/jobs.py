@@ -1,7 +1,6 @@
-"""Verification jobs, as those who ask for them see them. `leases` has the workers' side."""
+"""Submits, lists, cancels and retries verification jobs. `leases` has the workers' side."""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,13 +13,13 @@ from chatplate.errors import ConflictError, InvalidInputError, NotFoundError, Ra
 from chatplate.hub.ids import is_hub_id
 from chatplate.schemas import Wait
 from chatplate.services import audit, queue, workers
-from chatplate.services.paging import Cursor, Page
+from chatplate.services.paging import Cursor, Page, paged_by_offset
 from chatplate.services.registry import Registry
 from chatplate.services.versions import TEMPLATES, TOOL_SETS, VersionCollection
 
 MAX_QUEUED = 20_000
 ACTIVE = (JobState.QUEUED, JobState.RUNNING)
-ASKED_FOR = 0  # the place in the queue of what a person asked for. A scan's jobs come after
+REQUESTED_PLACE = 0  # in the queue, for a job that a person asked for. A scan's jobs come after
 LOCAL = "local"  # in place of a worker's name, for the record of a command's own run, which proposes nothing
 
 
@@ -63,7 +62,7 @@ def send(registry: Registry, job: Job) -> None:
 
 
 def route(place: int, memory_bytes: int, most_memory: int) -> queue.Route:
-    return queue.job_route(memory_bytes, most_memory, is_urgent=place == ASKED_FOR)
+    return queue.job_route(memory_bytes, most_memory, is_urgent=place == REQUESTED_PLACE)
 
 
 def waiting_for(job: Job) -> Wait | None:
@@ -81,22 +80,22 @@ def _usable(session: Session, collection: VersionCollection[Any], reference: str
     return row.id if row else None
 
 
-def add(session: Session, job: Job, actor: str, *, place: int = ASKED_FOR, room: int = MAX_QUEUED) -> Job:
+def add(session: Session, job: Job, actor: str, *, place: int = REQUESTED_PLACE, max_queued: int = MAX_QUEUED) -> Job:
     """Adds the job, or returns the unfinished one for the same request, which moves up to this place."""
     job.request_key = request_key(job)
-    while not (twin := _unfinished(session, job.request_key)):
-        if session.scalar(select(Job.id).filter_by(state=JobState.QUEUED).offset(room - 1).limit(1)):
-            raise RateLimitError(f"{room:,} verifications are waiting already.", retry_after=600)
+    while not (duplicate := _unfinished(session, job.request_key)):
+        if session.scalar(select(Job.id).filter_by(state=JobState.QUEUED).offset(max_queued - 1).limit(1)):
+            raise RateLimitError(f"{max_queued:,} verifications are waiting already.", retry_after=600)
         job.place, job.due_at = place, now()
         with suppress(IntegrityError):  # another writer has added it just now
             with session.begin_nested():
                 session.add(job)
             audit.record(session, actor, "verification.request", job.model, job.revision)
             return job
-    twin.place = min(twin.place, place)
-    if place == ASKED_FOR:
-        _end_wait(session, twin)
-    return twin
+    duplicate.place = min(duplicate.place, place)
+    if place == REQUESTED_PLACE:
+        _end_wait(session, duplicate)
+    return duplicate
 
 
 def _end_wait(session: Session, job: Job) -> None:
@@ -141,7 +140,7 @@ def listed(
     hub_id: str = "",
     cancelled: bool | None = None,
 ) -> Page[Job]:
-    """A page of jobs, newest first. Ids are random, so here the cursor counts rows."""
+    """A page of jobs, newest first."""
     query = select(Job).where(visible(signed_in=signed_in)).order_by(Job.created_at.desc())
     if hub_id:
         query = query.where(Job.model_key == hub_id.lower())
@@ -151,12 +150,11 @@ def listed(
         # Put this way, no index is used for it. Nearly all jobs are done, and SQLite would sort them all.
         by_exclusion = Job.state.not_in([other for other in JobState if other != state])
         query = query.where(by_exclusion if hub_id or state == JobState.DONE else Job.state == state)
-    rows = session.scalars(query.offset(cursor.row_id).limit(cursor.limit + 1)).all()
-    return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
+    return paged_by_offset(session, query, cursor)
 
 
-def any_exist(session: Session, states: Sequence[JobState] = tuple(JobState)) -> bool:
-    return session.scalar(select(Job.id).where(Job.state.in_(states)).limit(1)) is not None
+def any_exist(session: Session) -> bool:
+    return session.scalar(select(Job.id).limit(1)) is not None
 
 
 def cancel(registry: Registry, job_id: str, actor: str) -> Job:
@@ -173,7 +171,7 @@ def cancel(registry: Registry, job_id: str, actor: str) -> Job:
 
 
 def retry(registry: Registry, job_id: str, actor: str) -> Job:
-    """Queues a failed job again, and ends a queued one's wait. An unfinished job for the same request stands in."""
+    """Queues a failed job again, unless the same request has an unfinished one, and ends a queued one's wait."""
     with registry.store.write() as session:
         job = _locked(session, job_id)
         if job.state == JobState.DONE:
@@ -183,7 +181,7 @@ def retry(registry: Registry, job_id: str, actor: str) -> Job:
             job.state, job.failures, job.memory_bytes, job.progress = JobState.QUEUED, 0, 0, 0.0
             job.error_code = job.error = None
             audit.record(session, actor, "verification.retry", job.model, job.id)
-        job.place = ASKED_FOR
+        job.place = REQUESTED_PLACE
         _end_wait(session, job)
     send(registry, job)
     return job

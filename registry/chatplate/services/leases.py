@@ -10,17 +10,17 @@ from sqlalchemy.orm import Session
 from chatplate.db.models import Job, JobState, Worker, now
 from chatplate.errors import ChatplateError
 from chatplate.services import queue, workers
-from chatplate.services.jobs import ASKED_FOR
+from chatplate.services.jobs import REQUESTED_PLACE
 
 LEASE = timedelta(seconds=15)
 # A job is tried until its failures have cost this much. Any other kind would only happen again, and costs it all.
 RETRY_BUDGET = 12
-COSTS = {"download_limit": 0, "unavailable": 1, "worker_lost": 2}
-COSTS |= dict.fromkeys(("machine_fault", "hub_refused", "crashed", "out_of_memory"), 4)
+RETRY_COSTS = {"download_limit": 0, "unavailable": 1, "worker_lost": 2}
+RETRY_COSTS |= dict.fromkeys(("machine_fault", "hub_refused", "crashed", "out_of_memory"), 4)
 # These say nothing of the checkpoint. A scan queues it again after the first kind, and a day after the second.
 TRANSIENT_ERRORS = ("download_limit", "unavailable", "worker_lost", "machine_fault", "hub_refused")
 WORKER_ERRORS = ("crashed", "out_of_memory", "time_limit", "missing_extra", "internal_error")
-WORKER_ERROR_REST = timedelta(days=1)
+WORKER_ERROR_DELAY = timedelta(days=1)
 LONGEST_BACK_OFF_SECONDS = 600
 LONGEST_DOWNLOAD_WAIT_SECONDS = 3600
 
@@ -56,7 +56,7 @@ def hand_back(session: Session, lease: Lease, **values: Any) -> None:
 
 def fail(session: Session, lease: Lease, error: ChatplateError) -> None:
     failures = session.scalars(select(Job.failures).filter_by(id=lease.job_id)).one()
-    failures += COSTS.get(error.code, RETRY_BUDGET)
+    failures += RETRY_COSTS.get(error.code, RETRY_BUDGET)
     waiting = {
         "due_at": now() + _back_off(error, failures, lease.attempt),
         "error_code": error.code,
@@ -73,7 +73,7 @@ def fail(session: Session, lease: Lease, error: ChatplateError) -> None:
         **waiting,
     )
     if is_held and error.code == "download_limit":  # it is the account's, so a scan's other jobs need not find out
-        others = select(Job.id).where(Job.state == JobState.QUEUED, Job.place > ASKED_FOR, Job.due_at <= now())
+        others = select(Job.id).where(Job.state == JobState.QUEUED, Job.place > REQUESTED_PLACE, Job.due_at <= now())
         session.execute(update(Job).where(Job.id.in_(others.with_for_update(skip_locked=True))).values(waiting))
 
 
@@ -85,10 +85,10 @@ def _back_off(error: ChatplateError, failures: int, attempt: int) -> timedelta:
     return timedelta(seconds=max(min(2**failures, LONGEST_BACK_OFF_SECONDS), getattr(error, "retry_after", 0)))
 
 
-def deserves_another_job() -> ColumnElement[bool]:
-    """Whether a job has failed for a reason that was not the checkpoint's."""
-    has_rested = Job.error_code.in_(WORKER_ERRORS) & (Job.due_at < now() - WORKER_ERROR_REST)
-    return (Job.state == JobState.FAILED) & (Job.error_code.in_(TRANSIENT_ERRORS) | has_rested)
+def is_retryable() -> ColumnElement[bool]:
+    """The condition for a job whose failure was not the checkpoint's fault, so that a scan queues it again."""
+    has_waited = Job.error_code.in_(WORKER_ERRORS) & (Job.due_at < now() - WORKER_ERROR_DELAY)
+    return (Job.state == JobState.FAILED) & (Job.error_code.in_(TRANSIENT_ERRORS) | has_waited)
 
 
 def reclaim(session: Session, restarted: str | None = None) -> int:

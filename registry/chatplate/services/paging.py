@@ -34,6 +34,12 @@ class Page(Generic[T]):
     next_page: int | None
 
 
+def paged_by_offset(session: Session, query: Select[T], cursor: Cursor) -> Page[T]:
+    """One page of an ordered query that has no unique key to page by. Here the cursor counts rows."""
+    rows = session.scalars(query.offset(cursor.row_id).limit(cursor.limit + 1)).all()
+    return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
+
+
 def paged(
     session: Session,
     query: Select[RowT],

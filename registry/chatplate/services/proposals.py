@@ -52,43 +52,44 @@ def follow_verification(
     if proposal and (proposal.state not in _RENEWABLE or (proposal.number and not proposal.sent_at)):
         return None
     current = lookups.current_at_head(session, model)
-    is_confirmed = current and current.verdict == Verdict.VERIFIED and not _fails_to_confirm(verification, proposal)
-    if revision.shipped_template or not is_confirmed:
+    is_recheck = proposal is not None and proposal.recheck_id == verification.job_id
+    if revision.shipped_template or (is_recheck and edit is None) or _refutes(verification, current, proposal):
         if proposal:
             cause = HAS_TEMPLATE if revision.shipped_template else NO_LONGER_VERIFIED
             proposal.state, proposal.note, proposal.due_at = State.SKIPPED, cause, now()
         return proposal if proposal and proposal.number else None
-    if current is not verification or edit is None:
+    if edit is None or not (current is verification or is_recheck):
         return None
-    approver = _lasting_approver(proposal, edit) if proposal else None
-    proposal = proposal or Proposal(model=model)
-    is_sent_already = proposal.state == State.OPEN and proposal.hashes == edit.hashes
-    proposal.verification, proposal.edit, proposal.diff = verification, json.dumps(edit.hashes), edit.diff
-    proposal.approver, proposal.checked_commit, proposal.recheck_id = approver, None, None
-    proposal.attempts, proposal.due_at, proposal.hub_error = 0, now(), None
-    hold = None if is_sent_already else bot_controls.reason_to_hold(proposal, mode)
-    proposal.state, proposal.note = (
-        State.OPEN if is_sent_already else State.PENDING if hold else State.APPROVED,
-        hold or "",
-    )
+    _renew(proposal := proposal or Proposal(model=model), verification, edit, mode)
     session.add(proposal)
     if against := edit.fault or reason_not_to_send(session, proposal, faults):
         proposal.state, proposal.note = State.SKIPPED, against
     return proposal if proposal.state == State.APPROVED or proposal.number else None
 
 
-def _fails_to_confirm(verification: Verification, proposal: Proposal | None) -> bool:
-    """Whether a new verification fails to confirm an outdated proposal, though it displaces no verdict."""
+def _refutes(verification: Verification, current: Verification | None, proposal: Proposal | None) -> bool:
+    """Whether the head's verdict contradicts the proposal, or the current verifier fails to confirm an outdated one.
+
+    A failed test of another template is no evidence against it, and neither is a checkpoint that could not be run.
+    """
+    if current and current.verdict not in (Verdict.VERIFIED, Verdict.UNSUPPORTED):
+        return True
     if not proposal or not proposal.verification.is_outdated or verification.is_outdated:
         return False
     is_its_template = verification.template_version_id == proposal.verification.template_version_id
     return verification.verdict != Verdict.VERIFIED and (verification.subject != "given" or is_its_template)
 
 
-def _lasting_approver(proposal: Proposal, edit: EditRecord) -> str | None:
-    """The approver, if the approval only waited for the current verifier and the edit has the same bytes."""
-    was_waiting = proposal.state == State.APPROVED and proposal.verification.is_outdated
-    return proposal.approver if was_waiting and proposal.hashes == edit.hashes else None
+def _renew(proposal: Proposal, verification: Verification, edit: EditRecord, mode: BotMode) -> None:
+    """Bases a proposal on a new verification. An approval lasts only if it waited for this, and the edit is equal."""
+    is_same_edit = proposal.hashes == edit.hashes
+    if not (is_same_edit and proposal.state == State.APPROVED and proposal.verification.is_outdated):
+        proposal.approver = None
+    proposal.verification, proposal.edit, proposal.diff = verification, json.dumps(edit.hashes), edit.diff
+    proposal.checked_commit = proposal.recheck_id = proposal.hub_error = None
+    proposal.attempts, proposal.due_at, proposal.note = 0, now(), ""
+    if not (is_same_edit and proposal.state == State.OPEN):
+        bot_controls.approve_or_hold(proposal, mode)
 
 
 def note_of(proposal: Proposal) -> str:

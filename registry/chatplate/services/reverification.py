@@ -10,7 +10,7 @@ from chatplate.report import VERIFIER_VERSION
 from chatplate.services import bot_controls, jobs, leases, scans
 from chatplate.services.history import VerdictRow, histories
 
-PROPOSALS_PLACE = jobs.ASKED_FOR + 1  # a proposal waits on these, so they go before a scan's other jobs
+PROPOSALS_PLACE = jobs.REQUESTED_PLACE + 1  # a proposal waits on these, so they go before a scan's other jobs
 _LIVE = (ProposalState.PENDING, ProposalState.APPROVED, ProposalState.FAILED, ProposalState.OPEN)
 
 
@@ -43,7 +43,7 @@ def queue(
     # A given template that fails leaves the old verdict in place, so the checkpoint itself is tested next.
     if request.template_version_id and _was_tried_again(session, old):
         request.template_version_id = None
-    has_failed = (Job.state == JobState.FAILED) & ~leases.deserves_another_job()
+    has_failed = (Job.state == JobState.FAILED) & ~leases.is_retryable()
     same = select(Job.id).where(Job.request_key == jobs.request_key(request))
     # Two queries, so that each has an index.
     waiting, failed = (
@@ -52,7 +52,7 @@ def queue(
     )
     if session.scalar(waiting) or session.scalar(failed.limit(1)) or bot_controls.opt_out_of(session, hub_id):
         return False
-    return dry_run or jobs.add(session, request, actor, place=place, room=scans.MAX_QUEUED) is request
+    return dry_run or jobs.add(session, request, actor, place=place, max_queued=scans.MAX_QUEUED) is request
 
 
 def _was_tried_again(session: Session, old: Verification) -> bool:

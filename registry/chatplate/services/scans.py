@@ -27,12 +27,12 @@ def save_progress(session: Session, name: str, next_url: str | None) -> None:
 
 
 def settled(session: Session, keys: Collection[str]) -> set[tuple[str, str | None]]:
-    """The commits of these repositories that need no other look. One whose job failed by chance is not among them."""
+    """The commits of these repositories that need no other look. One whose job is retryable is not among them."""
     read = select(ScannedRepository.key, ScannedRepository.commit).outerjoin(Job).where(ScannedRepository.key.in_(keys))
     verified = select(Model.key, Revision.commit).join(Revision).where(Model.key.in_(keys), Model.verdict.is_not(None))
     by_worker = select(Verification.id).join(Job).where(Job.worker.is_distinct_from(jobs.LOCAL))
     verified = verified.where(by_worker.where(Verification.revision_id == Revision.id).exists())
-    rows = [*session.execute(read.where(Job.id.is_(None) | ~leases.deserves_another_job())), *session.execute(verified)]
+    rows = [*session.execute(read.where(Job.id.is_(None) | ~leases.is_retryable())), *session.execute(verified)]
     return {(key, commit) for key, commit in rows}
 
 
@@ -48,7 +48,7 @@ def place_for(downloads: int) -> int:
 def queue_job(session: Session, checkpoint: Checkpoint, downloads: int) -> bool:
     """Queues a checkpoint that a scan found. False while a job for it is running, which may be on an older commit."""
     request = Job(model=checkpoint.name, ignore_template=False, restricted=checkpoint.restricted)
-    job = jobs.add(session, request, "scan", place=place_for(downloads), room=MAX_QUEUED)
+    job = jobs.add(session, request, "scan", place=place_for(downloads), max_queued=MAX_QUEUED)
     if job.state != JobState.RUNNING:
         note_read(session, checkpoint.name, checkpoint.revision, job)
     return job.state != JobState.RUNNING

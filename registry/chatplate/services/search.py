@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, SQLColumnExpression, Text, and_, case, fun
 from sqlalchemy.orm import Session, defer
 
 from chatplate.db.models import Version
-from chatplate.services.paging import Cursor, Page
+from chatplate.services.paging import Cursor, Page, paged_by_offset
 from chatplate.services.version_reads import USER_ORIGINS
 
 MAX_WORDS = 8
@@ -47,8 +47,7 @@ def ranked(
     latest = usable.with_only_columns(newest).where(versions.name.in_(matching)).group_by(versions.name)
     query = select(versions).where(versions.id.in_(latest)).options(defer(versions.source))
     best_first = query.order_by(*([rank, func.length(versions.name)] if text else []), versions.name)
-    rows = session.scalars(best_first.offset(cursor.row_id).limit(cursor.limit + 1)).all()
-    return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
+    return paged_by_offset(session, best_first, cursor)
 
 
 def _phrases(text: str) -> list[str]:

@@ -35,8 +35,8 @@ def _jobs(session: Session) -> list[Message]:
     waiting = waiting.order_by(Job.place, Job.created_at)
     unsized, background = waiting.where(Job.memory_bytes == 0), max(BACKGROUND_BATCH, 2 * len(workers.alive(session)))
     batches = (
-        unsized.where(Job.place == jobs.ASKED_FOR).limit(BATCH),
-        unsized.where(Job.place > jobs.ASKED_FOR).limit(background),
+        unsized.where(Job.place == jobs.REQUESTED_PLACE).limit(BATCH),
+        unsized.where(Job.place > jobs.REQUESTED_PLACE).limit(background),
         waiting.where(Job.memory_bytes > 0).limit(BATCH),
     )
     most_memory = workers.most_memory(session)

@@ -18,7 +18,7 @@ from chatplate.services.versions import TEMPLATES
 
 @dataclass(frozen=True)
 class Inspection:
-    """What the Hub said of the checkpoint that was verified."""
+    """The verified checkpoint's identity and visibility, as the job read them from the Hub."""
 
     hub_id: str
     commit: str

@@ -30,6 +30,10 @@ def alive(session: Session) -> Sequence[Worker]:
     return session.scalars(select(Worker).where(Worker.seen_at > now() - ALIVE_FOR).order_by(Worker.name)).all()
 
 
+def any_alive(session: Session, queue: str) -> bool:
+    return any(worker.queue == queue for worker in alive(session))
+
+
 def most_memory(session: Session) -> int:
     return session.scalar(select(func.max(Worker.memory_bytes)).where(Worker.seen_at > now() - AWAITED_FOR)) or 0
 

@@ -1,42 +1,44 @@
 """Chooses a proposal's next step, and decides what follows when that fails."""
 
 import logging
+from typing import NamedTuple
 
 from chatplate.db.models import ProposalState as State
 from chatplate.errors import ChatplateError, RateLimitError, UnavailableError
 from chatplate.hub.cache import scratch_files
 from chatplate.hub.client import TRY_LATER
 from chatplate.services import proposals
+from chatplate.services.leases import LONGEST_BACK_OFF_SECONDS
 from chatplate.services.registry import Registry
 from chatplate_workers.bot import follower, sender
 from chatplate_workers.bot.task import ProposalTask
 
 MAX_TRIES = 150  # through an outage: about a day
-LONGEST_BACK_OFF_SECONDS = 600
 
 logger = logging.getLogger(__name__)
 
 
-def handle(registry: Registry, proposal_id: int, *, throw: bool = False) -> str:
-    """Takes a proposal's next step, and returns its state. `throw` raises failures: UnavailableError for a retry."""
+class Outcome(NamedTuple):
+    state: str
+    error: ChatplateError | None = None
+    retry_after: int | None = None  # seconds; None when the error calls for no retry
+
+
+def handle(registry: Registry, proposal_id: int) -> Outcome:
+    """Takes a proposal's next step, and records a failure in its row."""
     with scratch_files() as cache:
         task = ProposalTask(registry, proposal_id, cache)
         try:
             _step(task)
-            return task.state
+            return Outcome(task.state)
         except ChatplateError as error:
             failure = error
         except Exception:
             logger.exception("Proposal failed", extra={"proposal": proposal_id})
             failure = UnavailableError("The hub worker failed. The cause is in its log.")
         wait = _record_failure(task, failure)
-    if not throw:
-        return task.state
-    if wait is None:
-        raise ChatplateError(str(failure), code=failure.code)
-    retry = UnavailableError(str(failure), code=failure.code)
-    retry.retry_after = wait
-    raise retry
+        # A plain error, since Celery pickles it.
+        return Outcome(task.state, ChatplateError(str(failure), code=failure.code), wait)
 
 
 def _step(task: ProposalTask) -> None:

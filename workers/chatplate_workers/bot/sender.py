@@ -54,7 +54,10 @@ def send(task: ProposalTask) -> None:
         task.move(State.SKIPPED, note=reason)
     elif (files := task.verified_files(head)) is None:
         note = "The repository has changed since it was verified. It is being verified again."
-        task.move(State.SKIPPED if task.verify_again() else State.APPROVED, note=note, after=FIRST_LOOK_SECONDS)
+        if recheck := task.verify_again():
+            task.move(State.SKIPPED, note=note, recheck_id=recheck.id)
+        else:
+            task.move(State.APPROVED, note=note, after=FIRST_LOOK_SECONDS)
     else:
         _open(task, head, listed, files)
 

@@ -8,7 +8,7 @@ from chatplate.db.models import Proposal, now
 from chatplate.report_text import columns_of as columns_of
 from chatplate.report_text import origin_label as origin_label
 from chatplate.report_text import percent as percent
-from chatplate.schemas import Wait
+from chatplate.services.proposals import waiting_for
 
 
 class Term(NamedTuple):
@@ -40,7 +40,7 @@ JOB_STATES = {
 PROPOSAL_STATES = {
     "pending": Term("Pending", "unsure", "Nothing has been sent to the Hub."),
     "approved": Term("Approved", "busy", "It waits for the hub worker, which looks at the repository again first."),
-    "sending": Term("Sending", "busy", "The hub worker is sending it."),
+    "sending": Term("Sending", "busy"),
     "unconfirmed": Term(
         "Unconfirmed", "unsure", "The Hub's reply was lost. Look at the repository before you approve it again."
     ),
@@ -95,9 +95,10 @@ def ago(moment: datetime) -> str:
     return "just now"
 
 
-def label_of(proposal: Proposal, wait: Wait | None) -> str:
+def label_of(proposal: Proposal) -> str:
     """A proposal's label. After a call that the Hub did not confirm, `sending` is shown as Looking."""
-    return "Looking" if proposal.state == "sending" and wait and wait.until else PROPOSAL_STATES[proposal.state].label
+    wait = waiting_for(proposal)
+    return "Looking" if wait and wait.until else PROPOSAL_STATES[proposal.state].label
 
 
 def meaning_of(proposal: Proposal) -> str:

@@ -49,7 +49,7 @@ def show(proposal_id: int) -> str:
         bot=bot_controls.status(session(), settings, signed_in=signed_in()),
         reason_against=None if reason_against == bot_controls.OPTED_OUT else reason_against,
         opt_out=bot_controls.opt_out_of(session(), proposal.model.hub_id) if signed_in() else None,
-        has_worker=any(worker.queue == "hub" for worker in workers.alive(session())),
+        has_worker=workers.any_alive(session(), "hub"),
         is_approvable=proposal.state in proposals.APPROVABLE,
         is_rejectable=proposal.state in proposals.REJECTABLE,
     )

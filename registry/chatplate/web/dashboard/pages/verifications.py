@@ -51,8 +51,7 @@ def show(job_id: str) -> ResponseReturnValue:
     job = jobs.get(session(), job_id, signed_in=signed_in())
     if job.verification:
         return links.see(links.checkpoint(job.verification.revision.model.hub_id, verification=job.id))
-    has_worker = any(worker.queue == "gpu" for worker in workers.alive(session()))
-    return render_template("verification.html", job=job, has_worker=has_worker)
+    return render_template("verification.html", job=job, has_worker=workers.any_alive(session(), "gpu"))
 
 
 @routes.post("/verifications/<job_id>/<any(cancel, retry):action>")
