@@ -18,6 +18,7 @@ from chatplate.services import bot_controls, jobs, leases, proposals, verificati
 from chatplate.services.paging import Cursor
 from chatplate.services.pull_request_text import TITLE, asks_to_opt_out, describe, text_of
 from chatplate.services.registry import Registry
+from chatplate.services.version_reads import publish_catalogue
 from chatplate.services.versions import TEMPLATES
 from chatplate.settings import Settings
 from chatplate.web.app import create_app
@@ -414,6 +415,7 @@ def test_ours_is_closed_when_new_weights_are_not_verified(auto, repo, ours):
 
 @pytest.mark.parametrize("verdict", ["mismatch", "unsupported"])
 def test_a_failed_test_of_another_template_closes_nothing(hub, auto, repo, ours, verdict):
+    publish_catalogue(auto.store)
     given = {"subject": "given", "asked": {"template": "alpaca"}}
     record(auto, repo.id, commit=repo.commit({"README.md": b"new"}), verdict=verdict, **given)
     assert (deliver(auto).state, ours.status) == ("open", "open")
@@ -422,6 +424,7 @@ def test_a_failed_test_of_another_template_closes_nothing(hub, auto, repo, ours,
 @pytest.mark.parametrize(("verdict", "status"), [("mismatch", "closed"), ("verified", "open")])
 def test_the_recheck_of_a_given_template_decides_beside_another_verdict(hub, auto, verdict, status):
     repo, given = hub.add(FILES), {"subject": "given", "asked": {"template": "chatml"}}
+    publish_catalogue(auto.store)
     record(auto, repo.id, commit=repo.head, **given)
     deliver(auto)
     repo.commit({"model.safetensors": b"retrained"})
