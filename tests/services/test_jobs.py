@@ -10,8 +10,9 @@ from chatplate.errors import ChatplateError, NotFoundError, UnavailableError
 from chatplate.services import jobs, leases, queue, workers
 from chatplate.services.registry import Registry
 from chatplate.services.sweep import sweep
+from tests.support.commands import chatplate
+from tests.support.records import COMMIT, record, write
 from tests.support.records import claim_next as claim
-from tests.support.records import write
 from tests.support.servers import free_port
 
 GIB = 2**30
@@ -48,6 +49,13 @@ def test_the_same_request_twice_is_one_job_even_in_a_race(registry):
         ids = {job.id for job in pool.map(lambda name: jobs.submit(registry, name), ["a/b", "A/B"] * 6)}
     assert ids == {jobs.submit(registry, "a/b", revision="main").id}
     assert jobs.submit(registry, "a/b", base="c/d").id not in ids
+
+
+def test_a_pasted_address_and_a_short_commit_name_the_same_request():
+    record(registry := Registry(), "a/b")
+    job = jobs.submit(registry, "a/b", revision=COMMIT, base="a/base")
+    for pasted in (f"hf.co/a/b/tree/{COMMIT[:12]}", f"a/b@{COMMIT[:7]}"):
+        assert job.id in chatplate("jobs", "submit", pasted, "--base=https://huggingface.co/a/base").stdout
 
 
 def test_racing_workers_take_each_job_once(registry):

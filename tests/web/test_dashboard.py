@@ -223,6 +223,19 @@ def test_the_chart_shows_the_leader_its_rival_and_the_margin(client, registry):
     assert "The delimiters of chatml are 20 times as likely as those of alpaca." in page
 
 
+def test_the_chart_has_a_template_under_test_that_the_candidates_list_by_another_name(client, registry):
+    leader = ScoredConversation(candidate="chatml", origin="catalogue", strength=0.9, tokens=[])
+    rival = ScoredConversation(candidate="shipped", origin="shipped", strength=0.02, tokens=[])
+    evidence = {"candidates": [CandidateResult(name="chatml", origin="catalogue", probability=0.9)]}
+    evidence["contest"] = Comparison(measure="probability", leader=leader, rival=rival)
+    record(registry, subject="shipped", ships="x", verdict="mismatch", **evidence)
+    assert re.findall(r'class="label" title="(.*?)"', client.get(PAGE).text) == ["chatml", "shipped (under test)"]
+
+
+def test_compare_names_the_tag_that_is_missing(client):
+    assert "chatml@stable" in text_of(client.get("/templates/chatml/compare?old=stable"))
+
+
 def test_a_report_shows_its_confidence_and_each_candidate_s_probability(client, registry):
     edited = Template(name="edited-0123abcd", source=CHATML + "\n\n")
     candidates = [

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from chatplate.chat import special_tokens
 from chatplate.chat.catalogue import formats
-from chatplate.web.dashboard import diffs, json_text, pieces, references
+from chatplate.hub import addresses
+from chatplate.web.dashboard import diffs, json_text, pieces
 
 texts = st.lists(st.sampled_from([*"ab \t\n\r\"'{}", "\r\n", "{{", "}}", "{% ", " %}", "{#", "<s>", "raw"])).map(
     "".join
@@ -69,7 +70,7 @@ def test_a_text_box_changes_no_line_end(original, edited):
     ],
 )
 def test_a_checkpoint_is_read_from_what_was_pasted(pasted, expected):
-    assert references.parse(pasted) == expected
+    assert addresses.parse(pasted) == expected
 
 
 documents = st.recursive(

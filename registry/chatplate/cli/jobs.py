@@ -1,13 +1,13 @@
 """`chatplate jobs`."""
 
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from chatplate.cli.output import json_option, printable
 from chatplate.cli.registry import connect, echo_json, echo_rows
-from chatplate.hub.ids import without_address
+from chatplate.hub import addresses
 
 if TYPE_CHECKING:
     from chatplate.schemas import JobStatus, Wait
@@ -53,10 +53,10 @@ def _echo(job: "JobStatus", *, as_json: bool = False) -> None:
 @click.option("--ignore-template", is_flag=True, help="Infer one even if the model ships a template.")
 @click.option("--wait", is_flag=True, help="Until it has ended. Exits with 1 unless it is verified.")
 @json_option
-def submit(model: str, wait: bool, as_json: bool, **options: str | bool | None) -> None:
-    """Queue the verification of a Hub model."""
-    client = connect()
-    job = client.verify(without_address(model), **options)
+def submit(model: str, revision: str | None, base: str | None, wait: bool, as_json: bool, **options: Any) -> None:
+    """Queue the verification of a Hub model: OWNER/NAME[@REVISION], or its address."""
+    client, asked, base = connect(), addresses.split(model), base and addresses.split(base).hub_id
+    job = client.verify(asked.hub_id, revision=revision or asked.revision, base=base, **options)
     if wait:
         click.echo(f"Waiting for job {job.id}", err=True)
         job = client.wait(job.id, timeout=float("inf"))

@@ -30,13 +30,13 @@ def list_all(state: str | None, as_json: bool) -> None:
     echo_rows(
         rows,
         "ID CHECKPOINT STATE DETAIL",
-        lambda row: (row.id, row.model, row.state, row.url or row.note),
+        lambda row: (row.id, row.model, row.state, _detail(row)),
         as_json=as_json,
     )
 
 
-def _status(found: "PullRequest") -> str:
-    parts = [f"{found.model} is {found.state}.", found.url, found.note, found.hub_error, describe_wait(found.waiting)]
+def _detail(found: "PullRequest") -> str:
+    parts = [found.url, found.note, found.hub_error, describe_wait(found.waiting)]
     return " ".join(dict.fromkeys(filter(None, parts)))
 
 
@@ -51,7 +51,8 @@ def show(proposal_id: int, as_json: bool) -> None:
     if as_json:
         echo_json(found)
     else:
-        click.echo(printable(f"{_status(found)}\n\n# {found.title}\n\n{found.description}"))
+        status = f"{found.model} is {found.state}. {_detail(found)}".rstrip()
+        click.echo(printable(f"{status}\n\n# {found.title}\n\n{found.description}"))
         echo_diff(found.diff or "There is no diff yet: the checkpoint has to be verified again first.")
         if found.state == "pending":
             click.echo(f"To send exactly this: chatplate prs approve {found.id} --seen {found.seen}")

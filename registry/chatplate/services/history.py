@@ -57,9 +57,9 @@ class History:
         if on_default and any(row.is_about_checkpoint and row.commit == row.head for row in self.rows):
             return self.current(self.rows[0].head)
         asked = [row for row in self.rows if row.asked in ((None, "main") if on_default else (revision,))]
-        return self.current(max(asked, key=lambda row: row.id).commit if asked else self._commit(revision or ""))
+        return self.current(max(asked, key=lambda row: row.id).commit if asked else self.full_commit(revision or ""))
 
-    def _commit(self, start: str) -> str | None:
+    def full_commit(self, start: str) -> str | None:
         """The one commit with this prefix. Pages show commits cut to 7 or 12 characters."""
         found = {row.commit for row in self.rows if row.commit.startswith(start.lower())}
         return found.pop() if len(found) == 1 and len(start) >= 7 else None

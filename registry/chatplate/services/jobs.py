@@ -13,6 +13,7 @@ from chatplate.errors import ConflictError, InvalidInputError, NotFoundError, Ra
 from chatplate.hub.ids import is_hub_id
 from chatplate.schemas import Wait
 from chatplate.services import audit, queue, workers
+from chatplate.services.history import histories
 from chatplate.services.paging import Cursor, Page, paged_by_offset
 from chatplate.services.registry import Registry
 from chatplate.services.versions import TEMPLATES, TOOL_SETS, VersionCollection
@@ -36,9 +37,12 @@ def submit(
     known_public: bool = False,
 ) -> Job:
     """Queues a verification, or returns the unfinished job for the same request."""
-    if not is_hub_id(model) or (base is not None and not is_hub_id(base)):
-        raise InvalidInputError("`model` and `base` must be Hub ids, such as owner/name.", code="invalid_model_id")
+    for field, hub_id in {"model": model, "base": base}.items():
+        if hub_id is not None and not is_hub_id(hub_id):
+            raise InvalidInputError(f"Give the {field} as a Hub id, such as owner/name.", code="invalid_model_id")
     with registry.store.write() as session:
+        if revision:  # pages show short commits
+            revision = histories(session, [model], signed_in=True)[model].full_commit(revision) or revision
         request = Job(
             model=model,
             revision=revision,

@@ -216,7 +216,8 @@ def reject(registry: Registry, proposal_id: int, actor: str) -> Proposal:
     with registry.store.write() as session:
         proposal = get(session, proposal_id)
         if not move(session, proposal, REJECTABLE, State.REJECTED, note=""):
-            raise ConflictError(f"Proposal {proposal_id} is {proposal.state}, so it cannot be rejected.")
+            advice = " To withdraw it, close it on the Hub." if proposal.state == State.OPEN else ""
+            raise ConflictError(f"Proposal {proposal_id} is {proposal.state}, so it cannot be rejected.{advice}")
         audit.record(session, actor, "proposal.reject", proposal.model.hub_id)
     if can_look(proposal):
         queue.send(registry.celery, queue.PROPOSE_TASK, proposal.id)

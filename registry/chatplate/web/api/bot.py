@@ -94,7 +94,7 @@ def opt_in(query: TargetQuery) -> tuple[str, int]:
 @endpoint(TAG, None, HTTP_202=Received)
 def webhook(json: HubEvent) -> tuple[Received, int]:
     """Takes a Hub event as a hint to look at a repository. Send the secret as `X-Webhook-Secret`."""
-    if not (secret := registry().settings.webhook_secret):
+    if not (secret := (registry().settings.webhook_secret or "").strip()):  # one from a file may end in a newline
         raise NotFoundError("This registry takes no webhooks. Set CHATPLATE_WEBHOOK_SECRET.")
     if not hmac.compare_digest(request.headers.get("X-Webhook-Secret", "").encode(), secret.encode()):
         raise ForbiddenError("The secret is wrong. Give the Hub's webhook the one in CHATPLATE_WEBHOOK_SECRET.")

@@ -47,8 +47,9 @@ def chart_of(report: Report) -> Chart | None:
         return None
     # The verdict says which leads, even where another is longer by this one measure.
     compared = filter(None, (comparison.leader, comparison.rival)) if comparison else ()
-    named: list[tuple[str, str]] = [(one.candidate, one.origin) for one in compared]
-    leader, *rival = [key for key in named if key in values] or list(values)[:1]
+    named: dict[tuple[str, str], float] = {(one.candidate, one.origin): one.strength for one in compared}
+    values = named | values  # a template under test is among the candidates only by its catalogue name
+    leader, *rival = named or list(values)[:1]
     repeats = {name for name, _ in (leader, *rival)}.union(comparison.variants if comparison else ())
     others = sorted((key for key in values if key[0] not in repeats), key=lambda key: -values[key])
     kept = [leader, *sorted([*rival, *others][: BARS - 1], key=lambda key: -values[key])]

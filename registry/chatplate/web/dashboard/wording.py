@@ -25,10 +25,10 @@ VERDICTS = {
     "unsupported": Term("Unsupported", "quiet", "Its weights were not tested, so this says nothing of its template."),
 }
 TOOLS_VERDICTS = {
-    "verified": Term("Verified", "good", "The model was trained on this template's way of writing tools and calls."),
-    "mismatch": Term("Mismatch", "bad", "The model was trained to call tools, but not as this template writes them."),
-    "not_trained": Term("Not trained", "quiet", "The template writes tools, but the model never learned to call any."),
-    "inconclusive": Term("Inconclusive", "unsure", "The evidence does not say how the model learned to call tools."),
+    "verified": Term("Verified", "good"),
+    "mismatch": Term("Mismatch", "bad"),
+    "not_trained": Term("Not trained", "quiet"),
+    "inconclusive": Term("Inconclusive", "unsure"),
 }
 JOB_STATES = {
     "queued": Term("Queued", "quiet"),

@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from chatplate.db.models import Job, JobState, Model, Verification
 from chatplate.errors import NotFoundError
+from chatplate.hub import addresses
 from chatplate.hub.ids import is_hub_id
 from chatplate.report import Verdict
 from chatplate.services import browsing, jobs, lookups, proposals
@@ -16,7 +17,7 @@ from chatplate.services.history import History, VerdictRow, histories
 from chatplate.services.paging import Cursor
 from chatplate.snippets import Snippets
 from chatplate.web.context import registry, session, signed_in
-from chatplate.web.dashboard import caveats, inputs, references
+from chatplate.web.dashboard import caveats, inputs
 from chatplate.web.dashboard.chart import chart_of
 from chatplate.web.dashboard.wording import VERDICTS
 
@@ -25,12 +26,12 @@ routes = Blueprint("checkpoints", __name__)
 
 @routes.get("/models")
 def index() -> str:
-    search, verdict = references.search_text(inputs.line("q")), inputs.choice("verdict", VERDICTS)
+    search, verdict = addresses.split(inputs.line("q")).hub_id, inputs.choice("verdict", VERDICTS)
     page = lookups.models(session(), inputs.cursor(), search, signed_in=signed_in(), verdict=verdict)
     listed = histories(session(), [model.key for model in page.items], signed_in=signed_in())
     rows = [(model, listed[model.key]) for model in page.items]
     refusals = caveats.refusals(history.current(model.head) for model, history in rows)
-    return render_template("checkpoints.html", page=page, rows=rows, refusals=refusals, pasted=references.parse(search))
+    return render_template("checkpoints.html", page=page, rows=rows, refusals=refusals, pasted=addresses.parse(search))
 
 
 @routes.get("/models/<path:hub_id>")

@@ -1,6 +1,7 @@
 """Templates and tool sets: their lists, each version, and the difference between two."""
 
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 from flask import Blueprint, render_template
 from flask.typing import ResponseReturnValue
@@ -95,13 +96,14 @@ def compare(kind: str, name: str) -> str:
 
 def _compared(collection: VersionCollection[Any], name: str, asked: str) -> Version:
     """Finds a version by a number, a tag or a hash of this name, or else as NAME[@VERSION]."""
+    if "@" in asked:
+        return _chosen(collection, *asked.split("@", 1))
     try:
         return _chosen(collection, name, asked)
     except NotFoundError:
-        if not asked or asked.isdecimal():
-            raise
-    row: Version = collection.get(session(), asked)
-    return row
+        with suppress(NotFoundError):  # the first error names the tag or version that is missing
+            return cast(Version, collection.get(session(), asked))
+        raise
 
 
 def _tool_changes(old: str, new: str) -> dict[str, Any]:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from flask import Blueprint, current_app, render_template, url_for
 from flask.typing import ResponseReturnValue
 
+from chatplate.hub import addresses
+from chatplate.hub.addresses import Reference
 from chatplate.services import browsing, jobs, lookups, proposals, workers
 from chatplate.services.history import histories
 from chatplate.services.paging import Cursor
 from chatplate.web.context import authorize, registry, session, signed_in
-from chatplate.web.dashboard import inputs, links, references, visitors
+from chatplate.web.dashboard import inputs, links, visitors
 from chatplate.web.dashboard.pages.checkpoints import untested
-from chatplate.web.dashboard.references import Reference
 from chatplate.web.limits import rate_limited
 
 RECENT_JOBS = 8
@@ -66,7 +67,7 @@ def find_or_verify() -> ResponseReturnValue:
 
 def _answer_or(otherwise: Callable[[Reference], ResponseReturnValue]) -> ResponseReturnValue:
     text = inputs.line("model")
-    if not (asked := references.parse(text)):
+    if not (asked := addresses.parse(text)):
         return links.see(url_for("pages.checkpoints.index", q=text))
     history = histories(session(), [asked.hub_id], signed_in=signed_in())[asked.hub_id]
     if history.at(asked.revision) or (history.rows and not visitors.may("write")):

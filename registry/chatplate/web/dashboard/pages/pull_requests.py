@@ -8,11 +8,12 @@ from flask.typing import ResponseReturnValue
 
 from chatplate.db.models import ProposalState as State
 from chatplate.errors import ConflictError, InvalidInputError, NotFoundError
+from chatplate.hub import addresses
 from chatplate.services import bot_controls, proposals, workers
 from chatplate.services.facts import facts_of
 from chatplate.services.pull_request_text import TITLE, text_of
 from chatplate.web.context import authorize, registry, session, signed_in
-from chatplate.web.dashboard import inputs, links, references, visitors
+from chatplate.web.dashboard import inputs, links, visitors
 from chatplate.web.dashboard.pages.home import proposal_counts
 from chatplate.web.dashboard.wording import PROPOSAL_STATES
 
@@ -21,7 +22,7 @@ routes = Blueprint("pull_requests", __name__)
 
 @routes.get("/pull-requests")
 def index() -> str:
-    state, search = inputs.choice("state", PROPOSAL_STATES), references.search_text(inputs.line("q"))
+    state, search = inputs.choice("state", PROPOSAL_STATES), addresses.split(inputs.line("q")).hub_id
     return render_template(
         "pull_requests.html",
         page=proposals.newest(session(), inputs.cursor(), signed_in=signed_in(), state=state, search=search),

@@ -6,10 +6,11 @@ from flask import Blueprint, render_template, url_for
 from flask.typing import ResponseReturnValue
 
 from chatplate.errors import ConflictError
+from chatplate.hub import addresses
 from chatplate.schemas import NewVerification
 from chatplate.services import jobs, workers
 from chatplate.web.context import authorize, registry, session, signed_in
-from chatplate.web.dashboard import inputs, links, references, visitors
+from chatplate.web.dashboard import inputs, links, visitors
 from chatplate.web.dashboard.wording import JOB_STATES
 from chatplate.web.limits import rate_limited
 
@@ -18,7 +19,7 @@ routes = Blueprint("verifications", __name__)
 
 @routes.get("/verifications")
 def index() -> str:
-    state, hub_id = inputs.choice("state", JOB_STATES), references.search_text(inputs.line("q"))
+    state, hub_id = inputs.choice("state", JOB_STATES), addresses.split(inputs.line("q")).hub_id
     # A cancelled job is stored as a failed one.
     cancelled = {"cancelled": True, "failed": False}.get(state or "")
     state = "failed" if cancelled else state
@@ -38,10 +39,8 @@ def new() -> str:
 @rate_limited()
 def submit() -> ResponseReturnValue:
     asked = inputs.fields(NewVerification)
-    if pasted := references.parse(asked.model):
-        asked.model, asked.revision = pasted.hub_id, asked.revision or pasted.revision
-    if base := references.parse(asked.base or ""):
-        asked.base = base.hub_id
+    asked.model, revision = addresses.split(asked.model)
+    asked.revision, asked.base = asked.revision or revision, asked.base and addresses.split(asked.base).hub_id
     job = jobs.submit(registry(), **asked.model_dump(), actor=authorize("write").actor)
     return links.see(url_for(".show", job_id=job.id))
 

@@ -7,14 +7,14 @@ from flask import request
 
 from chatplate.chat.catalogue import formats
 from chatplate.errors import ChatplateError, InvalidInputError, NotFoundError
-from chatplate.hub import public_models
+from chatplate.hub import addresses, public_models
 from chatplate.hub.public_models import PublicModel
 from chatplate.services import jobs
 from chatplate.services.answers import answers
 from chatplate.services.history import histories
 from chatplate.services.versions import TEMPLATES, TOOL_SETS
 from chatplate.web.context import registry, session, signed_in
-from chatplate.web.dashboard import inputs, references
+from chatplate.web.dashboard import inputs
 from chatplate.web.dashboard.playground.examples import EXAMPLES, as_json
 
 Fields = dict[str, Any]
@@ -51,7 +51,7 @@ def named_in_query() -> Fields:
 def _template(reference: str) -> Fields:
     row = TEMPLATES.get(session(), reference)
     # An imported one's provenance is MODEL@COMMIT:FILE.
-    model = references.parse((row.provenance or "").partition(":")[0]) if row.origin == "imported" else None
+    model = addresses.parse((row.provenance or "").partition(":")[0]) if row.origin == "imported" else None
     return {"source": row.source, "tokenizer": f"{model.hub_id}@{model.revision or 'main'}" if model else ""}
 
 
@@ -88,6 +88,6 @@ def _verified(hub_id: str, commit: str) -> dict[str, str]:
 
 
 def public_model(text: str) -> PublicModel:
-    if not (reference := references.parse(text)):
+    if not (reference := addresses.parse(text)):
         raise InvalidInputError("Give a model on the Hub as owner/name, or by its address.")
     return public_models.load(*reference)

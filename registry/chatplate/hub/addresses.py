@@ -31,6 +31,6 @@ def parse(text: str) -> Reference | None:
     return Reference(parts["id"], None if revision == "main" else revision)
 
 
-def search_text(text: str) -> str:
-    """The checkpoint's id if the text is its address, and else the text."""
-    return reference.hub_id if (reference := parse(text)) else text
+def split(text: str) -> Reference:
+    """Parses a reference. Other text is returned as the id, for the caller to refuse or to search for."""
+    return parse(text) or Reference(text, None)
