@@ -37,7 +37,8 @@ def test_from_a_checkpoint_with_no_template_to_a_lookup_and_a_pull_request(grani
         assert (lookup["template"], lookup["revision"]) == (job["template"], repo.head)
         assert lookup["stop_tokens"] == ["<|end_of_text|>"]
 
-        wait_for(lambda: proposal_states(service) == ["open"])
+        wait_for(lambda: proposal_states(service) not in (["approved"], ["sending"]))
+        assert proposal_states(service) == ["open"], service.api.get("/pull-requests/1").json()["note"]
         [pull_request] = repo.pull_requests
         assert pull_request.changed.keys() == {"chat_template.jinja", "tokenizer_config.json"}
         assert job["reasons"][1] in pull_request.description

@@ -156,15 +156,17 @@ class FaultRun:
             for repo_id in list(self.kinds) * 2:
                 jobs.submit(self.registry, repo_id)
             self.hub.chaos = self.hub_fault
-            blows = [self.kill_gpu_worker, self.kill_job_process, self.kill_hub_worker]
-            blows += [self.restart_broker, self.double_messages, *[self.kill_pool_process] * (len(self.kinds) > 6)]
-            self.chooser.shuffle(blows)
-            for ended, blow in zip(
-                range(1, len(self.kinds), 1 if len(self.kinds) < 10 else JOBS_PER_FAULT), cycle(blows), strict=False
+            injections = [self.kill_gpu_worker, self.kill_job_process, self.kill_hub_worker]
+            injections += [self.restart_broker, self.double_messages, *[self.kill_pool_process] * (len(self.kinds) > 6)]
+            self.chooser.shuffle(injections)
+            for ended, inject in zip(
+                range(1, len(self.kinds), 1 if len(self.kinds) < 10 else JOBS_PER_FAULT),
+                cycle(injections),
+                strict=False,
             ):
                 self.until(lambda ended=ended: sum(job.state not in jobs.ACTIVE for job in self.rows(Job)) >= ended)
                 time.sleep(self.chooser.random())
-                self.tally[blow.__name__.replace("_", " ")] += blow() is not False
+                self.tally[inject.__name__.replace("_", " ")] += inject() is not False
             self.until(lambda: self.is_idle() and all(one.state != "approved" for one in self.rows(Proposal)))
             self.settle_unknown_outcomes()
             return self.judge()

@@ -1,4 +1,4 @@
-"""Asks the Hub about a repository, and tells the store what was seen."""
+"""Opens repositories on the Hub, and records their head, name and visibility in the store."""
 
 import logging
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""What a worker holds alone on its machine: a name, a folder for downloads, and its GPUs."""
+"""A worker slot: the name, download folder and GPUs that one worker locks on its machine."""
 
 import fcntl
 import itertools
@@ -50,7 +50,7 @@ class Slot:
 
 def take_slot(settings: Settings, queue: str, gpus: Sequence[Gpu] = ()) -> Slot:
     folders = (settings.in_home("workers") / f"{queue}-{number}" for number in itertools.count())
-    folder = next(folder for folder in folders if _lock_for_life(folder / "lock"))
+    folder = next(folder for folder in folders if _try_lock(folder / "lock"))
     if not (folder / "id").exists():
         (folder / "id").write_text(secrets.token_hex(3))
     name = f"{queue}-{(folder / 'id').read_text()}@{socket.gethostname()}"
@@ -76,7 +76,7 @@ def take_gpus(present: Sequence[Gpu], wanted: Sequence[int]) -> list[Gpu]:
     free = (
         gpu
         for gpu in present
-        if (gpu.index in wanted or not wanted) and _lock_for_life(Path(tempfile.gettempdir(), f"chatplate-{gpu.uuid}"))
+        if (gpu.index in wanted or not wanted) and _try_lock(Path(tempfile.gettempdir(), f"chatplate-{gpu.uuid}"))
     )
     count = len(set(wanted)) or min(len(present), 1)
     if len(taken := list(itertools.islice(free, count))) < count:
@@ -88,7 +88,7 @@ def take_gpus(present: Sequence[Gpu], wanted: Sequence[int]) -> list[Gpu]:
     return taken
 
 
-def _lock_for_life(path: Path) -> bool:
+def _try_lock(path: Path) -> bool:
     """Takes a file lock, which the system releases when this process ends. False if another has it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDONLY if path.exists() else os.O_RDONLY | os.O_CREAT, 0o644)

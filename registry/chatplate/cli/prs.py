@@ -30,7 +30,7 @@ def list_all(state: str | None, as_json: bool) -> None:
     echo_rows(
         rows,
         "ID CHECKPOINT STATE DETAIL",
-        lambda row: (row.id, row.model, row.state, _detail(row)),
+        lambda row: (row.id, row.model, row.state, row.url or _detail(row)),
         as_json=as_json,
     )
 

@@ -1,4 +1,4 @@
-"""What people paste to name a checkpoint: its id, perhaps with `@revision`, or any of its addresses on the Hub."""
+"""Parses a checkpoint's id, with an optional `@revision`, or any of its addresses on the Hub."""
 
 import re
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A worker holds a job by a lease. The attempt's number fences off a worker that has lost it."""
+"""Job leases and retries. The attempt number is a fencing token: a worker that lost its lease writes nothing."""
 
 from dataclasses import dataclass
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""Proposals: at most one for a checkpoint, ever, and written before the Hub is called."""
+"""Creates, approves and schedules proposals. A checkpoint has at most one, stored before the Hub is called."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -32,9 +32,11 @@ OUTDATED = (
     "The next scan queues that, and so does `chatplate jobs submit {model}`."
 )
 _RENEWABLE = (State.PENDING, State.APPROVED, State.SKIPPED, State.FAILED, State.OPEN)
-_UNSURE = (State.SENDING, State.UNCONFIRMED, State.REJECTED, State.SKIPPED)
+_MAY_HAVE_BEEN_SENT = (State.SENDING, State.UNCONFIRMED, State.REJECTED, State.SKIPPED)
 _IS_FOLLOWED = (Proposal.number > 0) & Proposal.state.in_((*_RENEWABLE, State.REJECTED, State.CLOSED))
-_IS_SOUGHT = Proposal.number.is_(None) & Proposal.sent_at.is_not(None) & Proposal.state.in_(_UNSURE)
+_IS_OUTCOME_UNKNOWN = (
+    Proposal.number.is_(None) & Proposal.sent_at.is_not(None) & Proposal.state.in_(_MAY_HAVE_BEEN_SENT)
+)
 
 
 def follow_verification(
@@ -99,15 +101,17 @@ def note_of(proposal: Proposal) -> str:
     return proposal.note
 
 
-def is_sought(proposal: Proposal) -> bool:
+def is_outcome_unknown(proposal: Proposal) -> bool:
     """Whether a commit call went out, and no pull request is known to have come of it."""
-    return proposal.number is None and proposal.sent_at is not None and proposal.state in _UNSURE
+    return proposal.number is None and proposal.sent_at is not None and proposal.state in _MAY_HAVE_BEEN_SENT
 
 
 def can_look(proposal: Proposal) -> bool:
     """Whether the hub worker has a pull request to follow or to look for, or a failed call to try again."""
     is_followed = proposal.number is not None and proposal.state != State.MERGED
-    return is_followed or is_sought(proposal) or (proposal.state == State.APPROVED and bool(proposal.hub_error))
+    return (
+        is_followed or is_outcome_unknown(proposal) or (proposal.state == State.APPROVED and bool(proposal.hub_error))
+    )
 
 
 def waiting_for(proposal: Proposal) -> Wait | None:
@@ -237,7 +241,7 @@ def look_now(registry: Registry, proposal_id: int, actor: str) -> Proposal:
 
 
 def _is_due(session: Session) -> ColumnElement[bool]:
-    has_work = _IS_FOLLOWED | _IS_SOUGHT
+    has_work = _IS_FOLLOWED | _IS_OUTCOME_UNKNOWN
     if not bot_controls.is_paused(session):
         has_work |= Proposal.state == State.APPROVED
     return has_work & (Proposal.due_at <= now())
@@ -255,6 +259,6 @@ def claim(session: Session, proposal_id: int) -> bool:
 
 
 def look_soon(session: Session, hub_id: str) -> None:
-    """Makes this repository's proposal due now, if the bot follows or seeks its pull request."""
+    """Makes this repository's proposal due now, if the bot follows or looks for its pull request."""
     here = Proposal.checkpoint_id.in_(select(Model.id).where(Model.named(hub_id)))
-    session.execute(update(Proposal).where(here, _IS_FOLLOWED | _IS_SOUGHT).values(due_at=now()))
+    session.execute(update(Proposal).where(here, _IS_FOLLOWED | _IS_OUTCOME_UNKNOWN).values(due_at=now()))

@@ -1,4 +1,4 @@
-"""How templates and tool sets get into the registry: from a writer, or from the Hub."""
+"""Publishes templates and tool sets, and imports templates from the Hub."""
 
 import re
 from pathlib import PurePosixPath

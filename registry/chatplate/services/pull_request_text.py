@@ -1,4 +1,4 @@
-"""The words of a pull request. Whatever came from the model or its files goes inside code fences."""
+"""A pull request's title, description and comments. Text from the model or its files goes in code fences."""
 
 import re
 

@@ -25,7 +25,7 @@ def outdated_verdicts(session: Session, keys: Collection[str]) -> dict[str, Verd
     return found
 
 
-def behind_proposals(session: Session) -> Sequence[tuple[str, int]]:
+def outdated_proposals(session: Session) -> Sequence[tuple[str, int]]:
     """The checkpoint and the outdated verification of each proposal that waits, and of our open pull requests."""
     is_ours = Proposal.number.is_(None) | Proposal.sent_at.is_not(None)
     query = select(Model.hub_id, Verification.id).join_from(Proposal, Model).join(Proposal.verification)

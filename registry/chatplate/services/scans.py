@@ -1,4 +1,4 @@
-"""What scans remember: how far each has come, and the commit at which each repository was last read."""
+"""The stored state of scans: their progress, each repository's last read commit, and webhook hints."""
 
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta

@@ -6,7 +6,8 @@ from typing import Any
 
 from flask import Blueprint, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, func, select
+from sqlalchemy.orm import InstrumentedAttribute
 
 from chatplate.db.models import Job, JobState, now
 from chatplate.services import bot_controls, jobs, lookups, proposals, workers
@@ -34,36 +35,30 @@ def metrics() -> Response:
     # A job that waits is no more than a request until the Hub has said what its checkpoint is.
     counted = jobs.visible(signed_in=signed_in()) | (Job.restricted.is_(None) & Job.state.in_(jobs.ACTIVE))
 
-    def gauge(name: str, meaning: str, label: str, values: Mapping[Any, int]) -> None:
+    def gauge(name: str, meaning: str, value: float) -> None:
+        Gauge(f"chatplate_{name}", meaning, registry=collected).set(value)
+
+    def labelled(name: str, meaning: str, label: str, values: Mapping[Any, int]) -> None:
         metric = Gauge(f"chatplate_{name}", meaning, [label], registry=collected)
         for key, value in values.items():
             metric.labels(key).set(value)
 
-    states = store.execute(select(Job.state, func.count()).where(counted).group_by(Job.state)).all()
-    failed = select(Job.error_code, func.count()).where(counted, Job.state == JobState.FAILED)
+    def jobs_by(column: InstrumentedAttribute[Any], *filters: ColumnElement[bool]) -> dict[Any, int]:
+        return dict(store.execute(select(column, func.count()).where(counted, *filters).group_by(column)).all())
+
     alive_by_queue = Counter(dict.fromkeys(QUEUES.values(), 0))
     alive_by_queue.update(worker.queue for worker in workers.alive(store))
-    gauge("jobs", "Jobs in each state.", "state", dict.fromkeys(JobState, 0) | dict(states))
-    gauge(
-        "failed_jobs",
-        "Failed jobs, by their error's code.",
-        "code",
-        dict(store.execute(failed.group_by(Job.error_code)).all()),
-    )
-    gauge("proposals", "Proposals in each state.", "state", proposals.counts(store, signed_in=signed_in()))
-    gauge("checkpoints", "Public checkpoints with each verdict.", "verdict", lookups.coverage(store))
-    gauge("workers", "Workers that are alive.", "queue", alive_by_queue)
+    failures = jobs_by(Job.error_code, Job.state == JobState.FAILED)
+    labelled("jobs", "Jobs in each state.", "state", dict.fromkeys(JobState, 0) | jobs_by(Job.state))
+    labelled("failed_jobs", "Failed jobs, by their error's code.", "code", failures)
+    labelled("proposals", "Proposals in each state.", "state", proposals.counts(store, signed_in=signed_in()))
+    labelled("checkpoints", "Public checkpoints with each verdict.", "verdict", lookups.coverage(store))
+    labelled("workers", "Workers that are alive.", "queue", alive_by_queue)
 
     bot = bot_controls.status(store, registry().settings, signed_in=signed_in())
     oldest = store.scalar(select(func.min(Job.created_at)).where(counted, Job.state == JobState.QUEUED))
-    for name, meaning, value in (
-        (
-            "oldest_queued_job_seconds",
-            "How long the oldest job has waited.",
-            (now() - (oldest or now())).total_seconds(),
-        ),
-        ("bot_paused", "1 while the bot is paused.", bot.paused),
-        ("pull_requests_sent_today", "Pull requests sent in the last 24 hours.", bot.sent_today),
-    ):
-        Gauge(f"chatplate_{name}", meaning, registry=collected).set(max(value, 0))
+    waited = max((now() - oldest).total_seconds(), 0) if oldest else 0
+    gauge("oldest_queued_job_seconds", "How long the oldest job has waited.", waited)
+    gauge("bot_paused", "1 while the bot is paused.", bot.paused)
+    gauge("pull_requests_sent_today", "Pull requests sent in the last 24 hours.", bot.sent_today)
     return Response(generate_latest(collected), content_type=CONTENT_TYPE_LATEST)

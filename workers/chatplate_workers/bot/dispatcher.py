@@ -42,8 +42,8 @@ def handle(registry: Registry, proposal_id: int) -> Outcome:
 
 
 def _step(task: ProposalTask) -> None:
-    if proposals.is_sought(task.proposal):
-        sender.find_lost(task)
+    if proposals.is_outcome_unknown(task.proposal):
+        sender.find_unconfirmed(task)
     if task.proposal.number:
         if task.state != State.MERGED:
             follower.follow(task)
@@ -57,7 +57,7 @@ def _record_failure(task: ProposalTask, error: ChatplateError) -> int | None:
     is_outage = isinstance(error, UnavailableError | RateLimitError)
     attempts = proposal.attempts + 1
     wait = max(min(2 ** min(attempts, 20), LONGEST_BACK_OFF_SECONDS), getattr(error, "retry_after", 0))
-    if proposals.is_sought(proposal):
+    if proposals.is_outcome_unknown(proposal):
         sender.look_later(task, cause)
         return None
     if proposal.number:  # a pull request is never given up

@@ -51,7 +51,7 @@ def follow(task: ProposalTask) -> None:
         task.move(State.MERGED, note="")
     elif ours.status == "closed":
         _wait(task, State.CLOSED, task.proposal.note if task.proposal.note.startswith(CLOSED_BY_BOT) else "")
-    elif not task.proposal.sent_at or _is_taken_over(ours):
+    elif not task.proposal.sent_at or _was_changed_by_others(ours):
         _wait(task, State.OPEN, "The bot leaves it alone: someone else has opened, edited or reopened it.")
     else:
         if task.state == State.CLOSED:
@@ -108,7 +108,7 @@ def _wait(task: ProposalTask, state: str, note: str, **values: object) -> None:
     task.move(state, note=note, after=seconds_to_next_look(task), attempts=0, **values)
 
 
-def _is_taken_over(ours: DiscussionWithDetails) -> bool:
+def _was_changed_by_others(ours: DiscussionWithDetails) -> bool:
     """Whether someone has added a commit to it, or has reopened it after the bot closed it."""
     authors = {event.author for event in ours.events if isinstance(event, DiscussionCommit)}
     was_closed_by_bot = any(

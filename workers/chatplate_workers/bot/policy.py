@@ -1,4 +1,4 @@
-"""What the Hub says, right now, for or against a pull request. A failed read raises: it is never a yes."""
+"""Reads the Hub for reasons not to send a pull request. A failed read raises, so it never permits one."""
 
 import re
 import tempfile

@@ -90,7 +90,7 @@ class Scanner:
     def _renew_proposals(self) -> bool:
         """Queues the checkpoints whose proposals rest on an older verifier's verdict, listed by this scan or not."""
         with self.registry.store.read() as session:
-            outdated = reverification.behind_proposals(session)
+            outdated = reverification.outdated_proposals(session)
         for hub_id, verification_id in outdated:
             if not self._room():
                 return False

@@ -25,7 +25,7 @@ CAPPED_SECONDS = 600
 EARLIER_PULL_REQUESTS = 20  # of one owner, read for an opt-out before the next is sent
 
 
-def find_lost(task: ProposalTask) -> None:
+def find_unconfirmed(task: ProposalTask) -> None:
     if not _adopt(task, policy.pull_requests(task.repo_id)):
         look_later(task)
 
@@ -47,7 +47,7 @@ def send(task: ProposalTask) -> None:
     listed = policy.pull_requests(head.name)
     if _adopt(task, listed):
         return
-    _read_earlier_answers(task)
+    _read_opt_outs(task)
     if head.name.lower() != task.repo_id.lower():
         task.move(State.SKIPPED, note=f"The repository is now {head.name}. Verify it under that name.")
     elif reason := task.reason_not_to_send() or policy.reason_not_to_send(head, listed):
@@ -71,7 +71,7 @@ def _is_held_back(task: ProposalTask) -> bool:
     return bool(wait)
 
 
-def _read_earlier_answers(task: ProposalTask) -> None:
+def _read_opt_outs(task: ProposalTask) -> None:
     """Reads the owner's earlier pull requests, merged ones too, for a comment that opts out."""
     with task.store.read() as session:
         earlier = proposals.sent_to(session, bot_controls.owner_of(task.repo_id), EARLIER_PULL_REQUESTS)

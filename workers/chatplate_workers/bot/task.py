@@ -1,4 +1,4 @@
-"""One run of the `propose` task: the proposal as it was read, and what sending and following share."""
+"""The state of one run of the `propose` task, and the steps that the sender and the follower share."""
 
 import logging
 from datetime import timedelta

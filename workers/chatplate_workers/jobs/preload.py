@@ -1,4 +1,4 @@
-"""What every job on the CPU needs. The process that they are forked from loads it once, and runs no model."""
+"""Imports what a job on the CPU needs, once, in the process that jobs are forked from. It runs no model."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""What must be said beside a verdict, so that it does not seem to vouch for more than was tested."""
+"""Caveats shown beside a verdict that is superseded, yanked, unsafe or not about the shipped template."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Two texts side by side, and an edit of one that keeps its line ends."""
+"""Side-by-side diffs, and the line ends of a text that was edited in a browser."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""Untrusted text, cut into pieces that each have a style. Nothing here writes HTML: the page's escaping does."""
+"""Splits untrusted text into styled pieces. It writes no HTML, so that Jinja's escaping covers all of it."""
 
 import re
 import time

@@ -1,4 +1,4 @@
-"""Who is looking at a page, and whether a form that comes in is one that we gave them."""
+"""The dashboard's sign-in cookie, scopes and CSRF protection."""
 
 from collections.abc import Callable
 from contextlib import suppress

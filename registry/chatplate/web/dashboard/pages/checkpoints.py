@@ -51,7 +51,7 @@ def show(hub_id: str) -> ResponseReturnValue:
     return render_template(
         "checkpoint.html" if row else "untested.html",
         **(_evidence(history, row) if row else {}),
-        **_surroundings(model, history),
+        **_history_context(model, history),
         revision=revision,
     )
 
@@ -63,7 +63,7 @@ def untested(hub_id: str, revision: str | None) -> str:
     return render_template("untested.html", hub_id=hub_id, revision=revision, active_job=job, failed_job=failed)
 
 
-def _surroundings(model: Model, history: History) -> dict[str, object]:
+def _history_context(model: Model, history: History) -> dict[str, object]:
     page = browsing.verifications_of(session(), model, inputs.cursor())
     listed = {one.id for one in page.items}
     commits = dict.fromkeys(one.revision.commit for one in page.items)

@@ -1,4 +1,4 @@
-"""The box that finds or verifies a checkpoint, and the state of the whole registry."""
+"""The home page: a search box that finds or verifies a checkpoint, and the registry's counts."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -18,30 +18,30 @@ from chatplate.web.limits import rate_limited
 
 RECENT_JOBS = 8
 # A count is kept for this many times as long as it took, so a small store's is always fresh.
-KEPT_FOR = 100
-MAX_KEPT_SECONDS = 30
+CACHE_FACTOR = 100
+MAX_CACHE_SECONDS = 30
 
 routes = Blueprint("home", __name__)
 
 
-def _kept_counts(name: str, count: Callable[[], Mapping[str, int]]) -> Mapping[str, int]:
+def _cached_counts(name: str, count: Callable[[], Mapping[str, int]]) -> Mapping[str, int]:
     kept: dict[tuple[str, bool], tuple[float, Mapping[str, int]]] = current_app.extensions.setdefault("counts", {})
     key, started = (name, signed_in()), time.monotonic()
     if key not in kept or kept[key][0] < started:
         counts = count()
-        kept[key] = started + min((time.monotonic() - started) * KEPT_FOR, MAX_KEPT_SECONDS), counts
+        kept[key] = started + min((time.monotonic() - started) * CACHE_FACTOR, MAX_CACHE_SECONDS), counts
     return kept[key][1]
 
 
 def proposal_counts() -> Mapping[str, int]:
-    return _kept_counts("proposals", lambda: proposals.counts(session(), signed_in=signed_in()))
+    return _cached_counts("proposals", lambda: proposals.counts(session(), signed_in=signed_in()))
 
 
 @routes.get("/")
 def show() -> str:
     return render_template(
         "home.html",
-        coverage=_kept_counts("coverage", lambda: lookups.coverage(session())),
+        coverage=_cached_counts("coverage", lambda: lookups.coverage(session())),
         queue=browsing.active_job_counts(session(), signed_in=signed_in()),
         workers=workers.alive(session()),
         proposal_counts=proposal_counts(),

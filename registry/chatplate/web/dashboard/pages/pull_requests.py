@@ -1,4 +1,4 @@
-"""Proposals with exactly what they would send, and the controls of the bot."""
+"""The pages of proposals and opt-outs, and the bot's controls."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

@@ -1,1 +1,1 @@
-"""What the playground loads, renders and checks. `pages/playground.py` has its routes."""
+"""The playground's loading, rendering and checks. `pages/playground.py` has its routes."""
