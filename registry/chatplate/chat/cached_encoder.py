@@ -7,14 +7,14 @@ import re
 import string
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, islice, pairwise
-from operator import itemgetter
+from itertools import accumulate, chain, compress, count, islice, pairwise, repeat
+from operator import itemgetter, not_
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
-MAX_CACHED_CHARS = 1_000_000  # about 100,000 words, or 25 MB
+MAX_CACHED_CHARS = 3_000_000  # about 250,000 words, or 70 MB
 LONG_WORD_CHARS = 60
 JOINED_WORDS = 100
 _JOINABLE = re.compile("[^<]*[a-zA-Z0-9]")
@@ -33,15 +33,28 @@ class _Words:
         self._tokenizer, self._anchor = tokenizer, anchor
         self._skipped = len(tokenizer.encode(anchor, add_special_tokens=False))
         self.ids: dict[str, tuple[int, ...]] = {}
+        self._lengths: dict[str, int] = {}
         self._offsets: dict[str, list[Span]] = {}
         self._chars = 0
 
-    def learn(self, words: Iterable[str]) -> None:
+    def lengths_of(self, words: list[str]) -> list[int]:
+        """Returns each word's number of tokens, and leaves its ids in `ids` until the next call."""
         if self._chars > MAX_CACHED_CHARS:
             # The words that came first are mostly the common ones.
             self.ids, self._offsets = dict(islice(self.ids.items(), len(self.ids) // 2)), {}
-            self._chars = sum(map(len, self.ids))
-        new = set(words).difference(self.ids)
+            self._lengths, self._chars = (
+                dict(zip(self.ids, map(len, self.ids.values()), strict=True)),
+                sum(map(len, self.ids)),
+            )
+        # Looking words up is most of the cost, so a known word is looked up only once.
+        lengths = list(map(self._lengths.get, words, repeat(0)))
+        unknown = list(compress(count(), map(not_, lengths)))
+        self._learn({words[place] for place in unknown})
+        for place in unknown:
+            lengths[place] = self._lengths[words[place]] = len(self.ids[words[place]])
+        return lengths
+
+    def _learn(self, new: set[str]) -> None:
         self._chars += sum(map(len, new))
         # After a letter, any later word is cut off again. Tokenizing many as one text saves a third.
         joinable = list(filter(_JOINABLE.fullmatch, new)) if self._anchor else []
@@ -61,7 +74,7 @@ class _Words:
         encodings: list[Encoding] = self._tokenizer.encode_batch(anchored, add_special_tokens=False)
         return encodings
 
-    def count(self, word: str, place: int, *, wholly: bool) -> int:
+    def tokens_before(self, word: str, place: int, *, wholly: bool) -> int:
         """Counts a word's tokens that lie before a character: wholly, or at least in part."""
         if word not in self._offsets:
             self._keep_offsets(word, self._tokenizer.encode(self._anchor + word, add_special_tokens=False))
@@ -74,32 +87,31 @@ class _Words:
 
 
 class Encoded:
-    """One prompt's tokens, as cached words."""
+    """One prompt's tokens, as cached words. Read it before the encoder is given more prompts."""
 
-    def __init__(self, words: list[str], first: _Words, later: _Words) -> None:
-        self._words, self._caches = words, (first, later)
-        self._ids = [first.ids[words[0]], *map(later.ids.__getitem__, words[1:])]
-        self._counts = [0, *accumulate(map(len, self._ids))]
+    def __init__(self, words: list[str], lengths: list[int], first: _Words, later: _Words) -> None:
+        self._words, self._caches, self._counts = words, (first, later), list(accumulate(lengths, initial=0))
 
     def __len__(self) -> int:
         return self._counts[-1]
 
     @property
     def ids(self) -> list[int]:
-        return list(chain.from_iterable(self._ids))
+        first, later = self._caches
+        return [*first.ids[self._words[0]], *chain.from_iterable(map(later.ids.__getitem__, self._words[1:]))]
 
     def token_ranges(self, spans: Sequence[Span]) -> list[range]:
         """Returns the range of tokens that overlap each span of characters. No token is in two."""
-        places = [0, *accumulate(map(len, self._words[:-1]))] if spans else []
+        places = list(accumulate(map(len, self._words[:-1]), initial=0)) if spans else []
 
-        def count(index: int, place: int, wholly: bool) -> int:
-            inside = self._caches[index > 0].count(self._words[index], place - places[index], wholly=wholly)
+        def before(index: int, place: int, wholly: bool) -> int:
+            inside = self._caches[index > 0].tokens_before(self._words[index], place - places[index], wholly=wholly)
             return self._counts[index] + inside
 
         ranges, done = [], 0
         for start, end in spans:
-            low = max(count(bisect_right(places, start) - 1, start, True), done)
-            if low < (high := count(max(bisect_left(places, end) - 1, 0), end, False)):
+            low = max(before(bisect_right(places, start) - 1, start, True), done)
+            if low < (high := before(max(bisect_left(places, end) - 1, 0), end, False)):
                 ranges.append(range(low, done := high))
         return ranges
 
@@ -120,9 +132,12 @@ class CachedEncoder:
 
     def _encode(self, texts: Sequence[str], word: re.Pattern[str]) -> list[Encoded]:
         cut = [word.findall(text) or [""] for text in texts]
-        self._first.learn(words[0] for words in cut)
-        self._later.learn(chain.from_iterable(words[1:] for words in cut))
-        return [Encoded(words, self._first, self._later) for words in cut]
+        firsts = self._first.lengths_of([words[0] for words in cut])
+        later = iter(self._later.lengths_of(list(chain.from_iterable(words[1:] for words in cut))))
+        return [
+            Encoded(words, [first, *islice(later, len(words) - 1)], self._first, self._later)
+            for words, first in zip(cut, firsts, strict=True)
+        ]
 
 
 def _word_pattern(tokenizer: "Tokenizer") -> re.Pattern[str]:
