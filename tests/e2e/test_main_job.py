@@ -29,7 +29,7 @@ def test_from_a_checkpoint_with_no_template_to_a_lookup_and_a_pull_request(grani
     repo = hub.add(granite_stripped, "someone/anonymous")
     with Service(tmp_path, CHATPLATE_BOT_MODE="auto") as service:
         job = service.wait_for_job(service.post("/verifications", model=repo.id).json()["id"])
-        assert (job["state"], job["verdict"], job["candidates"][0]["name"]) == ("done", "verified", "granite")
+        assert (job["state"], job["verdict"], job["template"]["name"]) == ("done", "verified", "granite-4.0-350m")
         assert (job["tools_verdict"], job["template"]["source"]) == ("verified", own)
         assert [case["constrained_valid"] for case in job["tool_trial"]["cases"]] == [True] * 3
 

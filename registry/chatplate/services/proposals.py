@@ -109,9 +109,8 @@ def is_outcome_unknown(proposal: Proposal) -> bool:
 def can_look(proposal: Proposal) -> bool:
     """Whether the hub worker has a pull request to follow or to look for, or a failed call to try again."""
     is_followed = proposal.number is not None and proposal.state != State.MERGED
-    return (
-        is_followed or is_outcome_unknown(proposal) or (proposal.state == State.APPROVED and bool(proposal.hub_error))
-    )
+    is_retried = proposal.state == State.APPROVED and bool(proposal.hub_error)
+    return is_followed or is_retried or is_outcome_unknown(proposal)
 
 
 def waiting_for(proposal: Proposal) -> Wait | None:
