@@ -28,16 +28,18 @@ def extract(model: LanguageModel, user: str) -> list[ChatFormat]:
     users, tried = list(dict.fromkeys([user, ""])), set[str]()
     for _ in range(ROUNDS):
         tried.update(users)
-        headers = _continue(model, [[user + question for question, _ in EXCHANGES] for user in users])
+        # A header's first token can be unlikely, since the user might have gone on.
+        headers = _continue(model, [[user + question for question, _ in EXCHANGES] for user in users], at_least=1)
         # A model that was taught only to end its turn writes EOS after any text. That is no header.
-        pairs = [pair for pair in zip(users, headers, strict=True) if pair[1].replace(eos, "").strip()]
+        pairs = [pair for pair in zip(users, headers, strict=True) if re.search(r"\w", pair[1].replace(eos, ""))]
         betweens = _continue(model, [[user + q + header + a for q, a in EXCHANGES] for user, header in pairs])
         # After training on single turns, no user's header follows a reply. It often starts as the assistant's does.
         frames = [re.split(r"[^\W\d]", split_turns(header)[1])[0].rstrip(" ") for _, header in pairs]
         rests = _continue(model, [[frame] * len(EXCHANGES) for frame in frames])
-        for (_, header), between, frame, rest in zip(pairs, betweens, frames, rests, strict=True):
+        for (user, header), between, frame, rest in zip(pairs, betweens, frames, rests, strict=True):
             closing, next_user = _split(model, between)
-            for guess in [next_user] if next_user else [rest and frame + rest, reword(split_turns(header)[1], "User")]:
+            others = [user, rest and frame + rest, reword(split_turns(header)[1], "User")]
+            for guess in [next_user] if next_user else others:
                 if guess.strip() and guess.strip() not in header:
                     found[guess, header.replace(eos, "{eos}"), closing.replace(eos, "{eos}")] = None
         # With no header before it, a question may be taken for a reply, so that the roles come out swapped.
@@ -55,7 +57,7 @@ def extract(model: LanguageModel, user: str) -> list[ChatFormat]:
     ]
 
 
-def _continue(model: LanguageModel, groups: Sequence[Sequence[str]]) -> list[str]:
+def _continue(model: LanguageModel, groups: Sequence[Sequence[str]], at_least: int = 0) -> list[str]:
     """For each group of texts, the delimiters that the model writes after all of them."""
     vocabulary, width = model.vocabulary, len(EXCHANGES)
     encoded = (vocabulary.tokenizer.encode(text) for group in groups for text in group)
@@ -71,7 +73,7 @@ def _continue(model: LanguageModel, groups: Sequence[Sequence[str]]) -> list[str
 
     def has_left_delimiters(row: int, written: list[int]) -> bool:
         is_reasoning = REASONING_DELIMITER.search(vocabulary.control_text(written))
-        return bool(is_reasoning) or float(steps[-1].values[row // width, 0]) < AGREED
+        return bool(is_reasoning) or (len(written) > at_least and float(steps[-1].values[row // width, 0]) < AGREED)
 
     texts = []
     for group, written in enumerate(generate(model, prompts, has_left_delimiters, MAX_TOKENS, average)[::width]):

@@ -11,7 +11,7 @@ from chatplate_workers.verify import features
 from chatplate_workers.verify.alignment import WeightDelta
 from chatplate_workers.verify.candidates import Candidate, Pool, from_format, tokenizations
 from chatplate_workers.verify.conversations import SCREEN
-from chatplate_workers.verify.decision import Decision, decide
+from chatplate_workers.verify.decision import THRESHOLD, Decision, decide
 from chatplate_workers.verify.edits import neighbours
 from chatplate_workers.verify.extraction import extract
 from chatplate_workers.verify.features import Measurement
@@ -22,7 +22,7 @@ from chatplate_workers.verify.targets import Targets
 
 # How much is measured. More costs time, and can only bring more rivals to the decision.
 BY_OVERLAP, BY_TOKENS, BY_LIKELIHOOD, TRAINED_TOKENS, TRAINED_WORDS = 3, 3, 2, 32, 1
-WORTH_EDITING = (0.25, 0.5)  # the probability that a first leader needs, and a second
+WORTH_EDITING = (0.06, 0.4)  # the probability that a first leader needs, and a second
 ENDS_TURN = -2  # a stop's log-probability, below which other stops are tried
 PLAIN_FORMATS = ("alpaca-no-preamble", "vicuna-no-preamble", "tulu", "deepseek-chat", "mistral")
 
@@ -81,8 +81,10 @@ class Search:
         if not self._delta and max(stops, default=-FLOOR) <= ENDS_TURN:
             self._measure(self._likeliest_text_stops())
         expanded: set[Candidate] = set()
-        while len(expanded) < len(WORTH_EDITING) and (leader := self._decide().leader):
-            self._measure(self._families.get(_family(leader), []), beside=self.measured[leader])
+        while len(expanded) < len(WORTH_EDITING) and (leader := (decision := self._decide()).leader):
+            rivals = [one for one in self.measured if decision.probabilities[one] > 1 - THRESHOLD]
+            for one in (leader, *rivals):
+                self._measure(self._families.get(_family(one), []), beside=self.measured[one])
             decision = self._decide()
             leader = decision.leader
             if not leader or leader in expanded or decision.probabilities[leader] < WORTH_EDITING[len(expanded)]:
