@@ -18,6 +18,8 @@ class OverBudgetError(ValueError):
 
 
 class Budget:
+    """The characters and CPU time that expanding or evaluating one document may take."""
+
     def __init__(self, own_characters: int = 0, max_seconds: int = MAX_SECONDS) -> None:
         self._characters = self._room = CHARACTERS + 10 * own_characters
         self._seconds = min(SECONDS + own_characters // 20_000, max_seconds)

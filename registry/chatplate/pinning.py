@@ -19,6 +19,8 @@ from chatplate.schemas import Lookup
 
 
 class Pin(BaseModel):
+    """One model's entry in a lock file."""
+
     asked: str  # the line of the list
     model: str
     revision: str

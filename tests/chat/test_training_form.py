@@ -44,6 +44,12 @@ def test_the_mask_holds_each_reply_and_its_stop(name, first, last):
     assert bool(converted.notes) == (last.rstrip() == "a:2")
 
 
+def test_a_replys_name_in_its_header_is_outside_the_mask():
+    source = looped("{{ " + TURN.replace("message.role", "(message.name or message.role)") + " }}")
+    question, reply = chat("u:1", "a:1")
+    assert masked(training_form(source).text, [question, reply | {"name": "Ann"}]) == ["a:1<|im_end|>"]
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -140,6 +146,11 @@ def test_the_proof_rejects_a_wrong_form(before, inside, after, cause):
         ("{{ messages | map(attribute='content') | join('\\n') }}", "No loop"),
         ("{{ raise_exception('No.') }}", "does not render a plain chat"),
         (looped("{{ message.role }}: {{ messages[0].content }} {{ message.content }}</s>"), "did not write"),
+        (
+            "{% for m in messages %}{{ m.role[0] ~ loop.index }}:{{ m.content }}</s>{% endfor %}"
+            "{{ 'a' ~ (messages | length + 1) ~ ':' if add_generation_prompt }}",
+            "later reply's header",
+        ),
     ],
 )
 def test_what_cannot_be_proved_is_refused(source, cause):

@@ -279,6 +279,10 @@ def test_every_gguf_file_is_checked_with_each_of_its_templates(tmp_path):
     assert "<|im_start|> (id 257), but typed as a normal token" in typed["message"]
 
 
+def test_a_gguf_file_whose_eos_is_no_token_never_stops(tmp_path):
+    assert found(write_gguf(tmp_path / "model.gguf", eos=999)) == (0, {"eos_mismatch": "warning"})
+
+
 def test_a_gguf_repository_on_the_hub_is_checked_by_the_hubs_summary():
     summary = {"chat_template": CHATML, "eos_token": "<|im_end|>"}
     files = in_checkpoint(Checkpoint("owner/name", frozenset({"model-Q4_K_M.gguf"}), "0" * 40, hub_gguf=summary))

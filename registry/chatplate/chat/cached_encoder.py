@@ -117,6 +117,8 @@ class Encoded:
 
 
 class CachedEncoder:
+    """Tokenizes prompts word by word, through a cache of bounded size."""
+
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
         self._first, self._later = _Words(tokenizer, ""), _Words(tokenizer, "a")

@@ -48,7 +48,7 @@ class CardPrompt:
     after_reply: str
 
     def describes(self, shape: Shape, bos: str) -> bool:
-        """Exactly, but for BOS, the text of a system turn and the blank space that a card cannot show."""
+        """Whether it shows this shape, apart from BOS, a system turn's text and trailing blank space."""
         if self.before_system is None:
             opening = _bare(self.opening, bos)
             same_opening = opening == _bare(shape.opening, bos)
@@ -106,7 +106,7 @@ class CardClaims:
 
 
 def read_claims(body: str, prompt_template: object = None) -> CardClaims:
-    """From a card's text and the `prompt_template` of its metadata."""
+    """Reads a card's text and the `prompt_template` of its metadata."""
     declared = [prompt_template.replace("\r\n", "\n")] if isinstance(prompt_template, str) else []
     body = body.replace("\r\n", "\n")
     blocks = [dedent(match[2]) for match in _FENCE.finditer(body)]
@@ -129,7 +129,7 @@ def _bare(text: str, bos: str) -> str:
 
 
 def _system_delimiters(shape: Shape, bos: str) -> tuple[str, str] | None:
-    """None when no delimiter sets a system message apart from a preamble or the user's message."""
+    """The text around a system message. None if it cannot be told from a preamble or a user's message."""
     before, after = shape.system or ("", "")
     before = _bare(before, bos)
     return (before, after) if before and before != _bare(shape.opening, bos) else None

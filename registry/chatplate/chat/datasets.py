@@ -28,6 +28,8 @@ class Chats:
 
 @dataclass(frozen=True)
 class Dataset:
+    """A training set's files, and how to get and read them."""
+
     name: str
     files: Sequence[str]
     fetch: Callable[[str], Path] = Path

@@ -49,7 +49,7 @@ def find_spans(text: str, messages: Sequence[Message]) -> list[tuple[int, int]]:
 
 
 def as_parts(messages: Sequence[Message]) -> list[Message]:
-    """With each text as a list of parts, which is all that some processors' templates read."""
+    """The messages with each text as a list of parts, which is all that some processors' templates read."""
     return [
         {**one, "content": [{"type": "text", "text": one["content"]}]} if isinstance(one.get("content"), str) else one
         for one in messages

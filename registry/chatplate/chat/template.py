@@ -20,7 +20,7 @@ def has_unstorable_characters(text: str) -> bool:
 
 
 def with_plain_line_ends(text: str) -> str:
-    """With CRLF and CR as LF, as Jinja2 reads a template."""
+    """Turns CRLF and CR into LF, as Jinja2 does when it reads a template."""
     return re.sub(r"\r\n?", "\n", text)
 
 

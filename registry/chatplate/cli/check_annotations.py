@@ -62,9 +62,5 @@ def _annotations(results: Sequence[TargetResult]) -> Iterator[tuple[Finding, str
                 line = before.count("\n") + 1
             # Both consumers find a file by its path in the repository.
             path = Path(file).parent.resolve() / Path(file).name
-            yield (
-                finding,
-                (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix(),
-                line,
-                text,
-            )
+            path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+            yield finding, path.as_posix(), line, text

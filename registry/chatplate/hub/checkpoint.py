@@ -38,6 +38,8 @@ _SMALL_FILES = {
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files: a folder, one GGUF file, or a Hub repository at one commit."""
+
     name: str  # the Hub's own spelling of its id, or the folder as it was given
     files: frozenset[str]
     revision: str | None = None  # a commit; None for a folder

@@ -97,7 +97,7 @@ def changed_files(
 ) -> dict[str, bytes]:
     """The new content of each file that holds a copy of these templates, or lacks one of these stops.
 
-    `add_copies` makes sure of two: old transformers and llama.cpp read the key, and new transformers prefers the file.
+    `add_copies` writes both the config's key, for old transformers and llama.cpp, and the file, for new transformers.
     """
     texts = {GENERATION_CONFIG: _with_stops(checkpoint, stop_ids)}
     for file in CONFIGS_WITH_TEMPLATES:

@@ -48,6 +48,8 @@ class Copy:
 
 @dataclass(frozen=True)
 class TemplateFiles:
+    """All the copies of its templates that a checkpoint or a file holds."""
+
     label: str
     copies: Sequence[Copy]  # in transformers' order of preference
     load_tokenizer: Callable[[], TokenTable | None] = lambda: None

@@ -74,6 +74,8 @@ def _other_keywords(schema: dict[str, Any]) -> str:
 
 
 class ToolPrompts:
+    """Renders prompts with tools for one template."""
+
     def __init__(
         self, source: str, variables: Mapping[str, Any], *, native: bool = True, in_parts: bool = False
     ) -> None:

@@ -31,7 +31,7 @@ def _pattern(text: str) -> str:
 
 
 def _calls(call_format: CallFormat) -> dict[str, Any]:
-    """One region for each call, which holds its arguments. A region closes before the separator that opens the next."""
+    """The `tool_calls` field: a region for each call's arguments, which closes before the next call's separator."""
     if call_format.call == f"{NAME}({ARGUMENTS}" and call_format.opening.endswith("["):
         return _python_list(call_format)
     before, _, after = call_format.call.partition(ARGUMENTS)

@@ -58,12 +58,8 @@ def _lookalikes(prober: Prober, text: str) -> Iterator[tuple[str, Severity, int,
     if mixed := _MIXED_WORD.search(text):
         position = mixed.start() + mixed[0][0].isascii()
         is_delimiter = len(text) < 80 or any(one.start() < position < one.end() for one in _TAG_LIKE.finditer(text))
-        yield (
-            "lookalike_characters",
-            Severity.ERROR if is_delimiter else Severity.WARNING,
-            position,
-            "hides among Latin letters",
-        )
+        severity = Severity.ERROR if is_delimiter else Severity.WARNING
+        yield "lookalike_characters", severity, position, "hides among Latin letters"
         return
     folded = "".join(map(_fold, text))
     for delimiter in _TAG_LIKE.finditer(folded):

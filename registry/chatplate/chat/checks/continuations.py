@@ -4,7 +4,7 @@ same text with balanced delimiters. It is tried with and without reasoning and c
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from os.path import commonprefix
 from typing import Literal
@@ -12,13 +12,12 @@ from typing import Literal
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import Prober
-from chatplate.chat.checks.probes import LAST_ANSWER, THOUGHT, say
+from chatplate.chat.checks.probes import LAST_ANSWER, THOUGHT, say, with_reply
 from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
-from chatplate.chat.template import Message
 
 THINK = ("<think>", "</think>")
-MAX_SWITCHES = 8
+TRIED_SWITCHES = 8
 MAX_PAIRS = 16
 _REASONING_TAG = re.compile(
     r"(?P<open>[<\[\u25c1])/?(?P<name>[\w:]{0,20}(?:think|thought|reason)\w{0,20}[>\]\u25b7])"
@@ -80,10 +79,6 @@ def _reasoning_state(
     return "open" if opened > closed else "closed" if closed >= 0 else "free"
 
 
-def _with_reply(prompt: Chat, reply: Message) -> Chat:
-    return replace(prompt, messages=[*prompt.messages, reply], add_generation_prompt=False)
-
-
 def turns_of(prober: Prober) -> list[_Turn]:
     delimiters, answer = reasoning_delimiters(prober), say("assistant", LAST_ANSWER)
     situations = [(probes.PROMPT, answer), (probes.SYSTEM, answer), (probes.SECOND_PROMPT, answer)]
@@ -91,7 +86,7 @@ def turns_of(prober: Prober) -> list[_Turn]:
         situations += [(probes.TOOLS, probes.CALL.messages[-1]), (probes.CALL_RESULT, answer)]
     prompts = [
         (prober.under(prompt, switch), reply)
-        for switch in (None, *prober.switches[:MAX_SWITCHES])
+        for switch in (None, *prober.switches[:TRIED_SWITCHES])
         for prompt, reply in situations
     ]
     prober.prefetch(prompt for prompt, _ in prompts)
@@ -102,13 +97,13 @@ def turns_of(prober: Prober) -> list[_Turn]:
             continue
         state, reasoned, reopened = _reasoning_state(prober, prompt, delimiters), [], None
         if reasons and state != "closed":
-            reasoned.append(_with_reply(prompt, reply | {"reasoning_content": THOUGHT}))
+            reasoned.append(with_reply(prompt, reply | {"reasoning_content": THOUGHT}))
         if delimiters and state != "closed":
             rest = f"{THOUGHT}\n{delimiters[1]}\n\n{reply['content']}"
-            whole = _with_reply(prompt, reply | {"content": f"{delimiters[0]}\n{rest}"})
+            whole = with_reply(prompt, reply | {"content": f"{delimiters[0]}\n{rest}"})
             reopened = whole if state == "open" else None
-            reasoned.append(_with_reply(prompt, reply | {"content": rest}) if reopened else whole)
-        turns.append(_Turn(prompt, state, None if state == "open" else _with_reply(prompt, reply), reasoned, reopened))
+            reasoned.append(with_reply(prompt, reply | {"content": rest}) if reopened else whole)
+        turns.append(_Turn(prompt, state, None if state == "open" else with_reply(prompt, reply), reasoned, reopened))
     prober.prefetch(chat for turn in turns for chat in turn.stored)
     return turns
 
@@ -215,7 +210,7 @@ def _reasoned_mismatch(prober: Prober, turn: _Turn, delimiters: tuple[str, str] 
     spelt = expected[len(prompt.rstrip(" ")) :].partition(LAST_ANSWER)
     if not spelt[1] or not set(DELIMITER.findall(spelt[0])) <= set(delimiters):  # else a server has to parse it
         return None
-    raw = _with_reply(turn.prompt, say("assistant", spelt[0].lstrip(" ") + LAST_ANSWER))
+    raw = with_reply(turn.prompt, say("assistant", spelt[0].lstrip(" ") + LAST_ANSWER))
     if raw.messages == turn.reasoned[-1].messages:
         raw = turn.reasoned[-1]
     if prober.output(raw).error or prober.text(raw) == expected:
@@ -229,12 +224,7 @@ def check_thinking_switch(prober: Prober) -> Iterator[Finding]:
         if THINKING_SWITCH.fullmatch(name) and isinstance(value, bool):
             chat = prober.under(probes.PROMPT, (name, value))
             if _reasoning_state(prober, chat, delimiters) == ("closed" if value else "open"):
-                does = (
-                    "closes the reasoning block, so the model cannot"
-                    if value
-                    else "opens a reasoning block, so it must"
-                )
-                remedy, line = f"Test the value of {name}, the right way round.", prober.line_that_mentions([name])
-                yield prober.finding(
-                    "thinking_switch_wrong", Severity.WARNING, f"The prompt {does} think.", remedy, chat, line
-                )
+                does = "closes reasoning, so the model cannot" if value else "opens reasoning, so the model must"
+                message, remedy = f"The prompt {does} think.", f"Test the value of {name}, the right way round."
+                line = prober.line_that_mentions([name])
+                yield prober.finding("thinking_switch_wrong", Severity.WARNING, message, remedy, chat, line)

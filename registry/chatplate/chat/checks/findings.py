@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 CHECKS_VERSION = 3  # stored results of an older version are made again
-# The codes by which a template does something that its reader cannot see. Passing a limit is among them because
+# The codes for what a template does that its reader cannot see. Passing a limit is among them because
 # it ends the checks, so a template could do it to keep the others from being found.
 SECURITY_CODES = frozenset(
     {"hidden_instruction", "invisible_characters", "lookalike_characters", "sandbox_escape", "template_limit"}

@@ -49,6 +49,8 @@ _FILLS_CONTENT = """\
 
 @dataclass(frozen=True)
 class Repair:
+    """A template's source after its fixes."""
+
     source: str
     result: CheckResult  # of the fixed source
     fixed_codes: list[str]

@@ -31,6 +31,8 @@ class _Gaps:
 
 @dataclass(frozen=True)
 class Match:
+    """A catalogue format, with the text between turns as the template writes it and as the format has it."""
+
     format: ChatFormat
     is_exact: bool
     written: tuple[str, str]

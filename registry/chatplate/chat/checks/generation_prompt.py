@@ -65,13 +65,10 @@ def _prompt_left_out(prober: Prober) -> Chat | None:
     chats = [probes.SYSTEM, probes.SECOND_PROMPT, probes.TOOLS, *([probes.CALL_RESULT] if prober.renders_calls else [])]
     chats += [prober.under(probes.PROMPT, switch) for switch in prober.switches]
     without = prober.render([replace(chat, add_generation_prompt=False) for chat in chats])
-    for chat in [
-        chat for chat, output in zip(chats, without, strict=True) if output.text and output.text == prober.text(chat)
-    ]:
-        answered = replace(
-            chat, messages=[*chat.messages, probes.say("assistant", LAST_ANSWER)], add_generation_prompt=False
-        )
-        added = prober.text(probes.PROMPT).removeprefix(prober.text(probes.NO_PROMPT)).strip().partition("\n")[0]
-        if prober.text(answered).startswith(prober.text(chat) + added) and added:
-            return chat
+    added = prober.text(probes.PROMPT).removeprefix(prober.text(probes.NO_PROMPT)).strip().partition("\n")[0]
+    for chat, output in zip(chats, without, strict=True):
+        if added and output.text and output.text == prober.text(chat):
+            answered = probes.with_reply(chat, probes.say("assistant", LAST_ANSWER))
+            if prober.text(answered).startswith(output.text + added):
+                return chat
     return None

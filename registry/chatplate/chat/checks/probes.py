@@ -56,6 +56,10 @@ def swapped(chat: Chat, text: str, other: str) -> Chat:
     return replace(chat, messages=messages, tools=offered or None)
 
 
+def with_reply(prompt: Chat, reply: Message) -> Chat:
+    return replace(prompt, messages=[*prompt.messages, reply], add_generation_prompt=False)
+
+
 def _two_tools() -> list[dict[str, Any]]:
     [first] = tools()
     return [first, first | {"function": first["function"] | {"name": OTHER_TOOL}}]
@@ -173,7 +177,20 @@ FOREIGN_CALL = _probe(_USER, _call({"port": FOREIGN}), tools=tools())
 FOREIGN_RESULT = _probe(_USER, _CALL, _result(FOREIGN), tools=tools())
 
 # Parameters that are named like a mapping's methods, or like a schema's own keywords.
-CLASHING_NAMES = ("items", "keys", "values", "get", "type", "description", "properties", "required")
+CLASHING_NAMES = (
+    "items",
+    "keys",
+    "values",
+    "get",
+    "type",
+    "description",
+    "properties",
+    "required",
+    "name",
+    "enum",
+    "default",
+    "nullable",
+)
 _CLASHING = {name: {"type": "string", "description": f"The {name} aboard."} for name in CLASHING_NAMES}
 _CARGO = {
     "type": "object",

@@ -35,9 +35,8 @@ def check_definitions(prober: Prober) -> Iterator[Finding]:
             severity = Severity.WARNING if text == "port" else Severity.ERROR
             yield prober.finding("tools_ignored", severity, message, remedy, chat, line)
             break
-    if prober.text(probes.TOOLS) and (
-        crashes := [name for name in probes.SCHEMAS if prober.crash(probes.SCHEMAS[name])]
-    ):
+    crashes = [name for name, chat in probes.SCHEMAS.items() if prober.crash(chat)]
+    if crashes and prober.text(probes.TOOLS):
         chat = probes.SCHEMAS[crashes[0]]
         message = f"It fails on valid schemas that have {'; '.join(crashes)}. The first cause: {prober.crash(chat)}."
         remedy = "Assume no key of a schema, and write values with tojson."
@@ -47,14 +46,9 @@ def check_definitions(prober: Prober) -> Iterator[Finding]:
 
 def check_parameter_names(prober: Prober) -> Iterator[Finding]:
     """Finds parameters that vanish or crash because of their name, such as `items` or `type`."""
+    describes = "Where from." in prober.text(probes.TOOLS)
     for chat, usual, is_written, text, code in (
-        (
-            probes.CLASHING_TOOLS,
-            probes.TOOLS,
-            "Where from." in prober.text(probes.TOOLS),
-            "The {} aboard.",
-            "tools_ignored",
-        ),
+        (probes.CLASHING_TOOLS, probes.TOOLS, describes, "The {} aboard.", "tools_ignored"),
         (probes.CLASHING_CALL, probes.CALL, prober.renders_calls, "Spare {}", "tool_calls_dropped"),
     ):
         remedy = "Treat the names under `properties`, and those of a call's arguments, as the user's data."

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import timedelta
 from os.path import commonprefix
 
@@ -10,7 +9,7 @@ from chatplate.chat.checks import probes
 from chatplate.chat.checks.continuations import THINK, reasoned_prefills, reasoning_delimiters
 from chatplate.chat.checks.findings import Finding, Severity
 from chatplate.chat.checks.prober import NOW, Prober, at
-from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, THOUGHT, say
+from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, THOUGHT
 from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
 from chatplate.chat.template import GENERATION_TAG
@@ -85,22 +84,17 @@ def check_prefix(prober: Prober) -> Iterator[Finding]:
             )
             message = f"{turn}, so one render is not a prefix of the next."
             remedy = "For training turn by turn, or a prefix cache, write the last turn like the others."
-            yield prober.finding(
-                code,
-                severity,
-                message,
-                remedy,
-                shorter,
-                prober.line_that_writes(shorter, prober.text(shorter)[same : same + 20]),
-            )
+            line = prober.line_that_writes(shorter, prober.text(shorter)[same : same + 20])
+            yield prober.finding(code, severity, message, remedy, shorter, line)
 
 
 def check_prefill(prober: Prober) -> Iterator[Finding]:
-    trials = [(probes.PREFILL, "a reply")]
-    for text, what in zip(
-        reasoned_prefills(prober), ("a reply that holds reasoning", "unfinished reasoning"), strict=True
-    ):
-        trials.append((replace(probes.PREFILL, messages=[*probes.PROMPT.messages, say("assistant", text)]), what))
+    whole, unfinished = (probes.swapped(probes.PREFILL, ANSWER, text) for text in reasoned_prefills(prober))
+    trials = [
+        (probes.PREFILL, "a reply"),
+        (whole, "a reply that holds reasoning"),
+        (unfinished, "unfinished reasoning"),
+    ]
     prober.prefetch(chat for chat, _ in trials)
     for chat, what in trials:
         if prober.text(probes.EXCHANGE) and (cause := prober.crash(chat)):
@@ -129,11 +123,9 @@ def _can_pin_date(prober: Prober, chat: Chat) -> bool:
     pairs = [(at(chat, NOW, **{name: date}), at(chat, _LATER, **{name: date})) for name in _names(prober, given)]
     texts = [output.text for output in prober.render([one for pair in pairs for one in pair])]
     # A variable that replaces the whole sentence, such as a system prompt, is no way to pin the date.
-    words = set(re.findall("[a-z]{2,}", prober.text(chat))) & set(
-        re.findall("[a-z]{2,}", prober.text(at(chat, _LATER)))
-    )
+    today, later = (set(re.findall("[a-z]{2,}", prober.text(one))) for one in (chat, at(chat, _LATER)))
     pinned = [first for first, second in zip(texts[::2], texts[1::2], strict=True) if date in first and first == second]
-    return any(all(word in text for word in words) for text in pinned)
+    return any(all(word in text for word in today & later) for text in pinned)
 
 
 def _names(prober: Prober, given: set[str]) -> list[str]:

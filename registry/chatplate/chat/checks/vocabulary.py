@@ -120,11 +120,11 @@ def check_tokenization(prober: Prober) -> Iterator[Finding]:
     except InvalidInputError:  # the checks of the settings report it
         return
     text = prober.text(chat := probes.SECOND_PROMPT)[-MAX_TOKENIZED_CHARS:]
-    ids, controls = encoder.encode(text, add_special_tokens=False).ids, prober.tokenizer.control_tokens
-    whole = {token for token in controls if token in text}
+    ids: Counter[int | None] = Counter(encoder.encode(text, add_special_tokens=False).ids)
+    whole = {token for token in prober.tokenizer.control_tokens if token in text}
     written = Counter(DELIMITER.findall(text))
     for token in (one for one in written if sum(one in other for other in whole) == 1 and one in whole):
-        if ids.count(encoder.token_to_id(token)) < written[token]:
+        if ids[encoder.token_to_id(token)] < written[token]:
             message = f"{token} is an added token, but in this prompt the tokenizer splits it into ordinary pieces."
             remedy = "Set its single_word and normalized to false, in tokenizer.json and tokenizer_config.json."
             line = prober.line_that_writes(chat, token)
@@ -154,7 +154,9 @@ def check_embeddings(prober: Prober) -> Iterator[Finding]:
 def _unconfigured_stops(prober: Prober) -> Iterator[tuple[Chat, str]]:
     """Yields the end-of-turn tokens that the template writes, but at which generation does not stop."""
     tokenizer, between = prober.tokenizer, prober.after_reply
-    if not (tokenizer and tokenizer.stop_tokens and between) or unclosed_format(prober):
+    if not (tokenizer and between) or unclosed_format(prober):
+        return
+    if not (tokenizer.stop_tokens or (tokenizer.is_gguf and tokenizer.vocabulary)):  # its stops are unknown
         return
     closing = prober.after_last_reply or ""
     match, missing = best_match(prober), [stop for stop in stop_tokens(prober) if stop not in tokenizer.stop_tokens]
@@ -173,9 +175,8 @@ def check_stop(prober: Prober) -> Iterator[Finding]:
     for chat, written in _unconfigured_stops(prober):
         tokenizer = prober.tokenizer
         assert tokenizer
-        message = (
-            f"A reply ends with {written.strip()}, but generation stops only at {', '.join(tokenizer.stop_tokens)}."
-        )
+        stops = f"stops only at {', '.join(tokenizer.stop_tokens)}" if tokenizer.stop_tokens else "has no stop token"
+        message = f"A reply ends with {written.strip()}, but generation {stops}."
         if (number := tokenizer.stop_id_of(written)) is None:
             remedy = f"Close replies with a stop token, or give {written!r} to the server as a stop string."
         elif tokenizer.is_gguf:

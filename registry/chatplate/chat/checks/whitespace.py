@@ -36,12 +36,19 @@ def check_whitespace(prober: Prober) -> Iterator[Finding]:
             yield prober.finding("whitespace_leak", Severity.WARNING, message, remedy, probes.CALL_RESULT, line)
             return
     if (output := prober.output(probes.SECOND_PROMPT)).layout:
-        tight = prober.render([probes.SECOND_PROMPT], without_layout=True)[0].text
-        # A line break that only the layout supplies is the format's. One beside another is a slip.
-        is_doubled = output.text.count("\n\n") > tight.count("\n\n") and _lines(output.text) == _lines(tight)
-        parts_delimiters = output.text.count("> <") > tight.count("> <")
-        spoils_format = _is_catalogued(tight) and not _is_catalogued(output.text)
-        if is_doubled or parts_delimiters or spoils_format or (output.text[:1].isspace() and not tight[:1].isspace()):
+        without_layout = prober.render([probes.SECOND_PROMPT], without_layout=True)[0].text
+        # A single line break from the source's layout may be the format's own. A doubled one is a mistake.
+        is_doubled = output.text.count("\n\n") > without_layout.count("\n\n") and _lines(output.text) == _lines(
+            without_layout
+        )
+        parts_delimiters = output.text.count("> <") > without_layout.count("> <")
+        spoils_format = _is_catalogued(without_layout) and not _is_catalogued(output.text)
+        if (
+            is_doubled
+            or parts_delimiters
+            or spoils_format
+            or (output.text[:1].isspace() and not without_layout[:1].isspace())
+        ):
             message = "Blank space between the source's tags is written into the prompt."
             line = output.layout[0][0]
             yield prober.finding("whitespace_leak", Severity.WARNING, message, remedy, probes.SECOND_PROMPT, line)

@@ -1,4 +1,4 @@
-"""Tests a template's training form against the original. It knows nothing of how that form was made."""
+"""Tests a template's training form against the original. It does not depend on how that form was made."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from dataclasses import replace
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTION, RULE
-from chatplate.chat.convert.reply_bounds import CHATS
+from chatplate.chat.convert.reply_bounds import CHATS, NAMED
 from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.sandbox import Output
@@ -25,7 +25,7 @@ _SWITCHED = [
     for chat in (_LONG, probes.SECOND_PROMPT, probes.ROUND_TRIP)
     for value in (True, False)
 ]
-_CHATS = list(dict.fromkeys([*probes.PROBES, *CHATS, _LONG, *_SWITCHED]))
+_CHATS = list(dict.fromkeys([*probes.PROBES, *CHATS, NAMED, _LONG, *_SWITCHED]))
 
 
 def mask_fault(original: Prober, converted: str) -> str | None:
@@ -40,7 +40,15 @@ def mask_fault(original: Prober, converted: str) -> str | None:
             return f"With the tags, the prompt for a chat ({roles}) would change."
         if not (new.error or chat.continue_final_message) and (fault := next(_faults(chat, new, stops, prompt), None)):
             return f"In a chat ({roles}), {fault}."
+        if chat is _LONG and any(_masks_prompt(original, new, turns) for turns in range(2, len(chat.messages), 2)):
+            return f"In a chat ({roles}), a later reply's header would lie inside the mask."
     return None
+
+
+def _masks_prompt(original: Prober, output: Output, turns: int) -> bool:
+    """Whether a reply's mask starts within the prompt for that reply, as it would if headers were numbered."""
+    prompt = original.text(Chat(_LONG.messages[:turns], add_generation_prompt=True)).rstrip(" ")
+    return output.text.startswith(prompt) and any(start < len(prompt) < end for start, end in output.spans)
 
 
 def closes_last_reply(original: Prober) -> bool:
@@ -61,7 +69,10 @@ def _faults(chat: Chat, output: Output, stops: Sequence[str], prompt: str) -> It
     for start, end in output.spans:
         if any(output.text[end:].lstrip().startswith(stop) and stop not in output.text[start:end] for stop in stops):
             yield "the stop token would lie outside the mask"
-    if all(one.keys() == {"role", "content"} and one["content"] in _TEXTS for one in chat.messages):
+    if all(
+        one.keys() <= {"role", "content", "name"} and one["role"] != "tool" and one["content"] in _TEXTS
+        for one in chat.messages
+    ):
         yield from _bound_faults(output, prompt)
 
 

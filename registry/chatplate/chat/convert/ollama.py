@@ -109,7 +109,7 @@ def _prompt(prober: Prober, chat: Chat) -> str:
 
 
 def _go_template(layout: _Layout) -> str:
-    """Ollama joins all system messages in .System. A last reply stays open, to be continued."""
+    """Writes the Go template. Ollama joins all system messages in .System, and continues a last reply."""
     system = f"{_text(layout.system[0])}{{{{ $.System }}}}{_text(layout.system[1])}"
     is_last = "eq (len (slice $.Messages $index)) 1"
     lines = [

@@ -18,6 +18,8 @@ _TEXT = re.compile("|".join(map(re.escape, (RULE, QUESTION, FOLLOW_UP, RESULT, A
 _RESULT_TAG = re.compile("response|result|output", re.IGNORECASE)
 
 _ROUND_TRIP = Chat([*probes.ROUND_TRIP.messages, probes.say("assistant", LAST_ANSWER)], tools=probes.tools())
+_NAME = "Skipper"
+NAMED = Chat([*probes.PROMPT.messages, probes.say("assistant", ANSWER, name=_NAME)])
 # Plain replies come first, because what closes one tells where a call ends.
 CHATS = [
     probes.EXCHANGE,
@@ -40,6 +42,7 @@ class ReplyBounds:
     headers: set[str] = field(default_factory=set)  # what the prompt supplies of a turn
     endings: set[tuple[str, str]] = field(default_factory=set)  # a stop, and what follows it in the same turn
     later_stops: set[str] = field(default_factory=set)  # those with which the next turn starts
+    around_name: tuple[str, str] | None = None  # a header's text before and after a message's `name`, if it has one
     results: tuple[str, str] | None = None  # the tags around tools' results, if a turn with calls holds them too
 
 
@@ -68,6 +71,12 @@ class BoundsLearner:
                 self._learn_call_ending(text.rpartition(PORT)[2], following, is_last=is_last)
             elif written := _TEXT.findall(text):
                 self._learn_ending(text.rpartition(written[-1])[2], following, is_last=is_last)
+
+    def learn_name(self) -> None:
+        """Learns the header of a reply that has a `name`, which some templates write in place of the role."""
+        text = "".join(turn.text for turn in self._render(NAMED) if turn.is_reply)
+        if found := re.match(rf"(.+){_NAME}(.*?(?:{DELIMITER.pattern}|\n|:))", _TEXT.split(text)[0], re.DOTALL):
+            self.bounds.around_name = found[1], found[2]
 
     def _learn_header(self, message: Message, supplied: str, text: str) -> None:
         lead = _TEXT.split(text)[0]

@@ -48,7 +48,7 @@ _TAGGING = """
         {%- set mask.is_closed = false -%}
         {%- for header in $headers if turn[1:].startswith(header) and (header | length) >= written -%}
             {%- set mask.start = 1 + (header | length) -%}
-        {%- endfor -%}
+        {%- endfor -%}$named
         {%- set rest = turn[mask.start:] -%}
         {%- for ending in $endings if rest.endswith(ending[0] ~ ending[1]) -%}
             {%- set mask.after = ending[1] -%}
@@ -68,6 +68,11 @@ _TAGGING = """
     {%- endif -%}
 {%- endfor -%}
 """
+_NAMED = """
+        {%- if mask.start == 1 and turn[1:].startswith($before) and $after in turn[1 + ($before) | length:] -%}
+            {%- set name = turn[1 + ($before) | length:].split($after)[0] -%}
+            {%- set mask.start = 1 + (($before) ~ name ~ ($after)) | length -%}
+        {%- endif -%}"""
 _RESULTS = """
         {%- if $opener in reply and $closer in reply -%}
             {%- set calls = reply.split($opener)[0] ~ $opener -%}
@@ -109,6 +114,7 @@ def _tagged(source: str, original: Prober) -> str:
     learner = BoundsLearner(lambda chat: render_turns(marked, [adapted(chat)])[0], stops, variables["bos_token"])
     for chat in CHATS:
         learner.learn(chat)
+    learner.learn_name()
     body = re.sub(r"(\r\n|[\r\n])\Z", "", marked)  # Jinja drops it from the end of a template
     keeps_spaces = "+" * body.endswith((" ", "\t"))
     return f"{_OPENING}{body}{{%{keeps_spaces} endset -%}}{_tagging(learner.bounds, variables)}"
@@ -128,7 +134,10 @@ def _tagging(bounds: ReplyBounds, variables: Mapping[str, str]) -> str:
         """Sorts the longest last, since the last that matches wins."""
         return len(text), text
 
-    results = ""
+    results = named = ""
+    if bounds.around_name:
+        before, after = map(expression, bounds.around_name)
+        named = Template(_NAMED).substitute(before=before, after=after)
     if bounds.results:
         results = Template(_RESULTS).substitute(
             opener=expression(bounds.results[0]), closer=expression(bounds.results[1])
@@ -142,6 +151,7 @@ def _tagging(bounds: ReplyBounds, variables: Mapping[str, str]) -> str:
         endings=listed(listed(map(expression, ending)) for ending in endings),
         later_stops=listed(map(expression, sorted(bounds.later_stops, key=by_length))),
         results=results,
+        named=named,
     )
 
 

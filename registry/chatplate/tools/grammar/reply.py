@@ -86,7 +86,7 @@ def _calls(lark: Lark, tools: Sequence[Tool], call_format: CallFormat, rules: Re
 
 
 def _free_text(lark: Lark, delimiter: str, stop_ids: Collection[int]) -> tuple[str, str]:
-    """Any text without the delimiter, and any text up to and with it."""
+    """Returns two rules: for any text without the delimiter, and for any text that ends with it."""
     plain, rest = lark.split(delimiter)
     # Nor may a control token be spelled out in pieces: a parser of the text could not tell.
     text = lark.lexeme(f"/(?s:.+)/ & ~{holding(delimiter)}")
