@@ -66,7 +66,7 @@ class _Words:
         others = list(new.difference(joinable))
         for word, encoding in zip(others, self._encode(others), strict=True):
             self.ids[word] = tuple(encoding.ids[self._skipped :])
-            if len(word) > LONG_WORD_CHARS:  # too costly to tokenize again for them
+            if len(word) > LONG_WORD_CHARS or "<" in word:  # costly to tokenize again, or where a reply ends
                 self._keep_offsets(word, encoding)
 
     def _encode(self, texts: Iterable[str]) -> "list[Encoding]":
