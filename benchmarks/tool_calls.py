@@ -44,11 +44,6 @@ def requests_for(cases, choice="required"):
     return [ToolRequest.asking(case.question, case.tools, choice) for case in cases]
 
 
-def warmed(complete):
-    complete([ToolRequest.asking("What time is it?", parse_tools({"name": "clock"}), "required")])
-    return complete
-
-
 def report(label, cases, completions):
     for case, completion in zip(cases, completions, strict=True):
         for call in completion.tool_calls:  # by jsonschema itself, not by our own check

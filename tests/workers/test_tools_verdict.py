@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chatplate.chat.catalogue import find_template, formats
 from chatplate.chat.template import Template
+from chatplate.errors import UnavailableError
 from chatplate.hub.checkpoint import open_folder
 from chatplate.tools.calls import as_message
 from chatplate_workers.runtime.loading import load_model
@@ -125,6 +126,14 @@ def test_a_reference_is_kept_byte_for_byte_with_its_licence(taught, hub):
     assert (fields["template"].source, fields["template_origin"]) == (source, "reference")
     credit = fields["template_credit"]
     assert (credit.licence, credit.provenance) == ("mit", f"{public}@{repo.refs['main']}:chat_template.jinja")
+
+
+def test_an_outage_at_a_reference_leaves_no_lasting_plain_template(taught, hub):
+    hub.add({"chat_template.jinja": TAUGHT.source.encode()}, formats()["chatml"].references[0])
+    hub.egress_spent, options = True, {"published": [template(RIVALS[0])], "fetch": True}
+    assert inferred(taught, **options)["hold_reason"]
+    with pytest.raises(UnavailableError):
+        inferred(taught, is_on_hub=True, **options)
 
 
 def test_a_model_that_reasons_gets_a_template_that_knows_it(tiny_base, tmp_path):

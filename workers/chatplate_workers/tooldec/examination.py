@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from chatplate.chat.checks.suite import security_findings
 from chatplate.chat.formats import DELIMITER
 from chatplate.chat.template import Template
-from chatplate.errors import InvalidInputError
+from chatplate.errors import InvalidInputError, UnavailableError
 from chatplate.report import Origin, ToolsVerdict, ToolTrial
 from chatplate.tools.schemas import Tool
 from chatplate_workers.runtime.model import LanguageModel
@@ -33,6 +33,7 @@ def examine_tools(
     yanked: Collection[tuple[str, str]] = (),
     tools: Sequence[Tool] | None = None,
     fetch: bool = True,
+    is_on_hub: bool = False,
     cache: "Downloads | None" = None,
 ) -> dict[str, Any]:
     """The report's fields about tools, and those of the whole template if one takes this one's place.
@@ -54,7 +55,7 @@ def examine_tools(
             search.try_all(WholeTemplate(one, "parent") for one in parents)
             search.try_all(WholeTemplate(one, "registry") for one in published)
             if fetch:
-                search.try_references(cache)
+                search.try_references(cache, is_on_hub)
             served, notes = search.choose(), search.notes
             added, before = (model.vocabulary.shape_of(one.template.source) for one in (served, given))
             if added.default_system_prompt not in ("", before.default_system_prompt):
@@ -96,14 +97,18 @@ class _Search:
             self._examiner.try_all(found)
             self._found += found
 
-    def try_references(self, cache: "Downloads | None") -> None:
+    def try_references(self, cache: "Downloads | None", is_on_hub: bool) -> None:
         """Tries the vendors' templates from the Hub, but only for a model that shows signs of tools or reasoning."""
         examiner = self._examiner
         has_signs = examiner.is_tool_trained or examiner.thought or tool_tokens(examiner.vocabulary)
         if has_signs and not self._keeps_parents:
-            references, missing = fetch_references(self._shape, self._examiner.vocabulary, cache)
-            self.try_all(references)
+            fetched = fetch_references(self._shape, self._examiner.vocabulary, cache)
+            self.try_all(one for one in fetched.values() if isinstance(one, WholeTemplate))
+            missing = {name: one for name, one in fetched.items() if not isinstance(one, WholeTemplate)}
             if missing and examiner.is_tool_trained and not any(one.is_verified for one in examiner.tried):
+                for error in missing.values():
+                    if isinstance(error, UnavailableError) and is_on_hub:
+                        raise error  # an outage must not leave a plain template; a folder may well be used offline
                 self.notes.append(f"No template could be fetched from {', '.join(missing)}.")
 
     def choose(self) -> WholeTemplate:

@@ -68,8 +68,8 @@ def catalogued() -> list[WholeTemplate]:
 
 def fetch_references(
     shape: Shape, vocabulary: Vocabulary, cache: "Downloads | None"
-) -> tuple[list[WholeTemplate], list[str]]:
-    """The templates of the repositories that the catalogue names for this format, and those that could not be read."""
+) -> dict[str, WholeTemplate | ChatplateError | None]:
+    """For each repository that the catalogue names for this format, its template, or the error in reading it."""
     repositories = [
         repository
         for one in catalogue.formats().values()
@@ -78,20 +78,18 @@ def fetch_references(
     ]
     repositories = list(dict.fromkeys(repositories))
     with ThreadPoolExecutor() as pool:
-        fetched = list(pool.map(lambda repository: _fetch(repository, cache), repositories))
-    missing = [repository for repository, one in zip(repositories, fetched, strict=True) if one is None]
-    return list(filter(None, fetched)), missing
+        return dict(zip(repositories, pool.map(lambda one: _fetch(one, cache), repositories), strict=True))
 
 
-def _fetch(repository: str, cache: "Downloads | None") -> WholeTemplate | None:
+def _fetch(repository: str, cache: "Downloads | None") -> WholeTemplate | ChatplateError | None:
     try:
         checkpoint = open_on_hub(repository, cache=cache)
         # What a gated repository ships must not be served to everyone.
         if checkpoint.restricted or not (files := in_checkpoint(checkpoint)).copies:
             return None
         card = read_card(checkpoint).metadata
-    except ChatplateError:
-        return None
+    except ChatplateError as error:
+        return error
     copy = files.for_tools
     author, _, name = checkpoint.name.partition("/")
     licence = str(card.get("license_name") or card.get("license") or "")[:300]

@@ -73,6 +73,7 @@ def _examine(
             published=options.published,
             yanked=options.yanked,
             tools=options.tools,
+            is_on_hub=bool(checkpoint.revision),
             cache=checkpoint.cache,
         )
     if whole := tools.pop("template", None):
