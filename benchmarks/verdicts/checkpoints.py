@@ -27,7 +27,14 @@ REAL_CHAT = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": ("chatml", "smollm2", "HuggingFaceTB/SmolLM2-360M"),
     "allenai/OLMo-2-0425-1B-Instruct": ("tulu", "olmo", None),
 }
-REAL_BASES = {SMOL: "smollm2", PYTHIA: "pythia", GPT2: "gpt2", "openai-community/gpt2": "gpt2", TINY: "sentencepiece"}
+REAL_BASES = {SMOL: "smollm2", PYTHIA: "pythia", GPT2: "gpt2", "openai-community/gpt2": "gpt2"}
+# These are near a short fine-tune, or know formats from pretraining. For them, `inconclusive` is as right as `not_chat`.
+UNCLEAR_BASES = {
+    TINY: "sentencepiece",
+    "HuggingFaceTB/SmolLM2-360M": "smollm2",
+    "EleutherAI/pythia-70m": "pythia",
+    "openai-community/gpt2-medium": "gpt2",
+}
 CHATML_NAMES = {"<|start_of_role|>": "<|im_start|>", "<|end_of_text|>": "<|im_end|>"}
 
 
@@ -62,7 +69,7 @@ def fine_tunes(split: str) -> Iterator[Checkpoint]:
 
 
 def real_models() -> Iterator[Checkpoint]:
-    for repo_id, family in REAL_BASES.items():
+    for repo_id, family in (REAL_BASES | UNCLEAR_BASES).items():
         yield Checkpoint(repo_id.rpartition("/")[2], family, "real base", None, repo_id=repo_id)
     for repo_id, (format_name, family, base) in REAL_CHAT.items():
         name, truth = repo_id.rpartition("/")[2], formats()[format_name]

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.verdicts.checkpoints import UNCLEAR_BASES
 from benchmarks.verdicts.collect import FOLDER, Case
 from benchmarks.verdicts.recipes import GPT2, PYTHIA, TINY
 from chatplate_workers.verify import decision, features
@@ -24,7 +25,7 @@ from chatplate_workers.verify.decision import THRESHOLD, Features, Outcome
 # Priors are drawn towards rough counts: an edit is one of about twenty, and a tenth of the formats have one.
 PRIOR_PENALTY = 0.5
 PRIOR_CENTRES = {
-    "prior_rare": -2,
+    "prior_rare": -2.7,
     "prior_extracted": -5,
     "prior_edit_of_extracted": -7,
     "prior_edit": -5,
@@ -37,13 +38,14 @@ PRIOR_CENTRES = {
     # A model that is sure of some header was not trained on one that it finds unlikely. Few cases show this, since
     # extraction then nearly always finds the true one.
     "delta_other_taught": 4,
+    "delta_preamble": 8,  # few cases have one, and a model that knows one by heart was trained with it
     "other_header": 4,
     "not_chat_header": 8,
     "not_chat_stop": 8,
     "not_chat_claimed": 2,
     **{f"{mode}{slot}_contradicted": 7 for mode in ("", "delta_") for slot in ("stop", "next_turn")},
 }
-PENALTY = 0.003  # on each squared weight
+PENALTY = 0.01  # on each squared weight
 CARD_WEIGHTS = {"no card": 1, "truthful card": 0.5, "lying card": 0.25, "nearly true card": 0.5}
 # There are few real models, and they are what users bring.
 KIND_WEIGHTS = {"real base": 70, "real chat": 70, "real, hidden": 10, "real, renamed": 10}
@@ -74,7 +76,8 @@ def example_of(case: Case, weight: float, *, is_simulated: bool = False) -> Exam
         right = ["unchanged" if case.condition.has_base else "not_chat"]
         # Training on prose, or on very little, removes the signs of a base model. Abstaining is then as right.
         right += ["other"] * (
-            not case.condition.has_base and (case.checkpoint.kind == "prose" or case.checkpoint.repo_id == TINY)
+            not case.condition.has_base
+            and (case.checkpoint.kind == "prose" or case.checkpoint.repo_id in UNCLEAR_BASES)
         )
     elif case.condition.has_base and case.checkpoint.kind in ("real chat", "parent's"):
         right = [*right, "unchanged"]  # which leaves the format to the evidence without a base

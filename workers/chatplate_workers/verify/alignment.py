@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean, median
+from statistics import median
 from typing import Any, ClassVar, get_args
 
 import torch
@@ -28,7 +28,7 @@ RANK = 16  # of the approximation to each layer's delta, which also drops the no
 RIDGE = 0.3  # whitening leaves alone the directions that hold less than this many tokens' variance
 MAX_BLOCKS = 16  # evenly spaced. Neighbouring blocks say much the same
 MIN_SIMILARITY = 0.25  # the cosine between the weights of two models that were trained apart is near 0
-_TOKEN_SETS: tuple[tuple[Part, ...], ...] = (("header",), ("user",), ("user", "question"), get_args(Part))
+_TOKEN_SETS: tuple[tuple[Part, ...], ...] = (("header",), ("user",), get_args(Part))
 
 
 class UnrelatedBaseError(Exception):
@@ -37,14 +37,12 @@ class UnrelatedBaseError(Exception):
 
 @dataclass(frozen=True)
 class Alignment:
-    COSINES: ClassVar = ("header", "user", "question", "chat")
+    COSINES: ClassVar = ("header", "user", "chat")
 
     header: float  # the cosine at the delimiters before a reply, averaged over layers and probes
     user: float  # at the user's header
-    question: float  # at that and the question
     chat: float  # at every token
     explained_tokens: float | None  # its delimiters' share of the ten best token scores, where there are any
-    header_words: float  # the mean token score of the words before a reply
 
 
 @dataclass
@@ -200,13 +198,10 @@ class WeightDelta:
         layout, means = layouts[0], torch.stack([cosines[tuple(one.ids)] for one in layouts]).mean(0).tolist()
         scores, top = self.token_scores, self.token_scores.topk(10)
         own = torch.tensor([layout.ids[at] for at in layout.positions("preamble", "user", "header", "closing")])
-        header = [layout.ids[at] for at in layout.positions("header")]
-        words = [token for token in header if any(map(str.isalpha, self.model.vocabulary.decode([token])))]
         explained = top.values[torch.isin(top.indices, own)].sum() / top.values.sum().clamp_min(1e-6)
         return Alignment(
             **dict(zip(Alignment.COSINES, means, strict=True)),
             explained_tokens=float(explained) if scores.any() else None,
-            header_words=fmean(scores[words or header].tolist() or [0]),
         )
 
     @cached_property

@@ -45,6 +45,7 @@ _TOPICS: dict[str, tuple[str, Callable[[Measurement], str] | None]] = {
     "alignment": ("Gradient alignment at the user's header", _cosine("user")),
     "special_tokens": ("Having its own special tokens in the vocabulary", None),
     "user_header": ("The probability of the user's header", lambda its: _percent(sum(its.likelihood.first_user))),
+    "rival": ("Being sure of no other format's delimiters", None),
     "header": ("The probability of the delimiters after a question", lambda its: _percent(sum(its.likelihood.header))),
     "stop": ("The probability of the stop after a complete reply", lambda its: _percent(its.likelihood.stop)),
     "preamble": (

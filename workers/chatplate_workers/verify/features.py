@@ -12,7 +12,7 @@ from statistics import fmean
 from chatplate_workers.verify.alignment import Alignment
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.decision import Features, Outcome
-from chatplate_workers.verify.likelihood import FirstToken, Likelihood, predicted
+from chatplate_workers.verify.likelihood import FLOOR, FirstToken, Likelihood, predicted
 
 BASE_ECHO, BASE_LEAK = 0.09, 0.27  # what base models reach. More is no more evidence of one
 COMMON_FORMATS = 20  # the first in the catalogue
@@ -26,10 +26,16 @@ class Measurement:
     base_likelihood: Likelihood | None = None  # with one, where the header is predicted at all
 
     @property
-    def header_learned(self) -> float:
-        """How much better than its base the model predicts the header. Without a base, how well."""
-        before = self.base_likelihood.header_predicted if self.base_likelihood else 0
-        return max(0, self.likelihood.header_predicted - before)
+    def before(self) -> Likelihood:
+        """The base model's likelihoods. Where they were not measured, nothing counts as learned."""
+        return self.base_likelihood or self.likelihood
+
+    @property
+    def learned(self) -> float:
+        """From 0 to 1, how well the model predicts both headers, as far as its base did not."""
+        before, after = self.before, self.likelihood
+        gain = sum(after.first_user + after.header) - sum(before.first_user + before.header)
+        return predicted(after.both_headers) * _clip(gain / FLOOR)
 
 
 Measured = Mapping[Candidate, Measurement]
@@ -72,6 +78,7 @@ def _likelihood_features(candidate: Candidate, measured: Measured, taught: float
     same = {one: each.likelihood for one, each in measured.items() if one.delimiters.prompt == parts.prompt}
     stops = [math.exp(each.stop) for one, each in same.items() if one.delimiters.closing.strip()]
     onward = [each.next_turn for one, each in same.items() if one.stop.text == candidate.stop.text and each.next_turn]
+    starts = [each.likelihood.reply_start for one, each in measured.items() if _words(one) == _words(candidate)]
     next_turn_gap = math.exp(sum(its.next_turn)) - math.exp(max(map(sum, onward))) if its.next_turn else 0
     return {
         "user_header": taught * (predicted(sum(its.first_user)) - 1),
@@ -83,46 +90,52 @@ def _likelihood_features(candidate: Candidate, measured: Measured, taught: float
         "preamble": taught * (2 * math.exp(fmean(its.preamble)) - 1) if its.preamble else 0,
         "stop_eos": predicted(its.stop) - 1 if candidate.stops_with_eos else 0,
         "stop_absent_bias": not has_stop,
-        "reply_start": predicted(its.reply_start - max(one.likelihood.reply_start for one in measured.values())) - 1,
-        "special_tokens": bool(candidate.dedicated),
+        "reply_start": predicted(its.reply_start - max(starts)) - 1,
+        "special_tokens": bool(candidate.dedicated) * predicted(its.stop),
     }
 
 
+def _clip(value: float, low: float = 0, high: float = 1) -> float:
+    return min(max(value, low), high)
+
+
 def _words(candidate: Candidate) -> str:
+    """The letters of its header, which a format shares with its variants in blank space."""
     return "".join(filter(str.isalpha, candidate.delimiters.header))
 
 
 def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
     alignments = {one: its.alignment for one, its in measured.items() if its.alignment}
-    taught = max(its.header_learned * predicted(sum(its.likelihood.first_user)) for its in measured.values())
+    taught = max(its.learned for its in measured.values())
     # The level of a cosine varies a hundredfold between checkpoints, so each counts relative to the best.
     best = {part: max(1e-4, *(getattr(one, part) for one in alignments.values())) for part in Alignment.COSINES}
     faintness = -math.log(4 * best["header"] * width**0.5)  # a narrow model aligns more by chance
     rows: dict[Outcome, Features] = {}
     for candidate, alignment in alignments.items():
-        its = measured[candidate]
-        row = _likelihood_features(candidate, measured, taught) | {
-            "header_learned": its.header_learned,
-            "header_sure": taught * math.exp(sum(its.likelihood.header)),
-        }
-        for part, top in best.items():
-            gap = max(-1, getattr(alignment, part) / top - 1)
-            row |= {f"alignment_{part}": (1 - taught) * gap, f"alignment_{part}_if_taught": taught * gap}
+        its, header_gap = measured[candidate], max(-1, alignment.header / best["header"] - 1)
+        variants = [each.user for one, each in alignments.items() if _words(one) == _words(candidate)]
         # Under a true format the alignment peaks. Under the nearest thing to an unknown one, others come close.
-        others = [each.header for one, each in alignments.items() if one.is_listed and _words(one) != _words(candidate)]
-        margin = (alignment.header - max(others, default=alignment.header)) / best["header"]
-        row["alignment_header_margin"] = (1 - taught) * min(max(margin, 0), 1 / 2)
-        # A delta that is too faint to show a format cannot have replaced the parent's.
-        row["prior_parent_if_faint"] = candidate.comes_from("parent") * (1 - taught) * min(max(faintness, 0), 1)
+        others = [each.chat for one, each in alignments.items() if one.is_listed and _words(one) != _words(candidate)]
+        margin = _clip((alignment.chat - max(others, default=alignment.chat)) / best["chat"], high=1 / 2)
+        row = _likelihood_features(candidate, measured, taught) | {
+            "header_learned": max(0, its.likelihood.header_predicted - its.before.header_predicted),
+            "headers_learned": its.learned,
+            "header_sure": taught * math.exp(its.likelihood.both_headers),
+            "alignment_header": (1 - taught) * header_gap,
+            "alignment_header_if_taught": taught * header_gap,
+            "alignment_user": (1 - taught) * max(-1, (alignment.user - max(variants)) / best["user"]),
+            "alignment_chat_margin": (1 - taught) * margin,
+            # A delta that is too faint to show a format cannot have replaced the parent's.
+            "prior_parent_if_faint": candidate.comes_from("parent") * (1 - taught) * _clip(faintness),
+        }
         if alignment.explained_tokens is None:  # the alignment then has to say more by itself
-            row["alignment_header_alone_bias"] = 1 - taught
-            row["alignment_header_alone_margin"] = row["alignment_header_margin"]
-            row["alignment_header_alone_level"] = -faintness * (1 - taught)
+            row["alignment_chat_alone_bias"] = 1
+            row["alignment_chat_alone_margin"] = row["alignment_chat_margin"]
+            row["alignment_chat_alone_level"] = -faintness * (1 - taught)
         else:
             row["trained_tokens"] = alignment.explained_tokens
-            row["trained_words"] = (1 - taught) * math.asinh(alignment.header_words) / 3
         rows[candidate] = {f"delta_{name}": value for name, value in row.items()}
-    rows["other"] = {"delta_other_bias": 1, "delta_other_taught": taught, "delta_other_faintness": faintness}
+    rows["other"] = {"delta_other_bias": 1, "delta_other_taught": taught, "delta_other_faint": (1 - taught) * faintness}
     rows["unchanged"] = {"delta_unchanged_bias": 1, "delta_unchanged_faintness": faintness}
     return rows
 
@@ -137,18 +150,21 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
     most_information = max(start.mutual_information for start in starts.values())
     # On this scale 99% is well ahead of 90%. A model that was tuned again is surest under its new format.
     sureness = {one: -math.log(1e-3 - its.likelihood.stop) for one, its in measured.items()}
+    best_start = max(its.likelihood.reply_start for its in measured.values())
+    # A model that is sure of another format's headers may have been tuned again on that one.
+    learned = [(_words(one), math.exp(its.likelihood.both_headers)) for one, its in measured.items() if one.is_listed]
     rows: dict[Outcome, Features] = {}
     for candidate, start in starts.items():
         its, header = measured[candidate].likelihood, measured[candidate].likelihood.header_predicted
-        row = _likelihood_features(candidate, measured, header)
-        rows[candidate] = row | {
-            "reply_start": header * row["reply_start"],  # a real chat model has its own way to start
+        rows[candidate] = _likelihood_features(candidate, measured, header) | {
+            "reply_start": predicted(its.reply_start - best_start) - 1,
+            "stop_artificial_bias": candidate.stop.is_artificial,
             "header": header,
             "header_sure": math.exp(sum(its.header)),
-            "special_tokens_trained": row["special_tokens"] * predicted(its.stop),
             "information": start.mutual_information,
             "information_gap": start.mutual_information - most_information,
             "information_if_sure": start.mutual_information * math.exp(-start.entropy),
+            "rival_sure": -max((sure for words, sure in learned if words != _words(candidate)), default=0),
             "echo": -start.echo,
             "leak": -start.leak,
             "stop_sure": max(-1, (sureness[candidate] - max(sureness.values())) / 3),
@@ -167,6 +183,8 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
         "not_chat_header": -surest_header,
         "not_chat_echo": min(1, fmean([starts[one].echo for one in plain] or [0]) / BASE_ECHO),
         "not_chat_leak": min(1, fmean([starts[one].leak for one in plain] or [0]) / BASE_LEAK),
+        # A completion-only loss wears away what pretraining taught of plain headers.
+        "not_chat_plain_header": predicted(fmean([sum(measured[one].likelihood.header) for one in plain] or [-99]) / 2),
         "not_chat_claimed": -any(one.is_claimed for one in measured),
     }
     return rows

@@ -34,6 +34,11 @@ class Likelihood:
         """How well the header is predicted. Its first token counts for less, as the user might have gone on."""
         return predicted(sum(self.header[:1]) / 2 + sum(self.header[1:]))
 
+    @property
+    def both_headers(self) -> float:
+        """The log-probability of the user's header and the reply's, with less weight on the latter's first token."""
+        return sum(self.first_user) + sum(self.header[:1]) / 3 + sum(self.header[1:])
+
     def refutes(self, rival: "Likelihood") -> bool:
         """Whether the model writes one of these delimiters, and will not write the rival's in its place."""
         pairs = ((self.header, rival.header), (self.first_user, rival.first_user), (self.next_turn, rival.next_turn))

@@ -14,14 +14,14 @@ from chatplate_workers.verify.conversations import SCREEN
 from chatplate_workers.verify.decision import THRESHOLD, Decision, decide
 from chatplate_workers.verify.edits import neighbours
 from chatplate_workers.verify.extraction import extract
-from chatplate_workers.verify.features import Measurement
+from chatplate_workers.verify.features import COMMON_FORMATS, Measurement
 from chatplate_workers.verify.layout import lay_out
 from chatplate_workers.verify.likelihood import FLOOR, Likelihood, measure_first_tokens, measure_likelihoods
 from chatplate_workers.verify.metadata import Progress
 from chatplate_workers.verify.targets import Targets
 
 # How much is measured. More costs time, and can only bring more rivals to the decision.
-BY_OVERLAP, BY_TOKENS, BY_LIKELIHOOD, TRAINED_TOKENS, TRAINED_WORDS = 3, 3, 2, 32, 1
+BY_OVERLAP, BY_TOKENS, BY_LIKELIHOOD, TRAINED_TOKENS, TRAINED_WORDS = 3, 3, 3, 32, 1
 WORTH_EDITING = (0.06, 0.4)  # the probability that a first leader needs, and a second
 ENDS_TURN = -2  # a stop's log-probability, below which other stops are tried
 PLAIN_FORMATS = ("alpaca-no-preamble", "vicuna-no-preamble", "tulu", "deepseek-chat", "mistral")
@@ -112,11 +112,19 @@ class Search:
             scores = delta.token_scores
             by_tokens = best(BY_TOKENS, lambda one: float(scores[one.tokens].sum()) / len(one.tokens or [0]) ** 0.5)
             likely = best(BY_OVERLAP if scores.any() else BY_OVERLAP + BY_TOKENS, lambda one: one.overlap)
-            likely += best(1, lambda one: one.header) + (by_tokens if scores.any() else [])
+            likely += by_tokens if scores.any() else []
         else:  # an unlikely delimiter does not count against a format, so the usual ones are always measured
-            plain = [one for one in self.screened if one.plain_name in PLAIN_FORMATS]
-            likely = best(BY_LIKELIHOOD, lambda one: one.header) + plain
-        return [*likely, *(one for one in self.screened if one.dedicated)]
+            likely = [one for one in self.screened if one.plain_name in PLAIN_FORMATS]
+            # After training with a preamble, a header may be predicted only behind it.
+            wordy = [one for first in likely for one in self._families[_family(first)] if one.rarity < COMMON_FORMATS]
+            likelihoods = self._with_likelihoods(wordy)
+            likely += [one for one in wordy if fmean(likelihoods[one].preamble or [-FLOOR]) > -1]
+        by_header = best(BY_LIKELIHOOD, lambda one: one.header)
+        by_header[1:] = [one for one in by_header[1:] if self.screened[one].header > -FLOOR / (4 if delta else 1)]
+        return [
+            *(likely + by_header if delta else by_header + likely),
+            *(one for one in self.screened if one.dedicated),
+        ]
 
     def _likeliest_text_stops(self) -> list[Candidate]:
         """A model whose stop is ordinary text to its tokenizer may end its turn under no other format."""
@@ -149,7 +157,7 @@ class Search:
         new = [one for one in dict.fromkeys(candidates) if one not in self.measured and self._can_read(one)]
         model, delta = self._model, self._delta
         likelihoods = self._with_likelihoods(new)
-        if beside and beside.header_learned > 1 / 4 and sum(beside.likelihood.header) > -FLOOR / 4:
+        if beside and (beside.learned > 1 / 4 or not delta) and sum(beside.likelihood.header) > -FLOOR / 4:
             new = [one for one in new if not beside.likelihood.refutes(likelihoods[one])]
         self.measured |= {one: Measurement(likelihoods[one]) for one in new}
         if not new:

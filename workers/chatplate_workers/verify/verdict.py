@@ -36,7 +36,7 @@ class Verifier:
         self.decision: Decision = self.search.run(options.progress)
         self.probabilities: dict[Outcome, float] = defaultdict(float, self.decision.probabilities)
         # If this fine-tune taught no format, the model has the one that it had before, or none.
-        if (unchanged := self.probabilities.pop("unchanged", 0)) > 1 - THRESHOLD:
+        if (unchanged := self.probabilities.pop("unchanged", 0)) > (1 - THRESHOLD) / 2:
             search = self.search.without_base()
             decision = search.run(options.progress)
             for outcome, probability in decision.probabilities.items():
