@@ -28,7 +28,7 @@ REAL_CHAT = {
     "allenai/OLMo-2-0425-1B-Instruct": ("tulu", "olmo", None),
 }
 REAL_BASES = {SMOL: "smollm2", PYTHIA: "pythia", GPT2: "gpt2", "openai-community/gpt2": "gpt2"}
-# These are near a short fine-tune, or know formats from pretraining. For them, `inconclusive` is as right as `not_chat`.
+# These are near a short fine-tune, or know formats from pretraining. For them, `inconclusive` is right too.
 UNCLEAR_BASES = {
     TINY: "sentencepiece",
     "HuggingFaceTB/SmolLM2-360M": "smollm2",

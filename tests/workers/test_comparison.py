@@ -3,7 +3,7 @@ import pytest
 from tests.support.commands import report
 
 
-def markers(reading):
+def delimiters(reading):
     return [token for token in reading["tokens"] if token["surprise"] is not None]
 
 
@@ -12,8 +12,8 @@ def test_a_mismatch_sets_the_true_format_beside_the_one_under_test(tiny_chatml):
     leader, rival = found["contest"]["leader"], found["contest"]["rival"]
     assert (found["verdict"], leader["candidate"], rival["origin"]) == ("mismatch", "chatml", "given")
     assert leader["strength"] == pytest.approx(found["candidates"][0]["probability"])
-    scored = "".join(token["text"] for token in markers(leader))
+    scored = "".join(token["text"] for token in delimiters(leader))
     assert scored == "<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n<|im_start|>user\n"
-    surprise = [sum(token["surprise"] for token in markers(one)) for one in (leader, rival)]
+    surprise = [sum(token["surprise"] for token in delimiters(one)) for one in (leader, rival)]
     assert surprise[0] * 3 < surprise[1]
-    assert "<|im_end|>" in [token["expected"] for token in markers(rival)]
+    assert "<|im_end|>" in [token["expected"] for token in delimiters(rival)]

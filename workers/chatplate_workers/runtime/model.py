@@ -15,7 +15,7 @@ from chatplate_workers.runtime.batching import Batch, PrefixTree, packed, padded
 from chatplate_workers.runtime.stored_weights import has_bfloat16
 from chatplate_workers.runtime.vocabulary import Vocabulary
 
-PASS_TOKENS = {"cpu": 384, "cuda": 2048}  # in one forward pass. A CPU gains nothing from more
+PASS_TOKENS = {"cpu": 256, "cuda": 2048}  # in one forward pass. A CPU gains nothing from more
 PASS_LOGITS = 2**24  # bounds the memory of its output
 TOP_TOKENS = 16
 # Settings under which attention works from a token's place in the input, which shows only in long texts.

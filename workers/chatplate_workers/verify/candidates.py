@@ -46,6 +46,11 @@ class Candidate:
         """Its name, less the suffixes for BOS and a space after it."""
         return self.name.removesuffix("-space").removesuffix("-bos")
 
+    @cached_property
+    def words(self) -> str:
+        """The letters of its header, which a format shares with its variants in blank space."""
+        return "".join(filter(str.isalpha, self.delimiters.header))
+
     @property
     def is_claimed(self) -> bool:
         return any(member.claimed for member in self.members)

@@ -21,16 +21,10 @@ def compare(
     if conclusion.verdict == Verdict.NOT_CHAT or not (ranked := verifier.ranked):
         return None
     leader = representative if representative and conclusion.verified else ranked[0]
-    rival = next((one for one in ranked if one is not leader), None)
+    rival = verifier.rival_of(leader, is_verified=conclusion.verified is not None)
     first = _score(model, conclusion.verified or leader, verifier.probabilities[leader])
     second = rival and _score(model, rival, verifier.probabilities[rival])
-    if (
-        tested
-        and representative in ranked
-        and representative
-        and conclusion.verdict == Verdict.MISMATCH
-        and representative is not leader
-    ):
+    if tested and representative and conclusion.verdict == Verdict.MISMATCH and representative in ranked[1:]:
         second = _score(model, tested, verifier.probabilities[representative])
     return Comparison(measure="probability", leader=first, rival=second)
 

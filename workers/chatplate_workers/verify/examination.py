@@ -14,7 +14,7 @@ from chatplate_workers.runtime.placement import out_of_memory
 from chatplate_workers.tooldec.examination import examine_tools
 from chatplate_workers.verify import explanation
 from chatplate_workers.verify.alignment import UnrelatedBaseError, WeightDelta
-from chatplate_workers.verify.candidates import gather, make_candidate
+from chatplate_workers.verify.candidates import Candidate, gather, make_candidate
 from chatplate_workers.verify.comparison import compare
 from chatplate_workers.verify.metadata import Metadata, Options, TemplateUnderTest
 from chatplate_workers.verify.verdict import Conclusion, Verifier
@@ -57,28 +57,37 @@ def _examine(
         [representative] = pool.add([tested])
     options.progress(f"Scoring {len(list(pool))} formats", 0.3)
     verifier = Verifier(model, pool, delta if delta and delta.layers else None, options)
-    conclusion = verifier.verify(tested, representative) if tested and representative else verifier.infer()
+    tools: dict[str, Any] = {}
+
+    def try_tools(candidate: Candidate, is_verified: bool = True) -> Candidate:
+        """Fills `tools`, and returns the whole template that the weights confirm, or else the same one."""
+        if options.tool_trial:
+            options.progress("Trying tool calls", 0.9 if tested else 0.7)
+            tools.update(
+                examine_tools(
+                    model,
+                    candidate.template,
+                    candidate.origin,
+                    verified=is_verified,
+                    replaceable=tested is None,
+                    parents=metadata.parent_templates,
+                    published=options.published,
+                    yanked=options.yanked,
+                    tools=options.tools,
+                    is_on_hub=bool(checkpoint.revision),
+                    cache=checkpoint.cache,
+                )
+            )
+        whole = tools.pop("template", None)
+        return make_candidate(whole, tools.pop("template_origin"), model.vocabulary) if whole else candidate
+
+    conclusion = verifier.verify(tested, representative) if tested and representative else verifier.infer(try_tools)
+    if tested and conclusion.verdict != Verdict.NOT_CHAT:
+        try_tools(tested, conclusion.verified is not None)
+    elif not conclusion.verified:
+        tools.clear()
     # After a refusal of the tested template, the reader wants to know what to use in its place.
     instead = verifier.infer() if conclusion.verdict == Verdict.MISMATCH else None
-    tools: dict[str, Any] = {}
-    if options.tool_trial and conclusion.verdict != Verdict.NOT_CHAT and (candidate := conclusion.verified or tested):
-        options.progress("Trying tool calls", 0.82)
-        tools = examine_tools(
-            model,
-            candidate.template,
-            candidate.origin,
-            verified=conclusion.verified is not None,
-            replaceable=tested is None,
-            parents=metadata.parent_templates,
-            published=options.published,
-            yanked=options.yanked,
-            tools=options.tools,
-            is_on_hub=bool(checkpoint.revision),
-            cache=checkpoint.cache,
-        )
-    if whole := tools.pop("template", None):
-        conclusion = verifier.confirm_whole(make_candidate(whole, tools.pop("template_origin"), model.vocabulary))
-        tools = tools if conclusion.verified else {}
     return {
         "verdict": conclusion.verdict,
         "confidence": round(conclusion.confidence, 4),

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from chatplate.hub.lineage import Parent
 from chatplate.report import CandidateResult, Verdict
+from chatplate.report_text import percent
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.features import Measurement
@@ -18,14 +19,14 @@ _SOURCES = {
     "shipped": "the template that it ships",
     "parent": "its parent's template",
     "card": "the format in its card",
+    "reference": "the format of a vendor's template",
     "dictated": "a format that it wrote out itself, and that the catalogue lacks",
     "edited": "a format that the catalogue lacks",
 }
 
 
 def _percent(log_probability: float) -> str:
-    share = math.exp(log_probability)
-    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+    return percent(math.exp(log_probability))
 
 
 def _cosine(part: str) -> Callable[[Measurement], str]:
@@ -100,13 +101,12 @@ def reasons(
             f"It ends a complete reply with {_percent(stop)} at best."
         )
     elif leader := tested if tested and conclusion.verified else verifier.leader:
-        others = [one for one in verifier.ranked if one.delimiters.header != leader.delimiters.header]
-        closest = (others if conclusion.verified else verifier.ranked[1:])[:1]
-        for rival in [tested] if tested and tested is not leader and tested in measured else closest:
+        closest = verifier.rival_of(leader, is_verified=conclusion.verified is not None)
+        if rival := tested if tested is not leader and tested in measured else closest:
             yield (
                 f"Of {len(verifier.search.screened)} formats screened and {len(measured)} measured, {describe(leader)} "
-                f"has a probability of {probabilities[leader]:.1%}, and {describe(rival)} has "
-                f"{probabilities[rival]:.1%}. A format that is not among them has {probabilities['other']:.1%}."
+                f"has a probability of {percent(probabilities[leader])}, and {describe(rival)} has "
+                f"{percent(probabilities[rival])}. An unknown format has {percent(probabilities['other'])}."
             )
             yield from _deciding_features(verifier, leader, rival)
     if conclusion.verified and (generation := conclusion.generation):

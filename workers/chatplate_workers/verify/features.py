@@ -78,7 +78,7 @@ def _likelihood_features(candidate: Candidate, measured: Measured, taught: float
     same = {one: each.likelihood for one, each in measured.items() if one.delimiters.prompt == parts.prompt}
     stops = [math.exp(each.stop) for one, each in same.items() if one.delimiters.closing.strip()]
     onward = [each.next_turn for one, each in same.items() if one.stop.text == candidate.stop.text and each.next_turn]
-    starts = [each.likelihood.reply_start for one, each in measured.items() if _words(one) == _words(candidate)]
+    starts = [each.likelihood.reply_start for one, each in measured.items() if one.words == candidate.words]
     next_turn_gap = math.exp(sum(its.next_turn)) - math.exp(max(map(sum, onward))) if its.next_turn else 0
     return {
         "user_header": taught * (predicted(sum(its.first_user)) - 1),
@@ -99,11 +99,6 @@ def _clip(value: float, low: float = 0, high: float = 1) -> float:
     return min(max(value, low), high)
 
 
-def _words(candidate: Candidate) -> str:
-    """The letters of its header, which a format shares with its variants in blank space."""
-    return "".join(filter(str.isalpha, candidate.delimiters.header))
-
-
 def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
     alignments = {one: its.alignment for one, its in measured.items() if its.alignment}
     taught = max(its.learned for its in measured.values())
@@ -113,9 +108,9 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
     rows: dict[Outcome, Features] = {}
     for candidate, alignment in alignments.items():
         its, header_gap = measured[candidate], max(-1, alignment.header / best["header"] - 1)
-        variants = [each.user for one, each in alignments.items() if _words(one) == _words(candidate)]
+        variants = [each.user for one, each in alignments.items() if one.words == candidate.words]
         # Under a true format the alignment peaks. Under the nearest thing to an unknown one, others come close.
-        others = [each.chat for one, each in alignments.items() if one.is_listed and _words(one) != _words(candidate)]
+        others = [each.chat for one, each in alignments.items() if one.is_listed and one.words != candidate.words]
         margin = _clip((alignment.chat - max(others, default=alignment.chat)) / best["chat"], high=1 / 2)
         row = _likelihood_features(candidate, measured, taught) | {
             "header_learned": max(0, its.likelihood.header_predicted - its.before.header_predicted),
@@ -152,7 +147,7 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
     sureness = {one: -math.log(1e-3 - its.likelihood.stop) for one, its in measured.items()}
     best_start = max(its.likelihood.reply_start for its in measured.values())
     # A model that is sure of another format's headers may have been tuned again on that one.
-    learned = [(_words(one), math.exp(its.likelihood.both_headers)) for one, its in measured.items() if one.is_listed]
+    learned = [(one.words, math.exp(its.likelihood.both_headers)) for one, its in measured.items() if one.is_listed]
     rows: dict[Outcome, Features] = {}
     for candidate, start in starts.items():
         its, header = measured[candidate].likelihood, measured[candidate].likelihood.header_predicted
@@ -164,7 +159,7 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
             "information": start.mutual_information,
             "information_gap": start.mutual_information - most_information,
             "information_if_sure": start.mutual_information * math.exp(-start.entropy),
-            "rival_sure": -max((sure for words, sure in learned if words != _words(candidate)), default=0),
+            "rival_sure": -max((sure for words, sure in learned if words != candidate.words), default=0),
             "echo": -start.echo,
             "leak": -start.leak,
             "stop_sure": max(-1, (sureness[candidate] - max(sureness.values())) / 3),

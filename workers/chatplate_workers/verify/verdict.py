@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
 from chatplate.report import Verdict
+from chatplate.report_text import percent
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.verify.alignment import WeightDelta
 from chatplate_workers.verify.candidates import Candidate, Pool, from_format
@@ -14,6 +16,9 @@ from chatplate_workers.verify.faults import security_fault, structural_fault
 from chatplate_workers.verify.generation import Generation, generate_under, gives_same_replies
 from chatplate_workers.verify.metadata import Options
 from chatplate_workers.verify.search import Search
+
+# Given a plain template, it returns the one to serve, which may write tools too.
+AddTools = Callable[[Candidate], Candidate]
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,8 @@ class Verifier:
         self.ranked = sorted(self.search.measured, key=lambda one: -self.probabilities[one])
         self.leader = self.ranked[0] if self.ranked else None
 
-    def infer(self) -> Conclusion:
-        conclusion = self._infer()
+    def infer(self, add_tools: AddTools = lambda one: one) -> Conclusion:
+        conclusion = self._infer(add_tools)
         lacking = sorted({token for one in self._pool for token in one.key if token >= self._model.size})
         if conclusion.verified or not lacking:
             return conclusion
@@ -58,14 +63,14 @@ class Verifier:
         )
         return Conclusion(Verdict.INCONCLUSIVE, 0, reason)
 
-    def _infer(self) -> Conclusion:
+    def _infer(self, add_tools: AddTools) -> Conclusion:
         if self.probabilities["not_chat"] >= THRESHOLD:
             reason = "This is a base model: it does not answer and end its turn under any format."
             return Conclusion(Verdict.NOT_CHAT, self.probabilities["not_chat"], reason)
-        if self.leader is None:
+        if (leader := self.leader) is None:
             return Conclusion(Verdict.INCONCLUSIVE, 0, "No candidate's prompt could be run on this model.")
-        chosen, rejections = self._choose_template(self.leader)
-        conclusion = self._confirm(self.leader, chosen or self.leader, rejections)
+        chosen, rejections = self._choose_template(leader)
+        conclusion = self._confirm(leader, lambda: add_tools(chosen) if chosen else leader, rejections)
         if chosen is None and conclusion.verified:
             return Conclusion(Verdict.INCONCLUSIVE, conclusion.confidence, rejections[0])
         return conclusion
@@ -85,7 +90,7 @@ class Verifier:
         is_refuted = gap >= math.log(THRESHOLD / (1 - THRESHOLD)) and probability <= (1 - THRESHOLD) ** 2
         if is_refuted and self.leader and self.probabilities[self.leader] > 1 - THRESHOLD:
             return _mismatch(1 - probability, f"the model does clearly better under {describe(self.leader)}")
-        conclusion = self._confirm(representative, tested, [])
+        conclusion = self._confirm(representative, lambda: tested, [])
         if not conclusion.verified and self.leader and self.leader is not representative:
             ours, theirs = self._generate(tested), self._generate(self.leader)
             if len(ours.faults) - len(theirs.faults) > len(ours.samples) / 2:
@@ -93,12 +98,9 @@ class Verifier:
                 return _mismatch(1 - probability, cause, ours)
         return conclusion
 
-    def confirm_whole(self, whole: Candidate) -> Conclusion:
-        """Confirms a whole template for the leader. It may add a system prompt, so the model answers anew."""
-        assert self.leader
-        return self._confirm(self.leader, whole, self._choose_template(self.leader)[1])
-
-    def _confirm(self, representative: Candidate, template: Candidate, passed_over: list[str]) -> Conclusion:
+    def _confirm(
+        self, representative: Candidate, get_template: Callable[[], Candidate], passed_over: list[str]
+    ) -> Conclusion:
         """Applies the threshold and lets the model answer. Nothing else returns `verified`."""
         confidence = self.probabilities[representative]
         rivals = [
@@ -109,7 +111,8 @@ class Verifier:
         rivals = [one for one in rivals if may_pool and self.probabilities[one] > (1 - THRESHOLD) ** 2]
         if confidence + sum(map(self.probabilities.__getitem__, rivals)) < THRESHOLD or confidence < 1 - THRESHOLD:
             return Conclusion(Verdict.INCONCLUSIVE, confidence, self._doubt(representative))
-        self._options.progress(f"Letting the model answer in {template.name}", 0.72)
+        template = get_template()  # only now, since a search for its tools is slow
+        self._options.progress(f"Letting the model answer in {template.name}", 0.85)
         generation = self._generate(template)
         if generation.is_all_faulty or not generation.samples:
             cause = f"the model {generation.faults[0]}" if generation.samples else "a chat is too long for the model"
@@ -148,9 +151,16 @@ class Verifier:
                 return one, rejections
         return None, rejections or [f"No template that may be served writes {describe(representative)}."]
 
+    def rival_of(self, candidate: Candidate, *, is_verified: bool) -> Candidate | None:
+        """The likeliest other candidate. Beside a verified one, it is a known format with another header."""
+        others = (one for one in self.ranked if one is not candidate)
+        return next(
+            (one for one in others if not is_verified or (one.is_listed and one.words != candidate.words)), None
+        )
+
     def _doubt(self, representative: Candidate) -> str:
         probability = self.probabilities[representative]
-        reason = f"No format stands out: {describe(representative)} has a probability of {probability:.0%}."
+        reason = f"No format stands out: {describe(representative)} has a probability of {percent(probability)}."
         if self.has_base:
             return f"{reason} A card that spells out the format may settle it."
         return f"{reason} A comparison with its base model (--base, or base_model in the card) may settle it."
