@@ -8,7 +8,7 @@ from chatplate import render
 from chatplate.chat.catalogue import find_template, formats
 from chatplate.chat.formats import ChatFormat
 from chatplate.chat.shape import shape_of
-from chatplate_workers.verify.decision import THRESHOLD
+from chatplate_workers.verify.decision import THRESHOLD, Decision
 from tests.support import tiny
 from tests.support.commands import chatplate, edit_json, report
 
@@ -141,6 +141,15 @@ def test_a_format_with_one_word_changed_is_not_taken_for_its_catalogued_neighbou
     near = formats()["alpaca-no-preamble"].model_copy(update={"name": "near", "assistant": ("### Answer:\n", "{eos}")})
     found = report("infer", with_card(tuned(near), tmp_path, ALPACA_CARD), "--base", tiny_base)
     assert writes_alike(found["template"]["source"], near)
+
+
+def test_the_weights_can_overrule_a_card_but_a_prior_cannot(tiny_chatml, tmp_path, monkeypatch):
+    folder = with_card(tiny_chatml, tmp_path, "```\n<|im_start|>Human\n{prompt}<|im_end|>\n<|im_start|>assistant\n```")
+    assert outcome(report("infer", folder)) == ("verified", "chatml")
+    monkeypatch.setattr(Decision, "evidence", lambda *_: 0)  # as when the user's word is a text's first token
+    found = report("infer", folder)
+    assert outcome(found) == ("inconclusive", None)
+    assert "Human" in found["reasons"][0]
 
 
 def test_a_trainers_config_in_the_card_is_a_claim_like_any_other(tiny_chatml, tmp_path):

@@ -84,10 +84,9 @@ class Verifier:
         if representative not in self.search.measured:
             return _mismatch(1, "its prompt is too long for the model, or has a token that the weights lack")
         best = max(self.search.measured, key=self.decision.evidence)
-        gap = self.decision.evidence(best) - self.decision.evidence(representative)
         probability = self.probabilities[representative]
         # The weights must speak against it by more than its prior could make up, and for a plausible rival.
-        is_refuted = gap >= math.log(THRESHOLD / (1 - THRESHOLD)) and probability <= (1 - THRESHOLD) ** 2
+        is_refuted = self._is_refuted(representative, best) and probability <= (1 - THRESHOLD) ** 2
         if is_refuted and self.leader and self.probabilities[self.leader] > 1 - THRESHOLD:
             return _mismatch(1 - probability, f"the model does clearly better under {describe(self.leader)}")
         conclusion = self._confirm(representative, lambda: tested, [])
@@ -111,6 +110,9 @@ class Verifier:
         rivals = [one for one in rivals if may_pool and self.probabilities[one] > (1 - THRESHOLD) ** 2]
         if confidence + sum(map(self.probabilities.__getitem__, rivals)) < THRESHOLD or confidence < 1 - THRESHOLD:
             return Conclusion(Verdict.INCONCLUSIVE, confidence, self._doubt(representative))
+        if claim := self._unrefuted_claim(representative):
+            reason = f"The best fit is {describe(representative)}, but the weights allow {describe(claim)} too."
+            return Conclusion(Verdict.INCONCLUSIVE, confidence, reason)
         template = get_template()  # only now, since a search for its tools is slow
         self._options.progress(f"Letting the model answer in {template.name}", 0.85)
         generation = self._generate(template)
@@ -124,6 +126,17 @@ class Verifier:
             reason = f"The best fit is {describe(representative)}, but the weights do not settle its blank space."
             return Conclusion(Verdict.INCONCLUSIVE, confidence, reason, generation=generation)
         return Conclusion(Verdict.VERIFIED, confidence, "", template, generation, alike, passed_over)
+
+    def _is_refuted(self, candidate: Candidate, rival: Candidate) -> bool:
+        """Whether the weights alone, with no prior, favour the rival by the threshold's odds."""
+        gap = self.decision.evidence(rival) - self.decision.evidence(candidate)
+        return gap >= math.log(THRESHOLD / (1 - THRESHOLD))
+
+    def _unrefuted_claim(self, leader: Candidate) -> Candidate | None:
+        """A card's format with other words than the leader's. The weights may overrule a card, but a prior may not."""
+        claims = [one for one in self.search.measured if one.is_claimed and not leader.is_claimed]
+        others = (one for one in claims if _role_words(one) != _role_words(leader))
+        return next((one for one in others if not self._is_refuted(one, leader)), None)
 
     def _choose_template(self, representative: Candidate) -> tuple[Candidate | None, list[str]]:
         """The first template of this format that may be served, and why those before it may not."""
@@ -169,6 +182,10 @@ class Verifier:
 def _mismatch(confidence: float, cause: str, generation: Generation | None = None) -> Conclusion:
     reason = f"This is not the template that the model was trained on: {cause}."
     return Conclusion(Verdict.MISMATCH, confidence, reason, generation=generation)
+
+
+def _role_words(candidate: Candidate) -> str:
+    return "".join(filter(str.isalpha, candidate.delimiters.user)) + candidate.words
 
 
 def _differs_in_blank(first: Candidate, second: Candidate) -> bool:
