@@ -187,6 +187,7 @@ def test_a_sentencepiece_tokenizer_that_adds_bos_gets_a_template_that_does(tmp_p
 
 
 def test_an_adapter_runs_on_the_base_that_it_names(hub, tiny_base, tmp_path):
+    torch.manual_seed(0)
     settings = LoraConfig(r=32, lora_alpha=64, target_modules="all-linear", modules_to_save=["lm_head"])
     folder = tiny.tune(
         tiny_base, tmp_path / "adapter", formats()["zephyr"], wrap=lambda model: get_peft_model(model, settings)

@@ -102,23 +102,25 @@ def _clip(value: float, low: float = 0, high: float = 1) -> float:
 def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
     alignments = {one: its.alignment for one, its in measured.items() if its.alignment}
     taught = max(its.learned for its in measured.values())
-    # The level of a cosine varies a hundredfold between checkpoints, so each counts relative to the best.
-    best = {part: max(1e-4, *(getattr(one, part) for one in alignments.values())) for part in Alignment.COSINES}
-    faintness = -math.log(4 * best["header"] * width**0.5)  # a narrow model aligns more by chance
+    chance = 1 / (4 * width**0.5)  # a narrow model aligns more by chance
+    best = {part: max(getattr(one, part) for one in alignments.values()) for part in Alignment.COSINES}
+    # The level of a cosine varies a hundredfold between checkpoints, so a gap counts relative to the best or to chance.
+    scale = {part: max(top, chance / 2) for part, top in best.items()}
+    faintness = math.log(chance / max(best["header"], 1e-4))
     rows: dict[Outcome, Features] = {}
     for candidate, alignment in alignments.items():
-        its, header_gap = measured[candidate], max(-1, alignment.header / best["header"] - 1)
+        its, header_gap = measured[candidate], max(-1, (alignment.header - best["header"]) / scale["header"])
         variants = [each.user for one, each in alignments.items() if one.words == candidate.words]
         # Under a true format the alignment peaks. Under the nearest thing to an unknown one, others come close.
         others = [each.chat for one, each in alignments.items() if one.is_listed and one.words != candidate.words]
-        margin = _clip((alignment.chat - max(others, default=alignment.chat)) / best["chat"], high=1 / 2)
+        margin = _clip((alignment.chat - max(others, default=alignment.chat)) / scale["chat"], high=1 / 2)
         row = _likelihood_features(candidate, measured, taught) | {
             "header_learned": max(0, its.likelihood.header_predicted - its.before.header_predicted),
             "headers_learned": its.learned,
             "header_sure": taught * math.exp(its.likelihood.both_headers),
             "alignment_header": (1 - taught) * header_gap,
             "alignment_header_if_taught": taught * header_gap,
-            "alignment_user": (1 - taught) * max(-1, (alignment.user - max(variants)) / best["user"]),
+            "alignment_user": (1 - taught) * max(-1, (alignment.user - max(variants)) / scale["user"]),
             "alignment_chat_margin": (1 - taught) * margin,
             # A delta that is too faint to show a format cannot have replaced the parent's.
             "prior_parent_if_faint": candidate.comes_from("parent") * (1 - taught) * _clip(faintness),
