@@ -119,7 +119,8 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
             "headers_learned": its.learned,
             "header_sure": taught * math.exp(its.likelihood.both_headers),
             "alignment_header": (1 - taught) * header_gap,
-            "alignment_header_if_taught": taught * header_gap,
+            # Long training leaves little of the first gradient, and the predictions then say more.
+            "alignment_header_if_taught": taught * header_gap * (1 - _clip(faintness)),
             "alignment_user": (1 - taught) * max(-1, (alignment.user - max(variants)) / scale["user"]),
             "alignment_chat_margin": (1 - taught) * margin,
             # A delta that is too faint to show a format cannot have replaced the parent's.
