@@ -86,6 +86,7 @@ def test_a_draft_outlasts_back_a_reload_and_the_end_of_a_sign_in(admin, site):
     page.get_by_role("button", name="Publish").dblclick()
     expect(page.get_by_text("mine@1 is published")).to_be_visible()
     assert published(site, "mine") == source
+    page.wait_for_load_state()  # the text shows before the script that drops the draft has run
     page.goto("/publish/templates")
     expect(box(page, "Source")).to_have_value("")
     excuse(page, "401")

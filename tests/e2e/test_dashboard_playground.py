@@ -196,5 +196,6 @@ def test_the_playground_loses_nothing_that_was_typed(page, site):
     excuse(page, "403")
 
     page.set_viewport_size(PHONE)
+    box(page, "Tools").click()  # unlike filling, this waits for the new layout and scrolls there
     box(page, "Tools").fill("[")
     expect(page.locator("#tools-notice")).to_be_in_viewport()
