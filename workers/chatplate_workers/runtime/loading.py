@@ -136,7 +136,7 @@ def _load_network(architecture: Architecture, *, is_base: bool) -> Any:
             "Check that its config describes these weights."
         )
     for layer in network.modules() if method == "bitsandbytes" else ():
-        # On such a CPU it would repack its weights at the first pass, into a form that has no backward pass.
+        # On a CPU with bfloat16 it would repack its weights at the first pass, into a form that has no backward pass.
         layer.support_avx512bf16_for_cpu = False
     if checkpoint.gguf_file:
         network.generation_config.eos_token_id = gguf_files.stop_ids(checkpoint)
