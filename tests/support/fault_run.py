@@ -82,7 +82,8 @@ class FaultRun:
     def revive(self):
         for key, process in self.workers.items():
             if process and process.poll() not in (None, -9):
-                raise AssertionError(f"A {key[0]} worker ended by itself:\n{self.log()[-3000:]}")
+                causes = "\n".join(line for line in self.log().splitlines() if '"critical"' in line)
+                raise AssertionError(f"A {key[0]} worker ended by itself:\n{causes or self.log()[-3000:]}")
             if (process is None or process.poll() is not None) and time.monotonic() >= self.back_at[key]:
                 with (self.folder / "workers.log").open("a") as log:
                     command = [sys.executable, "-m", "chatplate", "worker", "--queue", key[0]]

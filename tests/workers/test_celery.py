@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 from celery import Celery
 from flask import request
+from redis import Redis
 
 from chatplate.services import jobs, queue
 from chatplate.services.registry import Registry
@@ -59,3 +60,20 @@ def test_two_workers_share_a_queue_and_events_carry_each_tasks_real_state(hub, t
         servers.wait_for(lambda: all(history(job_id) & {"succeeded", "failed"} for job_id in ids))
         assert list(map(history, ids)) == expected
         assert "no model owner/missing" in next(one["exception"] for one in events if one["type"] == "task-failed")
+
+
+def test_a_worker_outlasts_an_error_from_the_broker_that_is_no_lost_connection(hub):
+    with servers.redis() as broker, Redis.from_url(broker) as redis:
+        command = [sys.executable, "-m", "chatplate", "worker", "--queue=hub"]
+        with subprocess.Popen(command, env=os.environ | {"CHATPLATE_BROKER_URL": broker}) as worker:
+
+            def waiting():
+                assert worker.poll() is None
+                return {one["id"] for one in redis.client_list() if one["cmd"] == "brpop" and "b" in one["flags"]}
+
+            try:
+                # As when Redis fails over, and its old primary ends every wait with an error.
+                failed = servers.wait_for(lambda: {one for one in waiting() if redis.client_unblock(one, error=True)})
+                servers.wait_for(lambda: waiting() - failed)
+            finally:
+                worker.terminate()

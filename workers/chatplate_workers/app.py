@@ -12,6 +12,7 @@ from typing import Any
 
 from celery import beat, signals
 from celery.worker import WorkController, state
+from celery.worker.consumer import Consumer
 
 from chatplate.db.forks import no_fork
 from chatplate.errors import UnavailableError
@@ -33,6 +34,17 @@ HARD_LIMIT_SECONDS = 60  # after the soft limit
 STOP_SECONDS = 3
 
 logger = logging.getLogger(__name__)
+
+
+class ReconnectingConsumer(Consumer):
+    """Connects again after any error, where Celery does so only after a lost connection.
+
+    A broker that restarts or fails over raises others too. Dropping messages loses nothing: a sweep sends them again.
+    """
+
+    def start(self) -> None:
+        self.connection_errors = (Exception,)
+        super().start()
 
 
 def run_worker(registry: Registry, slot: Slot, liveness: Liveness) -> None:
@@ -70,6 +82,7 @@ def run_worker(registry: Registry, slot: Slot, liveness: Liveness) -> None:
         hostname=slot.name,
         queues=queues,
         pool_cls="prefork",
+        consumer_cls=ReconnectingConsumer,
         concurrency=1,
         ready_callback=on_ready,
         without_gossip=True,
