@@ -20,7 +20,7 @@ lint: $(INSTALLED)
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Chatplate needs Python 3.11 or later. Name one with PYTHON=.")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15) and "Chatplate needs Python 3.15 or later. Name one with PYTHON=.")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing Chatplate and its dependencies into .venv. The first time takes a few minutes."
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[worker,bitsandbytes,compressed-tensors,parquet,postgres,redis,dev]'

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 TIMEOUT_SECONDS = 60
 POLL_SECONDS = 0.5
 
-ModelT = TypeVar("ModelT", bound=BaseModel)
-DiffT = TypeVar("DiffT", bound=schemas.Diff)
 _ERRORS: dict[int, type[errors.ChatplateError]] = {
     kind.http_status: kind
     for kind in (
@@ -107,7 +105,7 @@ class Client:
             raise _failure(response)
         return response
 
-    def ask(
+    def ask[ModelT: BaseModel](
         self, answer: type[ModelT], method: str, path: Sequence[object], body: object = None, **query: Any
     ) -> ModelT:
         """Calls a route, and parses its answer as this model."""
@@ -116,7 +114,7 @@ class Client:
         except ValidationError as error:
             raise errors.UnavailableError("The answer is not a Chatplate registry's. Check CHATPLATE_URL.") from error
 
-    def every(self, item: type[ModelT], path: Sequence[object], **query: Any) -> Iterator[ModelT]:
+    def every[ModelT: BaseModel](self, item: type[ModelT], path: Sequence[object], **query: Any) -> Iterator[ModelT]:
         """Yields the items of every page of a list."""
         page: int | None = 1
         while page:
@@ -180,7 +178,7 @@ class Client:
         ).items
 
 
-class VersionsClient(Generic[ModelT, DiffT]):
+class VersionsClient[ModelT: BaseModel, DiffT: schemas.Diff]:
     """Templates, or tool sets. A reference is NAME, NAME@VERSION, NAME@TAG, NAME@SHA256 or a SHA256 alone."""
 
     def __init__(self, client: Client, kind: schemas.Kind, detail: type[ModelT], diff: type[DiffT]) -> None:

@@ -63,6 +63,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def json_fault(error: ValueError | RecursionError) -> str:
     """Describes a JSON error with the text around it, which shows a comment, a fence or a trailing comma."""
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
     if not isinstance(error, json.JSONDecodeError):
         return summarize(error)
     near = " ".join(error.doc[max(error.pos - 20, 0) : error.pos + 20].split())

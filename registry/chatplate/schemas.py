@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
@@ -16,7 +16,6 @@ from chatplate.tools.changes import Compatibility, ToolChange
 MAX_LOOKUPS = 1000
 _REFUSAL = "Why a template that was once verified is not served. The verdict is then `inconclusive`."
 
-T = TypeVar("T")
 Kind = Literal["templates", "tools"]
 Scope = Literal["read", "write", "admin"]
 
@@ -57,7 +56,7 @@ class Problem(Schema):
     detail: str
 
 
-class Listing(Schema, Generic[T], from_attributes=True):
+class Listing[T](Schema, from_attributes=True):
     items: list[T]
     next_page: int | None = Field(description="A cursor: pass it as `page`.")
 

@@ -217,7 +217,7 @@ def test_a_bad_row_fails_alone(write):
         ("chat.json", b"```json\n[]\n```", "it starts with '```json"),
         ("chat.json", b'[{"role": "user"},\n]', '"user"}, ]'),
         ("a.json", b'[\n{"prompt": "a"}\n{"prompt": "b"}]', "at line 3: Expecting ','"),
-        ("a.json", b"[" * 100_000, "recursion"),
+        ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b"prompt,completion\nHi,Hello", "it starts with 'prompt,completion'"),
         ("a.jsonl", json.dumps(HELLO).encode("utf-16"), "is not UTF-8"),
         ("a.csv", "prompt,completion\nHi,Hello".encode("utf-16-le"), "is not UTF-8"),

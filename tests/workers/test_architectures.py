@@ -78,11 +78,11 @@ def random_network(model_type, tokenizer):
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 @torch.no_grad()
 def test_predicting_decoding_and_aligning(model_type, tokenizer, tmp_path, monkeypatch):
-    # As for large weights on a CPU without bfloat16.
+    # As for large weights on a CPU or a GPU without bfloat16.
     monkeypatch.setattr(stored_weights, "MIN_ELEMENTS", 0)
     monkeypatch.setattr(stored_weights, "BLOCK_ELEMENTS", 2**13)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
     torch.manual_seed(0)
     network = random_network(model_type, tokenizer).bfloat16()
     for name, noise in (("base", 0.3), ("tuned", 0.02)):
@@ -122,5 +122,5 @@ def test_predicting_decoding_and_aligning(model_type, tokenizer, tmp_path, monke
     with PackedWeights(model).in_use():
         for feeds in ([Feed(0, ids, 1), Feed(1, other, 2)], [Feed(0, greedy, 3), Feed(1, [*other, 6], 1)]):
             for feed, logits in zip(feeds, context.read(feeds), strict=True):
-                assert torch.allclose(logits, plain(feed.ids)[-feed.logits :], atol=5e-3)
+                assert torch.allclose(logits.cpu(), plain(feed.ids)[-feed.logits :], atol=5e-3)
     assert generate(model, [ids, [*ids, 7, 7, 7]], lambda *_: False, 4)[0] == greedy[20:]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from chatplate.chat.template import Template
 from chatplate.errors import InvalidInputError, NotFoundError
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from chatplate.client import Client
     from chatplate.tools.schemas import Tool
 
-RowT = TypeVar("RowT")
 _FILE_SUFFIXES = (".jinja", ".j2", ".json", ".gguf")
 
 
@@ -89,7 +88,7 @@ def _named_template(reference: str) -> Template | None:
     return named
 
 
-def _published(read: "Callable[[Client], RowT]") -> RowT | None:
+def _published[RowT](read: "Callable[[Client], RowT]") -> RowT | None:
     """Reads from CHATPLATE_URL, or from this machine's store if there is one. None when it is not found."""
     from chatplate.settings import load_settings
 

@@ -1,7 +1,7 @@
 """What the registry's commands share. They work on CHATPLATE_URL if it is set, and else on the local store."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,8 +11,6 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
     from chatplate.client import Client
-
-RowT = TypeVar("RowT", bound="BaseModel")
 
 
 def connect() -> "Client":
@@ -27,7 +25,9 @@ def echo_json(value: object) -> None:
     click.echo(to_json(value, indent=2))
 
 
-def echo_rows(rows: Iterable[RowT], headings: str, cells: Callable[[RowT], Sequence[object]], *, as_json: bool) -> None:
+def echo_rows[RowT: "BaseModel"](
+    rows: Iterable[RowT], headings: str, cells: Callable[[RowT], Sequence[object]], *, as_json: bool
+) -> None:
     if as_json:
         echo_json(list(rows))
     else:

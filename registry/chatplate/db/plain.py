@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from chatplate.errors import UnavailableError, summarize
@@ -29,9 +29,9 @@ MIGRATIONS = next(filter(Path.is_dir, (Path(__file__).parents[depth] / "migratio
 SCHEMA = max(path.name[:4] for path in MIGRATIONS.glob("versions/[0-9]*.py"))
 SQLITE_TIMEOUT_SECONDS = 30
 
-SqlRow: TypeAlias = Any  # a named tuple of the query's columns
+type SqlRow = Any  # a named tuple of the query's columns
 Result = tuple[tuple[str, ...], Sequence[Sequence[Any]]]  # the columns' names, and the rows
-Source: TypeAlias = "Reader | Session"
+type Source = Reader | Session
 
 
 class Reader(ABC):
@@ -111,7 +111,9 @@ def open_sqlite(url: str, *, may_wait: bool = True) -> SqliteReader | None:
     """Opens a SQLite store without SQLAlchemy. None if it is not SQLite, or has to be made or migrated first."""
     if url.startswith("sqlite:///") and "?" not in url and (path := Path(unquote(url[10:]))).is_file():
         with suppress(sqlite3.Error, UnavailableError):  # opening the whole store explains what is wrong
-            connection = sqlite3.connect(path, SQLITE_TIMEOUT_SECONDS if may_wait else 0, check_same_thread=False)
+            connection = sqlite3.connect(
+                path, timeout=SQLITE_TIMEOUT_SECONDS if may_wait else 0, check_same_thread=False
+            )
             reader = SqliteReader(url, connection, may_wait=may_wait)
             if query(reader, "SELECT version_num FROM alembic_version") == [(SCHEMA,)]:
                 return reader

@@ -3,7 +3,7 @@
 import sqlite3
 import weakref
 from contextlib import AbstractContextManager, closing, suppress
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from sqlalchemy import Connection, Engine, create_engine, event, func, inspect, make_url, select, text, update
 from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 _POOL = {"pool_size": 5, "max_overflow": 30}  # each of a web process's threads may hold two connections
 _SQLITE_OPTIONS = {"timeout": SQLITE_TIMEOUT_SECONDS, "isolation_level": None}
 _MIGRATION_LOCK = 0x63686174
-
-RowT = TypeVar("RowT", bound=Row)
 
 
 class Store(Reader):
@@ -134,7 +132,7 @@ def _begin_sqlite(connection: Connection) -> None:
     connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
 
 
-def lock_or_create(session: Session, table: type[RowT], key: dict[str, Any], **values: Any) -> RowT:
+def lock_or_create[RowT: Row](session: Session, table: type[RowT], key: dict[str, Any], **values: Any) -> RowT:
     """The row with this unique key, locked until the transaction ends, so that racing writers take turns."""
     query = select(table).filter_by(**key).with_for_update(of=table)
     if row := session.scalar(query):

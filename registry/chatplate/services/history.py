@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from chatplate.db.plain import Source, SqlRow, query
 from chatplate.errors import NotFoundError
@@ -37,7 +36,7 @@ _VERDICTS = f"""
     ORDER BY {PRECEDENCE}
 """
 
-VerdictRow: TypeAlias = SqlRow  # a row of that query
+type VerdictRow = SqlRow  # a row of that query
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from sqlalchemy import Select
 from sqlalchemy.orm import InstrumentedAttribute, Session
@@ -13,9 +13,6 @@ from chatplate.errors import InvalidInputError
 PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
 MAX_CURSOR = 2**31 - 1
-
-T = TypeVar("T")
-RowT = TypeVar("RowT", bound=Row)
 
 
 @dataclass(frozen=True)
@@ -29,18 +26,18 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Page(Generic[T]):
+class Page[T]:
     items: Sequence[T]
     next_page: int | None
 
 
-def paged_by_offset(session: Session, query: Select[T], cursor: Cursor) -> Page[T]:
+def paged_by_offset[T](session: Session, query: Select[T], cursor: Cursor) -> Page[T]:
     """One page of an ordered query that has no unique key to page by. Here the cursor counts rows."""
     rows = session.scalars(query.offset(cursor.row_id).limit(cursor.limit + 1)).all()
     return Page(rows[: cursor.limit], cursor.page + cursor.limit if len(rows) > cursor.limit else None)
 
 
-def paged(
+def paged[RowT: Row](
     session: Session,
     query: Select[RowT],
     cursor: Cursor,

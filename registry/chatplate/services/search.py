@@ -1,7 +1,7 @@
 """Searches templates and tool sets as people name models: "Llama 3.1" finds llama-3, and names come before notes."""
 
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import ColumnElement, SQLColumnExpression, Text, and_, case, func, or_, select
 from sqlalchemy.orm import Session, defer
@@ -14,10 +14,8 @@ MAX_WORDS = 8
 _SEPARATORS = " -_"
 _FAMILY = re.compile(r"(?P<major>[a-z]\D*\d+)(\.\d+)?")
 
-VersionT = TypeVar("VersionT", bound=Version)
 
-
-def ranked(
+def ranked[VersionT: Version](
     session: Session, versions: type[VersionT], text: str, cursor: Cursor, *filters: ColumnElement[bool]
 ) -> Page[VersionT]:
     """Searches, best match first. Each name gives its latest version that is not yanked and passes the filters."""

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from sqlalchemy import delete, exists, func, select
 from sqlalchemy.orm import Session, defer
@@ -17,11 +17,9 @@ from chatplate.services.paging import Cursor, Page, paged
 from chatplate.services.search import ranked
 from chatplate.services.version_reads import CATALOGUE_PREFIX, NAME, TAG, is_users_name
 
-VersionT = TypeVar("VersionT", bound=Version)
-
 
 @dataclass(frozen=True)
-class VersionCollection(Generic[VersionT]):
+class VersionCollection[VersionT: Version]:
     """The versions of all templates, or of all tool sets. Names ignore letter case, and are kept in lower case.
 
     A template's name belongs to the catalogue or to users, whichever had it first. Where users had it first, the

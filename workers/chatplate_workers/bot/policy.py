@@ -101,9 +101,7 @@ def _ggufs(checkpoint: Checkpoint) -> set[str]:
 
 def _has_template_file(checkpoint: Checkpoint) -> bool:
     """Whether it has a template outside GGUF files, which `shipped_template` would download whole."""
-    # In Python 3.11 a cached_property has one lock for all instances, and so for all of a scan's threads.
-    read = Checkpoint.shipped_template.func  # type: ignore[attr-defined]
-    return bool(read(replace(checkpoint, files=checkpoint.files - _ggufs(checkpoint))))
+    return bool(replace(checkpoint, files=checkpoint.files - _ggufs(checkpoint)).shipped_template)
 
 
 def _gguf_has_one(checkpoint: Checkpoint, file: str) -> bool:

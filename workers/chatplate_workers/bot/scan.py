@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
@@ -30,7 +30,6 @@ MAX_REPOSITORY_TRIES = 3
 THREADS = 8
 BATCH = 64  # the most repositories that are handed to the threads at once
 
-T = TypeVar("T")
 Ending = Literal["finished", "limit", "queue_full"]
 
 logger = logging.getLogger(__name__)
@@ -169,7 +168,7 @@ class Scanner:
             self.on_progress(f"Waiting {seconds:.0f} s for the Hub")
             time.sleep(seconds)
 
-    def _with_retries(self, step: Callable[[], T], most_tries: int, first_try: Future[T] | None) -> T:
+    def _with_retries[T](self, step: Callable[[], T], most_tries: int, first_try: Future[T] | None) -> T:
         """Returns the step's result. `first_try` is the same step, if a thread has started on it."""
         tries = 0
         while True:

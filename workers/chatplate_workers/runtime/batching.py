@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-def run_in_batches(
+def run_in_batches[Item, Result](
     items: Sequence[Item], run: Callable[[Sequence[Item]], Result], size: Callable[[Sequence[Item]], int]
 ) -> Iterator[tuple[Sequence[Item], Result]]:
     """Runs items in batches of `size`, and halves a batch when a device runs out of memory."""

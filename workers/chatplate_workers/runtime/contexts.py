@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from os.path import commonprefix
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from transformers import DynamicCache
 
+from chatplate.prefixes import common_prefix_length
 from chatplate_workers.runtime.batching import PrefixTree
 from chatplate_workers.runtime.model import LanguageModel
 
@@ -34,7 +34,7 @@ class PackedContext:
         self._first: Sequence[int] = ()  # the tokens at the start of the cache
 
     def begin(self, prompts: Sequence[Sequence[int]]) -> None:
-        self._first = commonprefix([list(self._first), list(prompts[0][:-1])])
+        self._first = self._first[: common_prefix_length(self._first, prompts[0][:-1])]
         if not self._first:
             self._cache = DynamicCache()
         elif extra := self._cache.get_seq_length() - len(self._first):
@@ -68,7 +68,7 @@ class SeparateContexts:
 
     def begin(self, prompts: Sequence[Sequence[int]]) -> None:
         heads = [list(prompt[:-1]) for prompt in prompts]
-        shared = list(commonprefix(heads if len(heads) > 1 else [*heads, self._last_prompt]))
+        shared = heads[0][: common_prefix_length(*heads if len(heads) > 1 else [*heads, self._last_prompt])]
         if shared != self._prefix[0]:
             cache = self._extend(shared, 0, None, 1)[1] if shared else None
             self._prefix = ([], None) if _is_recurrent(cache) else (shared, cache)

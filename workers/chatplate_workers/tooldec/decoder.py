@@ -5,13 +5,13 @@ from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from os.path import commonprefix
 from statistics import fmean
 from typing import Self
 
 import torch
 
 from chatplate.errors import InvalidInputError
+from chatplate.prefixes import common_prefix_length
 from chatplate.tools.calls import Completion
 from chatplate.tools.requests import ToolRequest
 from chatplate_workers.runtime.batching import run_in_batches
@@ -159,7 +159,7 @@ class ToolDecoder:
     def _batch_size(self, prompts: Sequence[list[int]]) -> int:
         room = self._tokens
         for count in range(1, len(prompts)):
-            room -= len(prompts[count]) - len(commonprefix(prompts[count - 1 : count + 1]))
+            room -= len(prompts[count]) - common_prefix_length(prompts[count - 1], prompts[count])
             if room < 0:
                 return count
         return len(prompts)

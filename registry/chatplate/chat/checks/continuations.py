@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from os.path import commonprefix
 from typing import Literal
 
 from chatplate.chat.checks import probes
@@ -15,6 +14,7 @@ from chatplate.chat.checks.prober import Prober
 from chatplate.chat.checks.probes import LAST_ANSWER, THOUGHT, say, with_reply
 from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
+from chatplate.prefixes import common_prefix_length
 
 THINK = ("<think>", "</think>")
 TRIED_SWITCHES = 8
@@ -165,7 +165,7 @@ def _continues(prober: Prober, chat: Chat, prompt: Chat) -> bool:
 
 
 def _mismatch(prober: Prober, chat: Chat, expected: str, what: str) -> Finding:
-    same = len(commonprefix([expected, prober.text(chat)]))
+    same = common_prefix_length(expected, prober.text(chat))
     start = max(same - 20, 0)
     message = (
         f"The prompt and {what} read {expected[start : same + 40]!r}, "

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
 
 from chatplate.chat.cached_encoder import Span
 from chatplate.chat.checks.data_losses import RowFault, expected_texts, losses, role_of, texts_of
@@ -11,6 +10,7 @@ from chatplate.chat.rendering import REASONING_FIELDS, Chat, render_all
 from chatplate.chat.sandbox import Output
 from chatplate.chat.template import GENERATION_TAG, Message
 from chatplate.chat.tokens import TokenTable
+from chatplate.prefixes import common_prefix_length
 
 LEAD_CHARS = 6
 SHORT_CHARS = 20
@@ -35,7 +35,7 @@ class ChatChecker:
         chats = [Chat(turns[:1], add_generation_prompt=is_open, variables=variables) for is_open in (False, True)]
         closed, opened, whole = (one.text for one in render_all(source, [*chats, Chat(turns, variables=variables)]))
         added = opened.removeprefix(closed) if opened.startswith(closed) else ""
-        self._header = commonprefix([added, whole[len(closed) :]]).rstrip(" ")
+        self._header = added[: common_prefix_length(added, whole[len(closed) :])].rstrip(" ")
         # What stands right before each role's text. Without it, a short text would be found inside a delimiter.
         self._leads = {one["role"]: whole.partition(one["content"])[0][-LEAD_CHARS:] for one in turns[1:3]}
         after = (whole.partition(text)[2].partition(_TEXTS[2])[0] for text in _TEXTS[1::2])

@@ -1,7 +1,6 @@
 """Checks that other engines render what Jinja2 does."""
 
 from collections.abc import Iterator
-from os.path import commonprefix
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.findings import Finding, Severity
@@ -9,6 +8,7 @@ from chatplate.chat.checks.prober import Prober
 from chatplate.chat.rendering import Chat, render_all
 from chatplate.chat.sandbox import Output
 from chatplate.chat.template import with_plain_line_ends
+from chatplate.prefixes import common_prefix_length
 
 _COMPARED = (
     *(probes.PROMPT, probes.SYSTEM_SECOND_PROMPT, probes.TWO_EXCHANGES, probes.PARTS, probes.THOUGHTS[0][1]),
@@ -61,7 +61,7 @@ def check_engines(prober: Prober) -> Iterator[Finding]:
         if output.error:
             message, line = f"minijinja fails where Jinja2 does not: {output.error.cause}.", output.error.line
         elif output.text != expected:
-            same = len(commonprefix([output.text, expected]))
+            same = common_prefix_length(output.text, expected)
             ours, theirs = expected[same : same + 40], output.text[same : same + 40]
             message = f"minijinja writes {theirs!r} where Jinja2 writes {ours!r}."
             line = prober.line_that_writes(chat, ours) if ours else None

@@ -51,7 +51,6 @@ class Prober:
         self.escapes: list[tuple[Chat, str]] = []
         self.needs_tools = self.needs_parts = self.needs_string_arguments = False
         self._outputs: dict[Chat, Output] = {}
-        self._switches: list[Switch] | None = None
         self._switched: dict[tuple[Chat, str], Chat] = {}
         self.prefetch(probes.PROBES)
         for need, chat, text in (
@@ -130,14 +129,12 @@ class Prober:
             self._switched[key] = replace(chat, variables=dict([switch]))
         return self._switched[key]
 
-    @property
+    @cached_property
     def switches(self) -> list[Switch]:
         """The variables and values that change a prompt, such as enable_thinking=False."""
-        if self._switches is None:  # Python 3.11's cached_property would make other threads wait for the sandbox
-            tried = self.outline.switches[:MAX_SWITCHES]
-            self.prefetch(self.under(chat, switch) for switch in tried for chat in probes.SWITCHED)
-            self._switches = [switch for switch in tried if self._is_switch(switch)]
-        return self._switches
+        tried = self.outline.switches[:MAX_SWITCHES]
+        self.prefetch(self.under(chat, switch) for switch in tried for chat in probes.SWITCHED)
+        return [switch for switch in tried if self._is_switch(switch)]
 
     def _is_switch(self, switch: Switch) -> bool:
         pairs = [(self.text(chat), self.text(self.under(chat, switch))) for chat in probes.SWITCHED]

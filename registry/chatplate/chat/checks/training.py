@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from datetime import timedelta
-from os.path import commonprefix
 
 from chatplate.chat.checks import probes
 from chatplate.chat.checks.continuations import THINK, reasoned_prefills, reasoning_delimiters
@@ -13,6 +12,7 @@ from chatplate.chat.checks.probes import ANSWER, FOLLOW_UP, LAST_ANSWER, QUESTIO
 from chatplate.chat.formats import DELIMITER
 from chatplate.chat.rendering import Chat
 from chatplate.chat.template import GENERATION_TAG
+from chatplate.prefixes import common_prefix_length
 
 _LATER = NOW + timedelta(days=433, hours=5, minutes=7, seconds=11)
 
@@ -77,7 +77,7 @@ def check_prefix(prober: Prober) -> Iterator[Finding]:
         (probes.CALL, probes.CALL_RESULT, "A tool call is written otherwise once its result follows"),
     ):
         if not is_prefix(prober, shorter, longer):
-            same = len(commonprefix([prober.text(shorter), prober.text(longer)]))
+            same = common_prefix_length(prober.text(shorter), prober.text(longer))
             is_reasoning = delimiters is not None and delimiters[1] in prober.text(shorter)[max(same - 1, 0) :]
             code, severity = (
                 ("think_prefix_break", Severity.WARNING) if is_reasoning else ("unstable_prefix", Severity.INFO)

@@ -1,7 +1,7 @@
 """Reading a page's query and forms, and writing links that keep the query."""
 
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlencode
 
 from flask import request
@@ -15,8 +15,6 @@ from chatplate.web.dashboard.diffs import with_line_ends_of
 
 ROWS = 30
 _LINE = TypeAdapter(Line)
-
-ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 class FieldError(InvalidInputError):
@@ -45,7 +43,7 @@ def choice(name: str, options: Collection[str]) -> str | None:
     return value or None
 
 
-def fields(model: type[ModelT], **known: Any) -> ModelT:
+def fields[ModelT: BaseModel](model: type[ModelT], **known: Any) -> ModelT:
     """Validates the form under the same rules as the API's body. An empty field counts as left out."""
     given = {name: value.strip() for name, value in request.form.items() if name in model.model_fields}
     try:
