@@ -87,3 +87,9 @@ def test_a_direct_read_makes_up_what_an_upgrade_has_outdated(filled):
     with pytest.raises(UnavailableError):
         answers.look_up(on_event_loop, "owner/model", None, signed_in=False)
     assert Client().lookup("owner/model") == answers.look_up(on_event_loop, "owner/model", None, signed_in=False)
+
+
+def test_a_command_ends_quietly_with_the_triton_that_torchs_cuda_build_imports():
+    script = "from importlib import import_module, util; util.find_spec('triton') and import_module('triton')\n"
+    script += "from chatplate.cli.main import main; main(['templates', 'list'])"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr == ""
