@@ -56,7 +56,7 @@ def main() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads every installed package
     # Imports make many objects and little garbage, so collecting, also at exit, only slows a short command.
     gc.set_threshold(50_000)
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())  # triton would list what it holds as leaked
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())  # triton would report leaks
     if click.get_current_context().invoked_subcommand in _RUN_TEMPLATES:
         from chatplate.chat import sandbox
 
