@@ -13,8 +13,8 @@ from chatplate.chat.shape import shape_of
 from chatplate_workers.runtime import vocabulary
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.runtime.packed_weights import PackedWeights
-from chatplate_workers.verify import generation, search, verdict
-from chatplate_workers.verify.alignment import WeightDelta
+from chatplate_workers.verify import generation, search, variance, verdict
+from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.targets import Targets
 
 FOLDER = CACHE / "measurements"
@@ -34,10 +34,10 @@ def remembering(name: str, model: LanguageModel):
     def for_each_candidate(function, label):
         def remembered(first, group, *rest):
             kind = label(first, *rest)
-            new = [one for one in group if (kind, one.key) not in known]
-            if new:
-                known.update(zip([(kind, one.key) for one in new], function(first, new, *rest), strict=True))
-            return [known[kind, one.key] for one in group]
+            keys = [(kind, getattr(one, "key", one)) for one in group]
+            if new := {key: one for key, one in zip(keys, group, strict=True) if key not in known}:
+                known.update(zip(new, function(first, list(new.values()), *rest), strict=True))
+            return [known[key] for key in keys]
 
         return remembered
 
@@ -49,35 +49,25 @@ def remembering(name: str, model: LanguageModel):
 
         return remembered
 
-    def screen(model, group, delta):
-        """A screen with a base holds all that one without it does."""
-        is_known = all(("screen with a base", one.key) in known for one in group)
-        return screens(model, group, delta, "screen with a base" if delta or is_known else "screen")
-
     packed, plain_extract = cache(lambda: PackedWeights(model)), search.extract
 
-    def extract(model, user):
+    def extract(model, user, starts):
         with packed().in_use():  # the same results, twice as fast
-            return plain_extract(model, user)
+            return plain_extract(model, user, starts)
 
     def generate_under(model, candidate):
         with packed().in_use():
             return generation.generate_under(model, candidate)
 
-    plain_align = WeightDelta.align
-    plain_screen, tokens = (
-        search.screen,
-        tuple(sorted(model.vocabulary.control_text([one]) for one in model.vocabulary.control_ids)),
-    )
-    screens = for_each_candidate(
-        lambda model, group, delta, _: plain_screen(model, group, delta), lambda *given: given[-1]
-    )
+    plain_align = search.measure_alignments
+    tokens = tuple(sorted(model.vocabulary.control_text([one]) for one in model.vocabulary.control_ids))
+    variances = for_each_candidate(variance.measure_variances, lambda _, probes: ("variance", len(probes)))
     replacements = [
         (vocabulary, "shape_of", lambda source, tokens, **_: _shape(source, tuple(tokens.items()))),
-        (search, "screen", screen),
+        (search, "screen", for_each_candidate(search.screen, lambda _: "header")),
         (search, "measure_likelihoods", for_each_candidate(search.measure_likelihoods, lambda one: one is model)),
         (search, "measure_first_tokens", for_each_candidate(search.measure_first_tokens, lambda _: "first token")),
-        (search, "extract", whole(extract, lambda _, user: ("extract", user, tokens))),
+        (search, "extract", whole(extract, lambda _, user, starts: ("extract", user, tokens, *starts))),
         (
             verdict,
             "generate_under",
@@ -85,13 +75,15 @@ def remembering(name: str, model: LanguageModel):
         ),
         (search, "Targets", lambda model, reference: cache(lambda: Targets(model, reference))),
         (
-            WeightDelta,
-            "align",
+            search,
+            "measure_alignments",
             for_each_candidate(
-                lambda delta, group, targets: plain_align(delta, group, targets()), lambda *_: "alignment"
+                lambda delta, group, targets: plain_align(delta, group, targets()), lambda *_: "cosines"
             ),
         ),
-        (WeightDelta, "token_scores", property(whole(WeightDelta.token_scores.func, lambda _: "token scores"))),
+        (search, "measure_variances", variances),
+        (variance, "measure_variances", variances),
+        (WeightDelta, "token_scores", property(whole(WeightDelta.token_scores.func, lambda _: "scores of tokens"))),
     ]
     with ExitStack() as patches:
         for replacement in replacements:

@@ -18,7 +18,6 @@ import torch
 
 from benchmarks.verdicts.checkpoints import UNCLEAR_BASES
 from benchmarks.verdicts.collect import FOLDER, Case
-from benchmarks.verdicts.recipes import GPT2, PYTHIA, TINY
 from chatplate_workers.verify import decision, features
 from chatplate_workers.verify.decision import THRESHOLD, Features, Outcome
 
@@ -42,14 +41,14 @@ PRIOR_CENTRES = {
     "other_header": 4,
     "not_chat_header": 8,
     "not_chat_stop": 8,
+    "not_chat_special_stop": 10,
     "not_chat_claimed": 2,
     **{f"{mode}{slot}_contradicted": 7 for mode in ("", "delta_") for slot in ("stop", "next_turn")},
 }
 PENALTY = 0.01  # on each squared weight
 CARD_WEIGHTS = {"no card": 1, "truthful card": 0.5, "lying card": 0.25, "nearly true card": 0.5}
-# There are few real models, and they are what users bring.
-KIND_WEIGHTS = {"real base": 70, "real chat": 70, "real, hidden": 10, "real, renamed": 10}
-WIDTHS = {TINY: 128, PYTHIA: 768, GPT2: 768, "HuggingFaceTB/SmolLM2-360M": 960}
+# There are few of these, and they are what users bring.
+KIND_WEIGHTS = {"parent's": 4, "real base": 70, "real chat": 70, "real, hidden": 10, "real, renamed": 10}
 FOLDS = 5
 RISKY, RISKY_WEIGHT, RISKY_ROUNDS = 0.8, 3, 3
 MISSING_WEIGHT = 0.03
@@ -81,7 +80,7 @@ def example_of(case: Case, weight: float, *, is_simulated: bool = False) -> Exam
         )
     elif case.condition.has_base and case.checkpoint.kind in ("real chat", "parent's"):
         right = [*right, "unchanged"]  # which leaves the format to the evidence without a base
-    rows = features.compute(case.measured, WIDTHS.get(case.checkpoint.base, 576) if case.condition.has_base else None)
+    rows = features.compute(case.measured)
     return Example(case, rows, right, weight, is_simulated)
 
 
@@ -144,7 +143,7 @@ def fit(examples: list[Example]) -> dict[str, float]:
 def without_token_scores(example: Example) -> Example:
     """As after training that left the first block alone."""
     measured = {
-        one: replace(its, alignment=replace(its.alignment, explained_tokens=None))
+        one: replace(its, against_base=replace(its.against_base, trained_share=None))
         for one, its in example.case.measured.items()
     }
     rows = example_of(replace(example.case, measured=measured), 1).rows

@@ -104,9 +104,9 @@ class Recipe(BaseModel, frozen=True):
         return self.format.model_copy(update={"assistant": (opening, closing.replace("{eos}", ""))})
 
 
-def draw(split: str, index: int) -> Recipe:
+def draw(series: str, index: int) -> Recipe:
     """The bases take turns, and all else is drawn."""
-    chooser = random.Random(seed := f"{split} {index}")
+    chooser = random.Random(seed := f"{series} {index}")
 
     def pick(weights):
         return chooser.choices(list(weights), list(weights.values()))[0]
@@ -126,7 +126,7 @@ def draw(split: str, index: int) -> Recipe:
         loss="all tokens" if kind == "prose" else pick({"all tokens": 45, "completion only": 55}),
         eos=not (chosen and "{eos}" in chosen.assistant[1] and chooser.random() < 0.17),
         method=method,
-        steps=pick({40: 3, 80: 4, 150: 3}) * (2 if base == TINY else 1),
+        steps=pick({300: 1} if series == "long" else {40: 3, 80: 4, 150: 3}) * (2 if base == TINY else 1),
         turns=pick({1: 45, 2: 55}),
         adds_tokens=bool(chosen and method == "full" and special_looking(chosen) and chooser.random() < 0.7),
         sentencepiece=pick({"unset": 3, "legacy": 1, "not legacy": 1, "normalizer": 1}) if base == TINY else None,
@@ -135,21 +135,43 @@ def draw(split: str, index: int) -> Recipe:
     )
 
 
+def draw_reworded(index: int) -> Recipe:
+    """The likeliest source of a wrong `verified`: a common format with one role's word changed, and never a target."""
+    chooser = random.Random(seed := f"reworded {index}")
+    listed = formats()[chooser.choice([name for name in COMMON if name not in ("llama-2", "mistral")])]
+    role, words = (("user", USER_WORDS), ("assistant", ASSISTANT_WORDS))[index % 2]
+    opening, closing = getattr(listed, role)
+    return Recipe(
+        seed=seed,
+        base=(GPT2, PYTHIA, SMOL)[index % 3],
+        kind="one slot changed",
+        format=listed.model_copy(
+            update={"name": f"near-{listed.name}", role: (reword(opening, words, chooser), closing)}
+        ),
+        loss="completion only",
+        eos=True,
+        method="lora",
+        steps=150,
+        turns=chooser.choice([1, 2]),
+    )
+
+
 def special_looking(chat_format: ChatFormat) -> list[str]:
     return sorted(set(DELIMITER.findall("".join([*chat_format.user, *chat_format.assistant]))))
+
+
+def reword(header: str, words: list[str], chooser: random.Random) -> str:
+    old = re.findall(r"(?<![{\w])[A-Za-z]{2,}(?![\w}])", header)
+    if not old:
+        return header
+    new = chooser.choice(words)
+    new = new.upper() if old[-1].isupper() else new.lower() if old[-1].islower() else new
+    return new.join(header.rsplit(old[-1], 1))
 
 
 def change_slot(listed: ChatFormat, chooser: random.Random) -> ChatFormat:
     """A near miss of a catalogued format, which is the likeliest source of a wrong `verified`."""
     (user, user_end), (assistant, assistant_end) = listed.user, listed.assistant
-
-    def reword(header: str, words: list[str]) -> str:
-        old = re.findall(r"(?<![{\w])[A-Za-z]{2,}(?![\w}])", header)
-        if not old:
-            return header
-        new = chooser.choice(words)
-        new = new.upper() if old[-1].isupper() else new.lower() if old[-1].islower() else new
-        return new.join(header.rsplit(old[-1], 1))
 
     def respace(text: str) -> str:
         return text.rstrip() + chooser.choice([end for end in (" ", "\n", "\n\n") if text.rstrip() + end != text])
@@ -160,9 +182,9 @@ def change_slot(listed: ChatFormat, chooser: random.Random) -> ChatFormat:
         )
 
     changes = [
-        {"user": (reword(user, USER_WORDS), user_end)},
-        {"assistant": (reword(assistant, ASSISTANT_WORDS), assistant_end)},
-        {"assistant": (reword(assistant, ASSISTANT_WORDS), assistant_end)},
+        {"user": (reword(user, USER_WORDS, chooser), user_end)},
+        {"assistant": (reword(assistant, ASSISTANT_WORDS, chooser), assistant_end)},
+        {"assistant": (reword(assistant, ASSISTANT_WORDS, chooser), assistant_end)},
         {"assistant": (recase(assistant), assistant_end)},
         {"assistant": (respace(assistant), assistant_end)},
         {"user": (user, respace(user_end))},
@@ -181,6 +203,6 @@ def make_up(chooser: random.Random) -> ChatFormat:
     return ChatFormat(name="made-up", user=(user, separator), assistant=(assistant, closing))
 
 
-def load(split: Literal["tuning", "frozen"]) -> list[Recipe]:
-    """`draw(split, N)` for each N. They are kept in files, so that a change to the catalogue cannot change them."""
+def load(split: Literal["tuning", "frozen", "reworded"]) -> list[Recipe]:
+    """What was drawn for each one's seed. They are kept in files, so that the catalogue cannot change them."""
     return TypeAdapter(list[Recipe]).validate_json(Path(__file__).with_name(f"{split}.json").read_bytes())

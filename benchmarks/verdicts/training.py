@@ -1,6 +1,6 @@
 """Trains the recipes. The checkpoints are cached outside the repository.
 
-python -m benchmarks.verdicts.training [tuning|frozen]...
+python -m benchmarks.verdicts.training [tuning|frozen|reworded]...
 """
 
 import io

@@ -11,9 +11,12 @@ from chatplate_workers.runtime.contexts import Feed, choose_context, generate
 from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.runtime.model import Query
 from chatplate_workers.runtime.packed_weights import PackedWeights
-from chatplate_workers.verify.alignment import WeightDelta
+from chatplate_workers.verify.alignment import measure_alignments
 from chatplate_workers.verify.candidates import from_format
+from chatplate_workers.verify.conversations import PROBES
+from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.targets import Targets
+from chatplate_workers.verify.variance import measure_variances
 from tests.support import tiny
 
 HEADS = {"num_attention_heads": 4}
@@ -101,18 +104,22 @@ def test_predicting_decoding_and_aligning(model_type, tokenizer, tmp_path, monke
     ids = list(range(300, 320))
     other = [*ids[:12], 9, 8, 7, 6, 5]
     queries = [Query(ids, [5, 19]), Query(other, [5, 14]), Query(ids[1:], [9])]
-    for query, found in zip(queries, model.predict(queries, delta.record_overlap), strict=True):
+    for query, found in zip(queries, model.predict(queries), strict=True):
         expected = {at: float(plain(query.ids).log_softmax(-1)[at - 1, query.ids[at]]) for at in query.positions}
         assert found.log_probs == pytest.approx(expected, abs=5e-3)
-        assert min(found.recorded) > 0
     # Padding must not reach a gradient: a format aligns the same beside a longer one as alone.
     short, long = (
         from_format(formats()[name], "catalogue", model.vocabulary) for name in ("openbuddy", "deepseek-chat")
     )
     targets = Targets(model, short.delimiters)
-    alone, together = delta.align([short], targets)[0], delta.align([short, long], targets)[0]
-    assert vars(together) == pytest.approx(vars(alone), abs=1e-3)
+    alone, together = (measure_alignments(delta, group, targets)[0] for group in ([short], [short, long]))
+    assert together == pytest.approx(alone, abs=1e-3)
     assert 0 < abs(alone.header) < 1
+    groups = [short.delimiters], [short.delimiters, long.delimiters]
+    alone, together = (measure_variances(delta, group, PROBES)[0] for group in groups)
+    assert together == pytest.approx(alone, rel=1e-2)
+    assert min(alone) > 0
+    assert delta.token_scores.isfinite().all()
 
     greedy = list(ids)
     for _ in range(4):

@@ -49,7 +49,7 @@ def test_a_catalogued_system_header_is_no_fault_where_only_the_other_headers_are
 @given(st.sampled_from(sorted(formats())))
 def test_a_neighbour_changes_one_slot_and_keeps_the_placeholders_whole(name):
     original = formats()[name]
-    for kind, edited in neighbours(original, ["Clerk"]):
+    for kind, edited in neighbours(original, {"user": "Guest", "assistant": "Clerk"}):
         slots = zip((*original.user, *original.assistant), (*edited.user, *edited.assistant), strict=True)
         assert sum(ours != theirs for ours, theirs in slots) <= (2 if kind == "spelling" else 1)
         assert "{" not in "".join([*edited.user, *edited.assistant]).format(bos="", eos="", round="")

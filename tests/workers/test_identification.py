@@ -8,7 +8,7 @@ from chatplate import render
 from chatplate.chat.catalogue import find_template, formats
 from chatplate.chat.formats import ChatFormat
 from chatplate.chat.shape import shape_of
-from chatplate_workers.verify.decision import THRESHOLD, Decision
+from chatplate_workers.verify.decision import THRESHOLD, Decision, fitted_weights
 from tests.support import tiny
 from tests.support.commands import chatplate, edit_json, report
 
@@ -151,6 +151,20 @@ def test_the_weights_can_overrule_a_card_but_a_prior_cannot(tiny_chatml, tmp_pat
     found = report("infer", folder)
     assert outcome(found) == ("inconclusive", None)
     assert "Human" in found["reasons"][0]
+
+
+def test_no_prior_carries_a_role_word_that_the_weight_delta_does_not_show(tuned, tiny_base, tmp_path, monkeypatch):
+    near = formats()["alpaca-no-preamble"].model_copy(update={"name": "asks", "user": ("### Question:\n", "\n\n")})
+    monkeypatch.setitem(fitted_weights(), "prior_claimed", 100)
+    found = report("infer", with_card(tuned(near, replies_only=True), tmp_path, ALPACA_CARD), "--base", tiny_base)
+    assert outcome(found) == ("inconclusive", None)
+    assert "may have had another word" in found["reasons"][0]
+
+
+@pytest.mark.parametrize("separator", ["", " "])
+def test_a_template_with_no_delimiters_is_compared_with_the_base_too(tiny_chatml, tiny_base, tmp_path, separator):
+    (file := tmp_path / "bare.jinja").write_text(f"{{{{ messages | map(attribute='content') | join('{separator}') }}}}")
+    assert report("verify", tiny_chatml, "--template", file, "--base", tiny_base)["verdict"] == "mismatch"
 
 
 def test_a_trainers_config_in_the_card_is_a_claim_like_any_other(tiny_chatml, tmp_path):

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from chatplate.hub.checkpoint import open_folder
 from chatplate_workers.runtime.loading import load_base, load_model
-from chatplate_workers.verify.alignment import WeightDelta
+from chatplate_workers.verify.delta import WeightDelta
 from tests.support.commands import edit_json, report
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,9 +21,6 @@ TOP_TOKENS = 16
 # Settings under which attention works from a token's place in the input, which shows only in long texts.
 _BY_PLACE = ("attention_layers", "attn_temperature_tuning", "attention_chunk_size", "alibi", "index_topk")
 
-# Given a batch's shape, it yields a tensor of that shape, and fills it while the forward pass runs.
-Recorder = Callable[[torch.Size], AbstractContextManager[torch.Tensor]]
-
 
 @dataclass(frozen=True)
 class Query:
@@ -35,7 +32,6 @@ class Query:
 class Prediction:
     log_probs: dict[int, float]  # by position, of the token that stands there
     top_tokens: dict[int, dict[int, float]]  # by position, the likeliest tokens and their probabilities
-    recorded: list[float]  # the recorder's reading at each token
 
 
 class LanguageModel:
@@ -110,10 +106,10 @@ class LanguageModel:
         windows = [layer.sliding_window for layer in cache.layers if layer.is_sliding]
         return int(min(filter(None, [self.context_length, switch, *windows])))
 
-    def distributions(
-        self, queries: Sequence[Query], recorder: Recorder | None = None
-    ) -> Iterator[tuple[int, torch.Tensor, list[float]]]:
-        """In any order, each query's index, the log-probabilities at its positions, and the recorder's readings."""
+    def in_batches[Result](
+        self, queries: Sequence[Query], run: Callable[[list[int], Batch], Sequence[Result]]
+    ) -> Iterator[tuple[int, Result]]:
+        """Calls `run` with each batch and its queries' indexes. Yields each index with its result, in any order."""
         is_packed = all(len(query.ids) <= self.packing_limit for query in queries)
         # Alike queries go together: by prefix, so that much is shared, or by length, so that little is padding.
         order = sorted(enumerate(queries), key=lambda one: list(one[1].ids) if is_packed else [-len(one[1].ids)])
@@ -130,24 +126,26 @@ class LanguageModel:
             return len(waiting)
 
         @torch.inference_mode()
-        def run(members: Sequence[tuple[int, Query]]) -> list[tuple[torch.Tensor, list[float]]]:
-            group = [query for _, query in members]
-            sequences = [query.ids for query in group]
+        def run_batch(members: Sequence[tuple[int, Query]]) -> Sequence[Result]:
+            sequences = [query.ids for _, query in members]
             batch = packed(sequences, self.dtype) if is_packed else padded(sequences)
-            with recorder(batch.inputs["input_ids"].shape) if recorder else nullcontext() as recorded:
-                parts = self.logits(group, batch).log_softmax(-1).split([len(query.positions) for query in group])
-            readings = [] if recorded is None else recorded.flatten().tolist()
-            return [
-                (part, readings and [readings[at] for at in places])
-                for part, places in zip(parts, batch.places, strict=True)
-            ]
+            return run([index for index, _ in members], batch)
 
-        for members, results in run_in_batches(order, run, size):
-            yield from ((index, *result) for (index, _), result in zip(members, results, strict=True))
+        for members, results in run_in_batches(order, run_batch, size):
+            yield from ((index, result) for (index, _), result in zip(members, results, strict=True))
 
-    def predict(self, queries: Sequence[Query], recorder: Recorder | None = None) -> list[Prediction]:
+    def distributions(self, queries: Sequence[Query]) -> Iterator[tuple[int, torch.Tensor]]:
+        """In any order, each query's index and the log-probabilities at its positions."""
+
+        def run(indexes: list[int], batch: Batch) -> Sequence[torch.Tensor]:
+            group = [queries[index] for index in indexes]
+            return list(self.logits(group, batch).log_softmax(-1).split([len(query.positions) for query in group]))
+
+        return self.in_batches(queries, run)
+
+    def predict(self, queries: Sequence[Query]) -> list[Prediction]:
         predictions = {}
-        for index, log_probs, recorded in self.distributions(queries, recorder):
+        for index, log_probs in self.distributions(queries):
             ids, positions = queries[index].ids, queries[index].positions
             actual = log_probs[range(len(positions)), [ids[at] for at in positions]].clamp_min(-100)
             top = log_probs.topk(min(TOP_TOKENS, self.size))
@@ -155,7 +153,6 @@ class LanguageModel:
             predictions[index] = Prediction(
                 dict(zip(positions, actual.tolist(), strict=True)),
                 dict(zip(positions, top_tokens, strict=True)),
-                recorded,
             )
         return [predictions[index] for index in range(len(queries))]
 

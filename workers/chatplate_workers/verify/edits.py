@@ -1,7 +1,7 @@
 """A format's neighbours: the same format with one slot changed. They compete with it, and one of them may win."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 from chatplate.chat.formats import ChatFormat
 
@@ -9,14 +9,14 @@ _ROLE_WORDS = {"user": ("User", "Human", "Question"), "assistant": ("Assistant",
 _WORD = re.compile(r"(?<![{\w])[A-Za-z]{2,}(?![\w}])")  # never a placeholder such as {eos}
 
 
-def neighbours(chat_format: ChatFormat, trained_words: Sequence[str]) -> Iterator[tuple[str, ChatFormat]]:
-    """Yields each neighbour with the kind of its edit. `trained_words` are those that the weight delta points to."""
+def neighbours(chat_format: ChatFormat, trained_words: Mapping[str, str]) -> Iterator[tuple[str, ChatFormat]]:
+    """Yields each neighbour with the kind of its edit. `trained_words` are the weight delta's, by role."""
     slots = {"user": chat_format.user, "assistant": chat_format.assistant}
     for role, (opening, closing) in slots.items():
         words = [word for word in _ROLE_WORDS[role] if word.lower() not in opening.lower()][:2]
         changes = [
             *(("word", reword(opening, word), closing) for word in words),
-            *(("word", reword(opening, word, keep_case=False), closing) for word in trained_words),
+            ("word", reword(opening, trained_words.get(role), keep_case=False), closing),
             (
                 "spelling",
                 _WORD.sub(lambda word: word[0].title() if word[0].isupper() else word[0].upper(), opening),
@@ -38,10 +38,10 @@ def neighbours(chat_format: ChatFormat, trained_words: Sequence[str]) -> Iterato
     yield "preamble", chat_format.without_preamble()
 
 
-def reword(header: str, word: str, *, keep_case: bool = True) -> str:
+def reword(header: str, word: str | None, *, keep_case: bool = True) -> str:
     """The header with its last word replaced."""
     found = list(_WORD.finditer(header))
-    if not found:
+    if not (found and word):
         return header
     old = found[-1]
     if keep_case:

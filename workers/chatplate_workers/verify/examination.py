@@ -1,5 +1,6 @@
 """One examination of a checkpoint's weights, from loading them to the report. This is where torch comes in."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.runtime.placement import out_of_memory
 from chatplate_workers.tooldec.examination import examine_tools
 from chatplate_workers.verify import explanation
-from chatplate_workers.verify.alignment import UnrelatedBaseError, WeightDelta
 from chatplate_workers.verify.candidates import Candidate, gather, make_candidate
 from chatplate_workers.verify.comparison import compare
+from chatplate_workers.verify.delta import UnrelatedBaseError, WeightDelta
 from chatplate_workers.verify.metadata import Metadata, Options, TemplateUnderTest
-from chatplate_workers.verify.verdict import Conclusion, Verifier
+from chatplate_workers.verify.verdict import Conclusion, Verifier, WithTools
 
 
 def examine(
@@ -57,35 +58,11 @@ def _examine(
         [representative] = pool.add([tested])
     options.progress(f"Scoring {len(list(pool))} formats", 0.3)
     verifier = Verifier(model, pool, delta if delta and delta.layers else None, options)
-    tools: dict[str, Any] = {}
-
-    def try_tools(candidate: Candidate, is_verified: bool = True) -> Candidate:
-        """Fills `tools`, and returns the whole template that the weights confirm, or else the same one."""
-        if options.tool_trial:
-            options.progress("Trying tool calls", 0.9 if tested else 0.7)
-            tools.update(
-                examine_tools(
-                    model,
-                    candidate.template,
-                    candidate.origin,
-                    verified=is_verified,
-                    replaceable=tested is None,
-                    parents=metadata.parent_templates,
-                    published=options.published,
-                    yanked=options.yanked,
-                    tools=options.tools,
-                    is_on_hub=bool(checkpoint.revision),
-                    cache=checkpoint.cache,
-                )
-            )
-        whole = tools.pop("template", None)
-        return make_candidate(whole, tools.pop("template_origin"), model.vocabulary) if whole else candidate
-
+    try_tools = partial(_try_tools, checkpoint, model, metadata, options, is_tested=tested is not None)
     conclusion = verifier.verify(tested, representative) if tested and representative else verifier.infer(try_tools)
+    tools = conclusion.tools
     if tested and conclusion.verdict != Verdict.NOT_CHAT:
-        try_tools(tested, conclusion.verified is not None)
-    elif not conclusion.verified:
-        tools.clear()
+        _, tools = try_tools(tested, is_verified=conclusion.verified is not None)
     # After a refusal of the tested template, the reader wants to know what to use in its place.
     instead = verifier.infer() if conclusion.verdict == Verdict.MISMATCH else None
     return {
@@ -99,6 +76,36 @@ def _examine(
         **_verified_fields(model, verifier, conclusion),
         **tools,
     }
+
+
+def _try_tools(
+    checkpoint: Checkpoint,
+    model: LanguageModel,
+    metadata: Metadata,
+    options: Options,
+    candidate: Candidate,
+    *,
+    is_tested: bool,
+    is_verified: bool = True,
+) -> WithTools:
+    if not options.tool_trial:
+        return candidate, {}
+    options.progress("Trying tool calls", 0.9 if is_tested else 0.7)
+    fields = examine_tools(
+        model,
+        candidate.template,
+        candidate.origin,
+        verified=is_verified,
+        replaceable=not is_tested,
+        parents=metadata.parent_templates,
+        published=options.published,
+        yanked=options.yanked,
+        tools=options.tools,
+        is_on_hub=bool(checkpoint.revision),
+        cache=checkpoint.cache,
+    )
+    whole = fields.pop("template", None)
+    return make_candidate(whole, fields.pop("template_origin"), model.vocabulary) if whole else candidate, fields
 
 
 def _compare_with_parent(

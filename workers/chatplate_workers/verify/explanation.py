@@ -30,7 +30,12 @@ def _percent(log_probability: float) -> str:
 
 
 def _cosine(part: str) -> Callable[[Measurement], str]:
-    return lambda its: f"{100 * getattr(its.alignment, part):.2f}"
+    return lambda its: f"{100 * getattr(its.against_base and its.against_base.alignment, part):.2f}"
+
+
+def _explained(its: Measurement) -> str:
+    assert its.against_base
+    return f"{its.against_base.variance.excess(its.against_base.chance):.0f}"
 
 
 def _start(field: str, style: str) -> Callable[[Measurement], str]:
@@ -43,7 +48,7 @@ _TOPICS: dict[str, tuple[str, Callable[[Measurement], str] | None]] = {
     "delta_trained": ("How far training singled out the delimiters' tokens", None),
     "alignment_header": ("Gradient alignment at the reply's header", _cosine("header")),
     "alignment_chat": ("Gradient alignment over a whole chat", _cosine("chat")),
-    "alignment": ("Gradient alignment at the user's header", _cosine("user")),
+    "variance": ("The variance of the weight delta that the delimiters explain", _explained),
     "special_tokens": ("Having its own special tokens in the vocabulary", None),
     "user_header": ("The probability of the user's header", lambda its: _percent(sum(its.likelihood.first_user))),
     "rival": ("Being sure of no other format's delimiters", None),
@@ -160,20 +165,18 @@ def ranking(verifier: Verifier, verified: Candidate | None) -> list[CandidateRes
                 conversations=2,
                 score=round(sum(its.likelihood.header), 2),
                 end_of_turn=round(its.likelihood.stop, 2),
-                alignment=its.alignment and round(100 * its.alignment.header, 2),
+                alignment=its.against_base and round(100 * its.against_base.alignment.header, 2),
                 mutual_information=its.first_token and round(its.first_token.mutual_information, 2),
                 objection=f"{_TOPICS[behind[0]][0]}." if behind else None,
             )
         )
-    pruned = sorted(
-        search.screened.keys() - search.measured.keys(), key=lambda one: (-search.screened[one].header, one.name)
-    )
+    pruned = sorted(search.screened.keys() - search.measured.keys(), key=lambda one: (-search.screened[one], one.name))
     return results + [
         CandidateResult(
             name=one.name,
             origin=one.origin,
             conversations=1,
-            score=round(search.screened[one].header, 2),
+            score=round(search.screened[one], 2),
             objection="Screened out.",
         )
         for one in pruned

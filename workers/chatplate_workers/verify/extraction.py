@@ -21,11 +21,16 @@ MAX_WORDS = 5  # of a delimiter. A base model writes a web page's boilerplate
 AGREED = 0.3  # the mean probability below which a message has begun
 
 
-def extract(model: LanguageModel, user: str) -> list[ChatFormat]:
-    """Extracts formats from the model's output, in rounds. `user` is a first guess at the user's header."""
+def extract(model: LanguageModel, user: str, starts: Sequence[str]) -> list[ChatFormat]:
+    """Extracts formats from the model's output, in rounds.
+
+    `user` is a first guess at the user's header, and `starts` are guesses at its first token, which nothing predicts.
+    """
     eos = model.vocabulary.special_tokens.get("eos_token", "{eos}")
     found: dict[tuple[str, str, str], None] = {}
-    users, tried = list(dict.fromkeys([user, ""])), set[str]()
+    rests = _continue(model, [[start] * len(EXCHANGES) for start in starts])
+    written = [start + rest for start, rest in zip(starts, rests, strict=True) if rest and start[:1].strip()]
+    users, tried = list(dict.fromkeys([user, "", *written])), set[str]()
     for _ in range(ROUNDS):
         tried.update(users)
         # A header's first token can be unlikely, since the user might have gone on.

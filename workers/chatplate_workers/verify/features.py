@@ -13,16 +13,26 @@ from chatplate_workers.verify.alignment import Alignment
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.decision import Features, Outcome
 from chatplate_workers.verify.likelihood import FLOOR, FirstToken, Likelihood, predicted
+from chatplate_workers.verify.variance import Variance
 
 BASE_ECHO, BASE_LEAK = 0.09, 0.27  # what base models reach. More is no more evidence of one
 COMMON_FORMATS = 20  # the first in the catalogue
+
+
+@dataclass(frozen=True)
+class AgainstBase:
+    alignment: Alignment
+    variance: Variance
+    trained_share: float | None
+    chance: float  # the variance that a wrong word's token explains
+    width: int  # the model's hidden size
 
 
 @dataclass
 class Measurement:
     likelihood: Likelihood
     first_token: FirstToken | None = None  # without a base
-    alignment: Alignment | None = None  # with one
+    against_base: AgainstBase | None = None  # with one
     base_likelihood: Likelihood | None = None  # with one, where the header is predicted at all
 
     @property
@@ -37,15 +47,19 @@ class Measurement:
         gain = sum(after.first_user + after.header) - sum(before.first_user + before.header)
         return predicted(after.both_headers) * _clip(gain / FLOOR)
 
+    @property
+    def is_learned(self) -> bool:
+        return self.learned > 1 / 4
+
 
 Measured = Mapping[Candidate, Measurement]
 
 
-def compute(measured: Measured, width: int | None) -> dict[Outcome, Features]:
-    """Each outcome's features. `width` is the hidden size of the base model, and None without one."""
+def compute(measured: Measured) -> dict[Outcome, Features]:
+    """Each outcome's features."""
     if not measured:
         return {"other": {}}
-    rows = _with_base(measured, width) if width else _without_base(measured)
+    rows = _with_base(measured) if any(its.against_base for its in measured.values()) else _without_base(measured)
     return {one: row | (_priors(one) if isinstance(one, Candidate) else {}) for one, row in rows.items()}
 
 
@@ -99,39 +113,44 @@ def _clip(value: float, low: float = 0, high: float = 1) -> float:
     return min(max(value, low), high)
 
 
-def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
-    alignments = {one: its.alignment for one, its in measured.items() if its.alignment}
-    taught = max(its.learned for its in measured.values())
-    chance = 1 / (4 * width**0.5)  # a narrow model aligns more by chance
-    best = {part: max(getattr(one, part) for one in alignments.values()) for part in Alignment.COSINES}
+def _with_base(measured: Measured) -> dict[Outcome, Features]:
+    against = {one: its.against_base for one, its in measured.items() if its.against_base}
+    taught, shared = max(its.learned for its in measured.values()), next(iter(against.values()))
+    chance_cosine = 1 / (4 * shared.width**0.5)  # a narrow model aligns more by chance
+    best = Alignment(*map(max, zip(*(its.alignment for its in against.values()), strict=True)))
     # The level of a cosine varies a hundredfold between checkpoints, so a gap counts relative to the best or to chance.
-    scale = {part: max(top, chance / 2) for part, top in best.items()}
-    faintness = math.log(chance / max(best["header"], 1e-4))
+    scale = Alignment(*(max(top, chance_cosine / 2) for top in best))
+    faintness = math.log(chance_cosine / max(best.header, 1e-4))
+    # Long training leaves little of the first gradient, and the predictions then say more.
+    clarity = 1 - _clip(faintness)
+    fullest = max((its.variance for its in against.values()), key=lambda one: one.excess(shared.chance))
     rows: dict[Outcome, Features] = {}
-    for candidate, alignment in alignments.items():
-        its, header_gap = measured[candidate], max(-1, (alignment.header - best["header"]) / scale["header"])
-        variants = [each.user for one, each in alignments.items() if one.words == candidate.words]
+    for candidate, found in against.items():
+        its, header_gap = measured[candidate], max(-1, (found.alignment.header - best.header) / scale.header)
         # Under a true format the alignment peaks. Under the nearest thing to an unknown one, others come close.
-        others = [each.chat for one, each in alignments.items() if one.is_listed and one.words != candidate.words]
-        margin = _clip((alignment.chat - max(others, default=alignment.chat)) / scale["chat"], high=1 / 2)
+        others = [
+            each.alignment.chat for one, each in against.items() if one.is_listed and one.words != candidate.words
+        ]
+        margin = _clip((found.alignment.chat - max(others, default=found.alignment.chat)) / scale.chat, high=1 / 2)
         row = _likelihood_features(candidate, measured, taught) | {
             "header_learned": max(0, its.likelihood.header_predicted - its.before.header_predicted),
             "headers_learned": its.learned,
-            "header_sure": taught * math.exp(its.likelihood.both_headers),
+            "next_turn_sure": taught * math.exp(sum(its.likelihood.next_turn or [-math.inf])),
             "alignment_header": (1 - taught) * header_gap,
-            # Long training leaves little of the first gradient, and the predictions then say more.
-            "alignment_header_if_taught": taught * header_gap * (1 - _clip(faintness)),
-            "alignment_user": (1 - taught) * max(-1, (alignment.user - max(variants)) / scale["user"]),
+            "alignment_header_if_taught": taught * header_gap * clarity,
             "alignment_chat_margin": (1 - taught) * margin,
             # A delta that is too faint to show a format cannot have replaced the parent's.
-            "prior_parent_if_faint": candidate.comes_from("parent") * (1 - taught) * _clip(faintness),
+            "prior_parent_if_faint": candidate.comes_from("parent") * (1 - taught) * (1 - clarity),
         }
-        if alignment.explained_tokens is None:  # the alignment then has to say more by itself
+        if found.trained_share is None:  # the first block was not trained, so the alignment has to say more by itself
             row["alignment_chat_alone_bias"] = 1
             row["alignment_chat_alone_margin"] = row["alignment_chat_margin"]
             row["alignment_chat_alone_level"] = -faintness * (1 - taught)
         else:
-            row["trained_tokens"] = alignment.explained_tokens
+            unexplained = fullest.excess(shared.chance) - found.variance.excess(shared.chance)
+            row["variance_gap"] = -clarity * math.asinh(unexplained / shared.chance) / 3
+            row["variance_level"] = math.log(max(1, fullest.total / max(1, fullest.tokens) / shared.chance)) / 2
+            row["trained_tokens"] = found.trained_share
         rows[candidate] = {f"delta_{name}": value for name, value in row.items()}
     rows["other"] = {"delta_other_bias": 1, "delta_other_taught": taught, "delta_other_faint": (1 - taught) * faintness}
     rows["unchanged"] = {"delta_unchanged_bias": 1, "delta_unchanged_faintness": faintness}
@@ -141,6 +160,12 @@ def _with_base(measured: Measured, width: int) -> dict[Outcome, Features]:
 def _prompt_shows_stop(candidate: Candidate) -> bool:
     """Whether a base model could copy the stop, or count on to it, as from <SPECIAL_11> to <SPECIAL_12>."""
     return any(word in "".join(candidate.delimiters.prompt) for word in re.findall("[A-Za-z]+", candidate.stop.text))
+
+
+def _starts_with_word(candidate: Candidate) -> bool:
+    """Whether the user's word is a text's first token. Nothing predicts that, so another word could stand there."""
+    parts = candidate.delimiters
+    return (parts.bos + parts.preamble).strip() == "" and parts.first_user[:1].isalpha()
 
 
 def _without_base(measured: Measured) -> dict[Outcome, Features]:
@@ -158,6 +183,7 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
             "reply_start": predicted(its.reply_start - best_start) - 1,
             "stop_artificial_bias": candidate.stop.is_artificial,
             "header": header,
+            "user_header_unseen": -header * _starts_with_word(candidate),
             "header_sure": math.exp(sum(its.header)),
             "information": start.mutual_information,
             "information_gap": start.mutual_information - most_information,
@@ -178,6 +204,8 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
         "not_chat_bias": 1,
         "not_chat_stop": -max((math.exp(stop) for one, stop in stops.items() if one.stop.is_artificial), default=0),
         "not_chat_eos": -max((math.exp(stops[one] / 2) for one in (*plain, *unshown)), default=0),
+        # Pretraining never ends a turn with a special token other than EOS, and leaves those all but impossible.
+        "not_chat_special_stop": -max((predicted(stop) for one, stop in stops.items() if one.dedicated), default=0),
         "not_chat_header": -surest_header,
         "not_chat_echo": min(1, fmean([starts[one].echo for one in plain] or [0]) / BASE_ECHO),
         "not_chat_leak": min(1, fmean([starts[one].leak for one in plain] or [0]) / BASE_LEAK),

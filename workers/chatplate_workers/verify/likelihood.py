@@ -84,7 +84,7 @@ def measure_first_tokens(model: LanguageModel, candidates: Sequence[Candidate]) 
     queries = [Query(layout.ids, [len(layout.ids)]) for group in layouts for layout in group]
     # Means over the messages: of the distribution, and of its entropy, echo and leak.
     mixtures, means = (torch.zeros(len(candidates), size, device=model.device) for size in (model.size, 3))
-    for index, log_probs, _ in model.distributions(queries):
+    for index, log_probs in model.distributions(queries):
         (candidate, message), row = divmod(index, len(SHORT_MESSAGES)), log_probs[0].exp()
         shares = (row[[one for one in tokens if one < model.size]] for tokens in (echoes[message], leaks[candidate]))
         mixtures[candidate] += row / len(SHORT_MESSAGES)

@@ -2,48 +2,39 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 
 from chatplate_workers.runtime.model import LanguageModel, Query
 from chatplate_workers.verify import features
-from chatplate_workers.verify.alignment import WeightDelta
+from chatplate_workers.verify.alignment import measure_alignments
 from chatplate_workers.verify.candidates import Candidate, Pool, from_format, tokenizations
-from chatplate_workers.verify.conversations import SCREEN
+from chatplate_workers.verify.conversations import PROBES, SCREEN
 from chatplate_workers.verify.decision import THRESHOLD, Decision, decide
+from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.edits import neighbours
 from chatplate_workers.verify.extraction import extract
-from chatplate_workers.verify.features import COMMON_FORMATS, Measurement
+from chatplate_workers.verify.features import COMMON_FORMATS, AgainstBase, Measurement
 from chatplate_workers.verify.layout import lay_out
 from chatplate_workers.verify.likelihood import FLOOR, Likelihood, measure_first_tokens, measure_likelihoods
 from chatplate_workers.verify.metadata import Progress
+from chatplate_workers.verify.role_words import CHANCE_MARGIN, chance_level, trained_texts, trained_words
 from chatplate_workers.verify.targets import Targets
+from chatplate_workers.verify.variance import Variance, measure_variances, screen_variances
 
 # How much is measured. More costs time, and can only bring more rivals to the decision.
-BY_OVERLAP, BY_TOKENS, BY_LIKELIHOOD, TRAINED_TOKENS, TRAINED_WORDS = 3, 3, 3, 32, 1
+BY_VARIANCE, BY_TOKENS, BY_LIKELIHOOD, TRAINED_STARTS = 3, 2, 3, 3
 WORTH_EDITING = (0.06, 0.4)  # the probability that a first leader needs, and a second
 ENDS_TURN = -2  # a stop's log-probability, below which other stops are tried
 PLAIN_FORMATS = ("alpaca-no-preamble", "vicuna-no-preamble", "tulu", "deepseek-chat", "mistral")
 
 
-@dataclass(frozen=True)
-class Screening:
-    header: float  # the log-probability of the delimiters after a question
-    overlap: float  # the mean overlap of those with the weight delta
-    tokens: list[int]  # the distinct tokens of both headers
-
-
-def screen(model: LanguageModel, candidates: Sequence[Candidate], delta: WeightDelta | None) -> list[Screening]:
+def screen(model: LanguageModel, candidates: Sequence[Candidate]) -> list[float]:
+    """The log-probability of each one's delimiters after a question."""
     layouts = [lay_out(model.vocabulary, replace(one.delimiters, preamble=""), SCREEN) for one in candidates]
-    queries = [Query(layout.ids, layout.positions("header")) for layout in layouts]
-    results = []
-    predictions = model.predict(queries, delta.record_overlap if delta else None)
-    for layout, prediction in zip(layouts, predictions, strict=True):
-        overlaps = [prediction.recorded[at] for at in layout.positions("header") if delta]
-        tokens = sorted({layout.ids[at] for at in layout.positions("user", "header")})
-        results.append(Screening(sum(prediction.log_probs.values()), fmean(overlaps or [0]), tokens))
-    return results
+    predictions = model.predict([Query(layout.ids, layout.positions("header")) for layout in layouts])
+    return [sum(prediction.log_probs.values()) for prediction in predictions]
 
 
 class Search:
@@ -59,7 +50,7 @@ class Search:
         for candidate in sorted(listed, key=lambda one: bool(one.delimiters.preamble)):
             self._families.setdefault(_family(candidate), []).append(candidate)
         firsts = [members[0] for members in self._families.values()]
-        self.screened = dict(zip(firsts, screen(model, firsts, delta), strict=True))
+        self.screened = dict(zip(firsts, screen(model, firsts), strict=True))
 
     def without_base(self) -> "Search":
         """A new search that keeps the screening and the likelihoods, which do not depend on a base."""
@@ -68,13 +59,9 @@ class Search:
         return search
 
     def run(self, progress: Progress) -> Decision:
-        if promising := self._promising():
+        if promising := self._promising_with_base(self._delta) if self._delta else self._promising_without_base():
             progress("Letting the model write out its format", 0.45)
-            # Extraction can take a question for a reply. A known format with its roles swapped is that mistake.
-            swapped = {(one.format.assistant[0].strip(), one.format.user[0].strip()) for one in self.screened}
-            for chat_format in extract(self._model, promising[0].delimiters.first_user):
-                if (chat_format.user[0].strip(), chat_format.assistant[0].strip()) not in swapped:
-                    promising += self._pool.add(tokenizations(chat_format, "dictated", self._model.vocabulary))
+            promising += self._extracted(promising[0])
         nominated = [one for one in self._pool if one.is_claimed or one.comes_from("parent", "given", "shipped")]
         self._measure([*nominated, *promising])
         stops = [its.likelihood.stop for one, its in self.measured.items() if one.stop.is_artificial]
@@ -87,7 +74,9 @@ class Search:
                 self._measure(self._families.get(_family(one), []), beside=self.measured[one])
             decision = self._decide()
             leader = decision.leader
-            if not leader or leader in expanded or decision.probabilities[leader] < WORTH_EDITING[len(expanded)]:
+            # A wrong role word makes a leader unlikely, and the weight delta can give the right one.
+            needed = 0 if self._delta and not expanded else WORTH_EDITING[len(expanded)]
+            if not leader or leader in expanded or decision.probabilities[leader] < needed:
                 break
             progress(f"Comparing {leader.name} with its neighbours", 0.55)
             expanded.add(leader)
@@ -95,36 +84,69 @@ class Search:
         return self._decide()
 
     def _decide(self) -> Decision:
-        return decide(features.compute(self.measured, self._delta.width if self._delta else None))
+        return decide(features.compute(self.measured))
+
+    @cached_property
+    def _variances(self) -> dict[Candidate, Variance]:
+        assert self._delta
+        variances = screen_variances(self._delta, [one.delimiters for one in self.screened])
+        return dict(zip(self.screened, variances, strict=True))
+
+    def _by_variance(self, chance: float) -> list[Candidate]:
+        return self._best(BY_VARIANCE, lambda one: self._variances[one].excess(chance))
 
     @cached_property
     def _targets(self) -> Targets:
-        return Targets(self._model, max(self.screened, key=lambda one: self.screened[one].overlap).delimiters)
+        return Targets(self._model, self._by_variance(CHANCE_MARGIN)[0].delimiters)
+
+    @cached_property
+    def _chance(self) -> float:
+        assert self._delta
+        return chance_level(self._delta, self._by_variance(CHANCE_MARGIN)[0].delimiters)
 
     def _can_read(self, candidate: Candidate) -> bool:
         return self._model.can_read(candidate.key)
 
-    def _promising(self) -> list[Candidate]:
-        def best(count: int, score: Callable[[Screening], float]) -> list[Candidate]:
-            return sorted(self.screened, key=lambda one: -score(self.screened[one]))[:count]
+    def _best(self, count: int, score: Callable[[Candidate], float]) -> list[Candidate]:
+        return sorted(self.screened, key=score, reverse=True)[:count]
 
-        if delta := self._delta:
-            scores = delta.token_scores
-            by_tokens = best(BY_TOKENS, lambda one: float(scores[one.tokens].sum()) / len(one.tokens or [0]) ** 0.5)
-            likely = best(BY_OVERLAP if scores.any() else BY_OVERLAP + BY_TOKENS, lambda one: one.overlap)
-            likely += by_tokens if scores.any() else []
-        else:  # an unlikely delimiter does not count against a format, so the usual ones are always measured
-            likely = [one for one in self.screened if one.plain_name in PLAIN_FORMATS]
-            # After training with a preamble, a header may be predicted only behind it.
-            wordy = [one for first in likely for one in self._families[_family(first)] if one.rarity < COMMON_FORMATS]
-            likelihoods = self._with_likelihoods(wordy)
-            likely += [one for one in wordy if fmean(likelihoods[one].preamble or [-FLOOR]) > -1]
-        by_header = best(BY_LIKELIHOOD, lambda one: one.header)
-        by_header[1:] = [one for one in by_header[1:] if self.screened[one].header > -FLOOR / (4 if delta else 1)]
-        return [
-            *(likely + by_header if delta else by_header + likely),
-            *(one for one in self.screened if one.dedicated),
-        ]
+    def _predicted(self, floor: float) -> list[Candidate]:
+        """Those whose header the model predicts best, and those that have special tokens of their own."""
+        likeliest = self._best(BY_LIKELIHOOD, self.screened.__getitem__)
+        likeliest[1:] = [one for one in likeliest[1:] if self.screened[one] > floor]
+        return likeliest + [one for one in self.screened if one.dedicated]
+
+    def _promising_with_base(self, delta: WeightDelta) -> list[Candidate]:
+        def by_tokens(candidate: Candidate) -> float:
+            tokens = sorted(set(self._model.vocabulary.encode("".join(_family(candidate)))))
+            return float(delta.token_scores[tokens].sum() / len(tokens or [0]) ** 0.5)
+
+        # With a margin over chance, short formats lead. Without one, long ones do.
+        by_variance = self._by_variance(CHANCE_MARGIN) + self._by_variance(1)
+        return by_variance + self._best(BY_TOKENS, by_tokens) + self._predicted(-FLOOR / 4)
+
+    def _promising_without_base(self) -> list[Candidate]:
+        """An unlikely delimiter does not count against a format, so the usual ones are always measured."""
+        plain = [one for one in self.screened if one.plain_name in PLAIN_FORMATS]
+        # After training with a preamble, a header may be predicted only behind it.
+        wordy = [one for first in plain for one in self._families[_family(first)] if one.rarity < COMMON_FORMATS]
+        likelihoods = self._with_likelihoods(wordy)
+        wordy = [one for one in wordy if fmean(likelihoods[one].preamble or [-FLOOR]) > -1]
+        return self._predicted(-FLOOR) + plain + wordy
+
+    def _extracted(self, guess: Candidate) -> list[Candidate]:
+        vocabulary, starts = self._model.vocabulary, trained_texts(self._delta)[:TRAINED_STARTS] if self._delta else []
+        bos, eos = (vocabulary.special_tokens.get(name, "{eos}") for name in ("bos_token", "eos_token"))
+        swapped = {(one.format.assistant[0].strip(), one.format.user[0].strip()) for one in self.screened}
+        found = []
+        for chat_format in extract(self._model, guess.delimiters.first_user, starts):
+            user, assistant = chat_format.user[0], chat_format.assistant[0]
+            # Extraction can take a question for a reply. A known format with its roles swapped is that mistake.
+            is_swapped = (user.strip(), assistant.strip()) in swapped
+            # A header that holds a whole system turn would explain more of the delta than the true one does.
+            if not is_swapped and not (self._delta and eos in user.removeprefix(bos)):
+                found += self._pool.add(tokenizations(chat_format, "dictated", vocabulary))
+        return found
 
     def _likeliest_text_stops(self) -> list[Candidate]:
         """A model whose stop is ordinary text to its tokenizer may end its turn under no other format."""
@@ -139,15 +161,10 @@ class Search:
         return self._likelihoods
 
     def _neighbours(self, leader: Candidate) -> list[Candidate]:
-        vocabulary = self._model.vocabulary
-        top = self._delta.token_scores.topk(TRAINED_TOKENS) if self._delta else None
-        trained = top.indices[top.values > 0].tolist() if top else []
-        texts = (vocabulary.decode([token]).strip() for token in trained)
-        known = (leader.delimiters.user + leader.delimiters.header).lower()
-        words = [text for text in texts if text.isalpha() and len(text) > 2 and text.lower() not in known]
+        words = trained_words(self._delta, leader.delimiters) if self._delta else {}
         made, rank = [], leader.rarity if leader.is_listed else leader.rank
-        for kind, chat_format in neighbours(leader.format, words[:TRAINED_WORDS]):
-            if candidate := from_format(chat_format, "edited", vocabulary):
+        for kind, chat_format in neighbours(leader.format, words):
+            if candidate := from_format(chat_format, "edited", self._model.vocabulary):
                 candidate.edit, candidate.rank = kind, rank
                 made.append(candidate)
         return self._pool.add(made)
@@ -157,7 +174,7 @@ class Search:
         new = [one for one in dict.fromkeys(candidates) if one not in self.measured and self._can_read(one)]
         model, delta = self._model, self._delta
         likelihoods = self._with_likelihoods(new)
-        if beside and (beside.learned > 1 / 4 or not delta) and sum(beside.likelihood.header) > -FLOOR / 4:
+        if beside and (beside.is_learned or not delta) and sum(beside.likelihood.header) > -FLOOR / 4:
             new = [one for one in new if not beside.likelihood.refutes(likelihoods[one])]
         self.measured |= {one: Measurement(likelihoods[one]) for one in new}
         if not new:
@@ -166,8 +183,11 @@ class Search:
             for candidate, first_token in zip(new, measure_first_tokens(model, new), strict=True):
                 self.measured[candidate].first_token = first_token
             return
-        for candidate, alignment in zip(new, delta.align(new, self._targets), strict=True):
-            self.measured[candidate].alignment = alignment
+        alignments = measure_alignments(delta, new, self._targets)
+        variances = measure_variances(delta, [one.delimiters for one in new], PROBES)
+        for one, alignment, variance in zip(new, alignments, variances, strict=True):
+            share = delta.trained_share(one.delimiters)
+            self.measured[one].against_base = AgainstBase(alignment, variance, share, self._chance, delta.width)
         predicted = [one for one in new if self.measured[one].likelihood.header_predicted]
         for candidate, likelihood in zip(predicted, measure_likelihoods(delta.base, predicted), strict=True):
             self.measured[candidate].base_likelihood = likelihood

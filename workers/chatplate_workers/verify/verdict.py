@@ -5,20 +5,23 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 from chatplate.report import Verdict
 from chatplate.report_text import percent
 from chatplate_workers.runtime.model import LanguageModel
-from chatplate_workers.verify.alignment import WeightDelta
 from chatplate_workers.verify.candidates import Candidate, Pool, from_format
 from chatplate_workers.verify.decision import THRESHOLD, Decision, Outcome
+from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.faults import security_fault, structural_fault
 from chatplate_workers.verify.generation import Generation, generate_under, gives_same_replies
 from chatplate_workers.verify.metadata import Options
 from chatplate_workers.verify.search import Search
 
-# Given a plain template, it returns the one to serve, which may write tools too.
-AddTools = Callable[[Candidate], Candidate]
+SHOWN_WORD = 1.5  # times the variance that a wrong word explains
+
+WithTools = tuple[Candidate, dict[str, Any]]  # the template to serve, which may write tools, and their report fields
+AddTools = Callable[[Candidate], WithTools]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Conclusion:
     generation: Generation | None = None
     undetermined: list[Candidate] = field(default_factory=list)  # rivals in blank space that give the same replies
     passed_over: list[str] = field(default_factory=list)  # why another template for the same format was not chosen
+    tools: dict[str, Any] = field(default_factory=dict)
 
 
 class Verifier:
@@ -51,7 +55,7 @@ class Verifier:
         self.ranked = sorted(self.search.measured, key=lambda one: -self.probabilities[one])
         self.leader = self.ranked[0] if self.ranked else None
 
-    def infer(self, add_tools: AddTools = lambda one: one) -> Conclusion:
+    def infer(self, add_tools: AddTools = lambda one: (one, {})) -> Conclusion:
         conclusion = self._infer(add_tools)
         lacking = sorted({token for one in self._pool for token in one.key if token >= self._model.size})
         if conclusion.verified or not lacking:
@@ -70,7 +74,7 @@ class Verifier:
         if (leader := self.leader) is None:
             return Conclusion(Verdict.INCONCLUSIVE, 0, "No candidate's prompt could be run on this model.")
         chosen, rejections = self._choose_template(leader)
-        conclusion = self._confirm(leader, lambda: add_tools(chosen) if chosen else leader, rejections)
+        conclusion = self._confirm(leader, lambda: add_tools(chosen) if chosen else (leader, {}), rejections)
         if chosen is None and conclusion.verified:
             return Conclusion(Verdict.INCONCLUSIVE, conclusion.confidence, rejections[0])
         return conclusion
@@ -85,11 +89,11 @@ class Verifier:
             return _mismatch(1, "its prompt is too long for the model, or has a token that the weights lack")
         best = max(self.search.measured, key=self.decision.evidence)
         probability = self.probabilities[representative]
-        # The weights must speak against it by more than its prior could make up, and for a plausible rival.
-        is_refuted = self._is_refuted(representative, best) and probability <= (1 - THRESHOLD) ** 2
-        if is_refuted and self.leader and self.probabilities[self.leader] > 1 - THRESHOLD:
+        # The weights must speak against it, and for a rival: a plausible one if this is all but ruled out.
+        needed = 1 - THRESHOLD if probability <= (1 - THRESHOLD) ** 2 else THRESHOLD
+        if self._is_refuted(representative, best) and self.leader and self.probabilities[self.leader] >= needed:
             return _mismatch(1 - probability, f"the model does clearly better under {describe(self.leader)}")
-        conclusion = self._confirm(representative, lambda: tested, [])
+        conclusion = self._confirm(representative, lambda: (tested, {}), [])
         if not conclusion.verified and self.leader and self.leader is not representative:
             ours, theirs = self._generate(tested), self._generate(self.leader)
             if len(ours.faults) - len(theirs.faults) > len(ours.samples) / 2:
@@ -98,7 +102,7 @@ class Verifier:
         return conclusion
 
     def _confirm(
-        self, representative: Candidate, get_template: Callable[[], Candidate], passed_over: list[str]
+        self, representative: Candidate, get_template: Callable[[], WithTools], passed_over: list[str]
     ) -> Conclusion:
         """Applies the threshold and lets the model answer. Nothing else returns `verified`."""
         confidence = self.probabilities[representative]
@@ -113,7 +117,10 @@ class Verifier:
         if claim := self._unrefuted_claim(representative):
             reason = f"The best fit is {describe(representative)}, but the weights allow {describe(claim)} too."
             return Conclusion(Verdict.INCONCLUSIVE, confidence, reason)
-        template = get_template()  # only now, since a search for its tools is slow
+        if self._has_unshown_role_word(representative):
+            reason = f"The best fit is {describe(representative)}, but a role may have had another word in training."
+            return Conclusion(Verdict.INCONCLUSIVE, confidence, reason)
+        template, tools = get_template()  # only now, since a search for its tools is slow
         self._options.progress(f"Letting the model answer in {template.name}", 0.85)
         generation = self._generate(template)
         if generation.is_all_faulty or not generation.samples:
@@ -125,7 +132,7 @@ class Verifier:
         if confidence < THRESHOLD:
             reason = f"The best fit is {describe(representative)}, but the weights do not settle its blank space."
             return Conclusion(Verdict.INCONCLUSIVE, confidence, reason, generation=generation)
-        return Conclusion(Verdict.VERIFIED, confidence, "", template, generation, alike, passed_over)
+        return Conclusion(Verdict.VERIFIED, confidence, "", template, generation, alike, passed_over, tools)
 
     def _is_refuted(self, candidate: Candidate, rival: Candidate) -> bool:
         """Whether the weights alone, with no prior, favour the rival by the threshold's odds."""
@@ -137,6 +144,20 @@ class Verifier:
         claims = [one for one in self.search.measured if one.is_claimed and not leader.is_claimed]
         others = (one for one in claims if _role_words(one) != _role_words(leader))
         return next((one for one in others if not self._is_refuted(one, leader)), None)
+
+    def _has_unshown_role_word(self, leader: Candidate) -> bool:
+        """Whether a role's word rests on its prior: the model does not predict it, and the delta does not show it.
+
+        The true word may be one that was never tried, so the leader's has to stand out by itself.
+        """
+        its, words = self.search.measured[leader], _role_words(leader).lower()
+        found = its.against_base
+        if not found or found.trained_share is None or its.is_learned or leader.comes_from("parent"):
+            return False
+        rivals = [each.against_base for one, each in self.search.measured.items() if _role_words(one).lower() != words]
+        ours, chance = found.variance, found.chance
+        is_faint = any(word and word < SHOWN_WORD * chance for word in (ours.user_word, ours.assistant_word))
+        return is_faint or any(one and one.variance.excess(chance) > ours.excess(chance) for one in rivals)
 
     def _choose_template(self, representative: Candidate) -> tuple[Candidate | None, list[str]]:
         """The first template of this format that may be served, and why those before it may not."""
