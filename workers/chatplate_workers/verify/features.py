@@ -27,6 +27,10 @@ class AgainstBase:
     chance: float  # the variance that a wrong word's token explains
     width: int  # the model's hidden size
 
+    @property
+    def chance_cosine(self) -> float:
+        return 1 / (4 * math.sqrt(self.width))  # a narrow model aligns more by chance
+
 
 @dataclass
 class Measurement:
@@ -116,11 +120,10 @@ def _clip(value: float, low: float = 0, high: float = 1) -> float:
 def _with_base(measured: Measured) -> dict[Outcome, Features]:
     against = {one: its.against_base for one, its in measured.items() if its.against_base}
     taught, shared = max(its.learned for its in measured.values()), next(iter(against.values()))
-    chance_cosine = 1 / (4 * shared.width**0.5)  # a narrow model aligns more by chance
     best = Alignment(*map(max, zip(*(its.alignment for its in against.values()), strict=True)))
     # The level of a cosine varies a hundredfold between checkpoints, so a gap counts relative to the best or to chance.
-    scale = Alignment(*(max(top, chance_cosine / 2) for top in best))
-    faintness = math.log(chance_cosine / max(best.header, 1e-4))
+    scale = Alignment(*(max(top, shared.chance_cosine / 2) for top in best))
+    faintness = math.log(shared.chance_cosine / max(best.header, 1e-4))
     # Long training leaves little of the first gradient, and the predictions then say more.
     clarity = 1 - _clip(faintness)
     fullest = max((its.variance for its in against.values()), key=lambda one: one.excess(shared.chance))

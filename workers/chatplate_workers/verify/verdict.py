@@ -154,6 +154,9 @@ class Verifier:
         found = its.against_base
         if not found or found.trained_share is None or its.is_learned or leader.comes_from("parent"):
             return False
+        cosines = [each.against_base.alignment.header for each in self.search.measured.values() if each.against_base]
+        if max(cosines) < found.chance_cosine:  # as after long training: other features have decided
+            return False
         rivals = [each.against_base for one, each in self.search.measured.items() if _role_words(one).lower() != words]
         ours, chance = found.variance, found.chance
         is_faint = any(word and word < SHOWN_WORD * chance for word in (ours.user_word, ours.assistant_word))
