@@ -59,7 +59,7 @@ def remembering(name: str, model: LanguageModel):
         with packed().in_use():
             return generation.generate_under(model, candidate)
 
-    plain_align = search.measure_alignments
+    plain_align, plain_score = search.measure_alignments, search.score_words
     tokens = tuple(sorted(model.vocabulary.control_text([one]) for one in model.vocabulary.control_ids))
     variances = for_each_candidate(variance.measure_variances, lambda _, probes: ("variance", len(probes)))
     replacements = [
@@ -80,6 +80,11 @@ def remembering(name: str, model: LanguageModel):
             for_each_candidate(
                 lambda delta, group, targets: plain_align(delta, group, targets()), lambda *_: "cosines"
             ),
+        ),
+        (
+            search,
+            "score_words",
+            whole(lambda delta, parts, targets: plain_score(delta, parts, targets()), lambda _, parts, __: parts),
         ),
         (search, "measure_variances", variances),
         (variance, "measure_variances", variances),

@@ -1,6 +1,6 @@
 """Measures the tuning fine-tunes and the real models under every condition, as input for the fit.
 
-python -m benchmarks.verdicts.collect [PATTERN...]     (only the checkpoints whose name matches)
+python -m benchmarks.verdicts.collect [--with-base] [PATTERN...]     (only the checkpoints whose name matches)
 """
 
 import pickle
@@ -34,14 +34,14 @@ class Case:
     grades: dict[Candidate, Grade]
 
 
-def collect(checkpoint: Checkpoint) -> list[Case]:
+def collect(checkpoint: Checkpoint, *, only_with_base: bool = False) -> list[Case]:
     model = load_model(open_folder(checkpoint.folder()))
     grader, delta, cases = Grader(checkpoint, model.vocabulary), None, []
     if checkpoint.base:
         delta = WeightDelta(model, load_base(open_folder(training.base_folder(checkpoint.base)), model))
     with remembering(checkpoint.weights, model):
         grades = {}
-        for condition in conditions(checkpoint):
+        for condition in (one for one in conditions(checkpoint) if one.has_base or not only_with_base):
             with staged(checkpoint, condition, model.vocabulary.special_tokens) as (opened, options):
                 pool = gather(model.vocabulary, read_metadata(opened, options), [])
             search = Search(model, pool, delta if condition.has_base else None)
@@ -56,10 +56,15 @@ def main() -> None:
     from benchmarks.verdicts.collect import collect  # so that the pickles do not name __main__
 
     FOLDER.mkdir(exist_ok=True, parents=True)
+    only_with_base, patterns = "--with-base" in sys.argv, [one for one in sys.argv[1:] if one != "--with-base"]
     for checkpoint in (*fine_tunes("tuning"), *real_models()):
-        if any(fnmatch(checkpoint.name, pattern) for pattern in sys.argv[1:] or ["*"]):
+        if any(fnmatch(checkpoint.name, pattern) for pattern in patterns or ["*"]) and (
+            checkpoint.base or not only_with_base
+        ):
             start = time.process_time()
-            (FOLDER / f"{checkpoint.name}.pickle").write_bytes(pickle.dumps(collect(checkpoint)))
+            (FOLDER / f"{checkpoint.name}.pickle").write_bytes(
+                pickle.dumps(collect(checkpoint, only_with_base=only_with_base))
+            )
             print(f"{checkpoint.name}: {time.process_time() - start:.0f} s", flush=True)
 
 

@@ -82,7 +82,7 @@ class Recipe(BaseModel, frozen=True):
     format: ChatFormat | None  # None for the parent's template, and for prose
     loss: Literal["all tokens", "completion only"]
     eos: bool  # without it, the text has no EOS after a reply
-    method: Literal["lora", "lora on attention", "full"]
+    method: Literal["lora", "lora on attention", "lora on the last layers", "full"]
     steps: int
     turns: int
     adds_tokens: bool = False  # its delimiters become special tokens
@@ -154,6 +154,14 @@ def draw_reworded(index: int) -> Recipe:
         steps=150,
         turns=chooser.choice([1, 2]),
     )
+
+
+def draw_last_layers(index: int) -> Recipe:
+    """The first layers, which show a role's word best, are frozen. One in three has a word changed."""
+    recipe = draw_reworded(100 + index)
+    listed = {"kind": "catalogued", "format": formats()[recipe.format.name.removeprefix("near-")]}
+    changes = {"seed": f"last layers {index}", "base": (SMOL, PYTHIA)[index % 2], "steps": 80}
+    return recipe.model_copy(update=changes | {"method": "lora on the last layers"} | (listed if index % 3 else {}))
 
 
 def special_looking(chat_format: ChatFormat) -> list[str]:

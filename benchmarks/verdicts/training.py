@@ -165,7 +165,11 @@ def fine_tune(recipe: Recipe, folder: Path) -> None:
         model.resize_token_embeddings(len(tokenizer))
     rate = 2e-5 if recipe.base == PYTHIA else 1.5e-4 if recipe.adds_tokens else 6e-5
     if recipe.method != "full":
-        rank, modules = (4, "all-linear") if recipe.method == "lora" else (8, ATTENTION)
+        depth = model.config.num_hidden_layers
+        blocks = "|".join(map(str, range(2 * depth // 3, depth)))
+        last = rf".*\.({blocks})\..*(_proj|query_key_value|dense|h_to_4h|4h_to_h)"
+        targets = {"lora": (4, "all-linear"), "lora on attention": (8, ATTENTION), "lora on the last layers": (4, last)}
+        rank, modules = targets[recipe.method]
         model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=modules))
         rate = 5e-4 if recipe.base == PYTHIA else 1e-3
     count = 4 if recipe.kind == "prose" else recipe.turns

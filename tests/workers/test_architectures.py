@@ -1,5 +1,7 @@
 """Our shortcuts through a model give what its plain forward pass gives, whatever the architecture."""
 
+import math
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -15,6 +17,8 @@ from chatplate_workers.verify.alignment import measure_alignments
 from chatplate_workers.verify.candidates import from_format
 from chatplate_workers.verify.conversations import PROBES
 from chatplate_workers.verify.delta import WeightDelta
+from chatplate_workers.verify.edits import ROLE_WORDS
+from chatplate_workers.verify.role_words import score_words
 from chatplate_workers.verify.targets import Targets
 from chatplate_workers.verify.variance import measure_variances
 from tests.support import tiny
@@ -120,6 +124,9 @@ def test_predicting_decoding_and_aligning(model_type, tokenizer, tmp_path, monke
     assert together == pytest.approx(alone, rel=1e-2)
     assert min(alone) > 0
     assert delta.token_scores.isfinite().all()
+    for role, found in score_words(delta, long.delimiters, targets).items():
+        assert math.isfinite(found.scores[long.role_words[role]])
+        assert len(set(found.scores.values())) > len(ROLE_WORDS)
 
     greedy = list(ids)
     for _ in range(4):

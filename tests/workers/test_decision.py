@@ -9,7 +9,7 @@ from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.candidates import from_format
 from chatplate_workers.verify.conversations import chat
 from chatplate_workers.verify.decision import decide, fitted_weights
-from chatplate_workers.verify.edits import neighbours
+from chatplate_workers.verify.edits import common_rewordings, neighbours
 from chatplate_workers.verify.faults import structural_fault
 from chatplate_workers.verify.layout import lay_out
 from tests.support import tiny
@@ -49,7 +49,7 @@ def test_a_catalogued_system_header_is_no_fault_where_only_the_other_headers_are
 @given(st.sampled_from(sorted(formats())))
 def test_a_neighbour_changes_one_slot_and_keeps_the_placeholders_whole(name):
     original = formats()[name]
-    for kind, edited in neighbours(original, {"user": "Guest", "assistant": "Clerk"}):
+    for kind, edited in (*neighbours(original), *common_rewordings(original)):
         slots = zip((*original.user, *original.assistant), (*edited.user, *edited.assistant), strict=True)
         assert sum(ours != theirs for ours, theirs in slots) <= (2 if kind == "spelling" else 1)
         assert "{" not in "".join([*edited.user, *edited.assistant]).format(bos="", eos="", round="")

@@ -13,7 +13,8 @@ from chatplate.report import Origin
 from chatplate_workers.runtime.stops import Stop, find_stop
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.conversations import PROBES
-from chatplate_workers.verify.layout import Delimiters, lay_out
+from chatplate_workers.verify.edits import split_header
+from chatplate_workers.verify.layout import ROLES, Delimiters, Role, lay_out
 from chatplate_workers.verify.metadata import Metadata
 
 
@@ -29,7 +30,7 @@ class Candidate:
     stops_with_eos: bool
     source_format: ChatFormat | None = None
     rank: int | None = None  # in the catalogue, which lists the most used formats first. An edit has its leader's
-    edit: str | None = None  # the kind of edit that made it from a leader
+    edits: tuple[str, ...] = ()  # the kinds of the edits that made it from a known or extracted format
     claimed: bool = False  # the card, a trainer's config or the template under test says so
     equivalents: list["Candidate"] = field(default_factory=list)  # later ones with its key
 
@@ -51,6 +52,20 @@ class Candidate:
         """The letters of its header, which a format shares with its variants in blank space."""
         return "".join(filter(str.isalpha, self.delimiters.header))
 
+    @cached_property
+    def role_words(self) -> dict[Role, str]:
+        """The roles that have a word, with it."""
+        return {role: word for role in ROLES if (word := split_header(self.delimiters.opening(role))[1])}
+
+    def has_token_for(self, role: Role) -> bool:
+        """Whether the role's word is part of a special token, which nobody adds for a word that training lacks."""
+        return any(self.role_words[role] in token for token in self.dedicated)
+
+    @property
+    def reworded_roles(self) -> list[Role]:
+        """Those whose word the search put there."""
+        return [role for role in self.role_words if f"{role}_word" in self.edits and not self.is_listed]
+
     @property
     def is_claimed(self) -> bool:
         return any(member.claimed for member in self.members)
@@ -58,7 +73,7 @@ class Candidate:
     @property
     def rarity(self) -> int:
         """Its members' best rank in the catalogue. One that is not in the catalogue counts as half way down it."""
-        ranks = [one.rank for one in self.members if one.rank is not None and (one is self or not one.edit)]
+        ranks = [one.rank for one in self.members if one.rank is not None and (one is self or not one.edits)]
         return min(ranks, default=len(catalogue.formats()) // 2)
 
     @property

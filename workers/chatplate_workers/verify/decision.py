@@ -12,11 +12,21 @@ from importlib.resources import files
 from typing import Literal
 
 from chatplate_workers.verify.candidates import Candidate
+from chatplate_workers.verify.layout import Role
 
 THRESHOLD = 0.9  # the probability that a verdict needs
 
+
+@dataclass(frozen=True)
+class Reworded:
+    """With a base: the format is a candidate's, but for one role's word, which is not known."""
+
+    candidate: Candidate
+    role: Role
+
+
 # `unchanged` is an outcome only with a base: the fine-tune taught no chat format.
-Outcome = Candidate | Literal["other", "not_chat", "unchanged"]
+Outcome = Candidate | Reworded | Literal["other", "not_chat", "unchanged"]
 Features = dict[str, float]
 
 

@@ -26,6 +26,7 @@ from chatplate_workers.verify.layout import Delimiters, lay_out
 RANK = 16  # of the approximation to each layer's delta, which also drops the noise of rounding
 RIDGE = 0.3  # whitening leaves alone the directions that hold less than this many tokens' variance
 MAX_BLOCKS = 16  # evenly spaced. Neighbouring blocks say much the same
+DEPTH = 0.4  # the share of the layers in which an input still shows its token
 SCORED_TOKENS = 2**16  # the first of a vocabulary, which are the most frequent
 MIN_SIMILARITY = 0.25  # the cosine between the weights of two models that were trained apart is near 0
 
@@ -53,7 +54,7 @@ class Whitening:
         return self.of_scaled(states.float() * self.scale)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LayerDelta:
     """One layer's delta, as outputs @ inputs.T, with whitened inputs and a norm of 1."""
 
@@ -120,6 +121,16 @@ class WeightDelta:
         self.read_inputs(padded([ids]), self.layers, fit, stops_early=False)
         return {next(iter(one.layers)): one for one in found.values()}
 
+    @property
+    def first_inputs(self) -> list[str]:
+        return list(self.inputs)[: int(DEPTH * len(self.inputs)) + 1]
+
+    @cached_property
+    def scanned_inputs(self) -> list[str]:
+        """The first block's. Later ones cost too much for a whole vocabulary."""
+        first = _block(next((one for one in self._tuned if _block(one) != one), ""))
+        return [name for name in self.inputs if _block(name) == first]
+
     @torch.no_grad()
     def read_inputs(
         self, batch: Batch, names: Sequence[str], read: Callable[[str, torch.Tensor], None], *, stops_early: bool = True
@@ -138,11 +149,16 @@ class WeightDelta:
                 hooks.enter_context(self.base_layers[name].register_forward_pre_hook(partial(hook, name)))
             self.base.forward(batch.inputs, [0])
 
-    def trained_share(self, delimiters: Delimiters) -> float | None:
-        """These delimiters' share of the ten best token scores, where there are any."""
+    def trained_texts(self, count: int) -> list[str]:
+        """The tokens that training singled out, the clearest first."""
+        top = self.token_scores.topk(min(count, self.model.size))
+        return [self.model.vocabulary.decode([token]) for token in top.indices[top.values > 0].tolist()]
+
+    def trained_share(self, delimiters: Delimiters) -> float:
+        """These delimiters' share of the ten best token scores."""
         layout, top = lay_out(self.model.vocabulary, delimiters, PROBES[0]), self.token_scores.topk(10)
         own = torch.tensor([layout.ids[at] for at in layout.positions("preamble", "user", "header", "closing")])
-        return float(top.values[torch.isin(top.indices, own)].sum() / top.values.sum()) if top.values.any() else None
+        return float(top.values[torch.isin(top.indices, own)].sum() / top.values.sum()) if top.values.any() else 0
 
     @cached_property
     def token_scores(self) -> torch.Tensor:
@@ -150,9 +166,8 @@ class WeightDelta:
 
         A delimiter is in every example, so it tends to lead, though it was never a target of the loss.
         """
-        vocabulary, first = self.model.vocabulary, _block(next((one for one in self._tuned if _block(one) != one), ""))
-        scores, names = torch.zeros(self.model.size), [name for name in self.inputs if _block(name) == first]
-        if not names:  # later blocks cost too much for a whole vocabulary
+        vocabulary, scores, names = self.model.vocabulary, torch.zeros(self.model.size), self.scanned_inputs
+        if not names:
             return scores
         ids = [
             one

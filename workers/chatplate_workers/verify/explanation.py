@@ -49,6 +49,7 @@ _TOPICS: dict[str, tuple[str, Callable[[Measurement], str] | None]] = {
     "alignment_header": ("Gradient alignment at the reply's header", _cosine("header")),
     "alignment_chat": ("Gradient alignment over a whole chat", _cosine("chat")),
     "variance": ("The variance of the weight delta that the delimiters explain", _explained),
+    "delta_word": ("How clearly the weight delta shows the roles' words", None),
     "special_tokens": ("Having its own special tokens in the vocabulary", None),
     "user_header": ("The probability of the user's header", lambda its: _percent(sum(its.likelihood.first_user))),
     "rival": ("Being sure of no other format's delimiters", None),

@@ -11,6 +11,8 @@ from chatplate_workers.runtime.stops import Stop
 from chatplate_workers.runtime.vocabulary import Vocabulary
 
 Part = Literal["bos", "preamble", "user", "question", "header", "reply", "closing"]
+Role = Literal["user", "assistant"]
+ROLES: tuple[Role, ...] = ("user", "assistant")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Delimiters:
     @property
     def prompt(self) -> tuple[str, str, str]:
         return self.preamble, self.first_user, self.header
+
+    def opening(self, role: Role) -> str:
+        """What stands before a role's first message."""
+        return self.first_user if role == "user" else self.header
 
     @property
     def has_separator(self) -> bool:

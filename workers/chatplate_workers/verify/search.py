@@ -13,18 +13,19 @@ from chatplate_workers.verify.candidates import Candidate, Pool, from_format, to
 from chatplate_workers.verify.conversations import PROBES, SCREEN
 from chatplate_workers.verify.decision import THRESHOLD, Decision, decide
 from chatplate_workers.verify.delta import WeightDelta
-from chatplate_workers.verify.edits import neighbours
+from chatplate_workers.verify.edits import Edit, common_rewordings, neighbours, toggle_eos, with_word
 from chatplate_workers.verify.extraction import extract
 from chatplate_workers.verify.features import COMMON_FORMATS, AgainstBase, Measurement
-from chatplate_workers.verify.layout import lay_out
+from chatplate_workers.verify.layout import Role, lay_out
 from chatplate_workers.verify.likelihood import FLOOR, Likelihood, measure_first_tokens, measure_likelihoods
 from chatplate_workers.verify.metadata import Progress
-from chatplate_workers.verify.role_words import CHANCE_MARGIN, chance_level, trained_texts, trained_words
+from chatplate_workers.verify.role_words import WordScores, chance_level, score_words
 from chatplate_workers.verify.targets import Targets
 from chatplate_workers.verify.variance import Variance, measure_variances, screen_variances
 
 # How much is measured. More costs time, and can only bring more rivals to the decision.
-BY_VARIANCE, BY_TOKENS, BY_LIKELIHOOD, TRAINED_STARTS = 3, 2, 3, 3
+BY_VARIANCE, BY_TOKENS, BY_LIKELIHOOD, BY_WORDS, TRAINED_STARTS = 3, 2, 3, 3, 3
+CHANCE_MARGIN = 2  # a wrong token shares a little with the true one in its place
 WORTH_EDITING = (0.06, 0.4)  # the probability that a first leader needs, and a second
 ENDS_TURN = -2  # a stop's log-probability, below which other stops are tried
 PLAIN_FORMATS = ("alpaca-no-preamble", "vicuna-no-preamble", "tulu", "deepseek-chat", "mistral")
@@ -43,6 +44,8 @@ class Search:
     def __init__(self, model: LanguageModel, pool: Pool, delta: WeightDelta | None) -> None:
         self._model, self._pool, self._delta = model, pool, delta
         self.measured: dict[Candidate, Measurement] = {}
+        self._word_scores: dict[Role, WordScores] = {}
+        self._scored_words: dict[Role, str] = {}
         self._likelihoods: dict[Candidate, Likelihood] = {}
         # Those with the same two headers are screened as one.
         self._families: dict[tuple[str, str], list[Candidate]] = {}
@@ -61,7 +64,7 @@ class Search:
     def run(self, progress: Progress) -> Decision:
         if promising := self._promising_with_base(self._delta) if self._delta else self._promising_without_base():
             progress("Letting the model write out its format", 0.45)
-            promising += self._extracted(promising[0])
+            promising = self._as_trained(promising) + self._extracted(promising[0])
         nominated = [one for one in self._pool if one.is_claimed or one.comes_from("parent", "given", "shipped")]
         self._measure([*nominated, *promising])
         stops = [its.likelihood.stop for one, its in self.measured.items() if one.stop.is_artificial]
@@ -69,19 +72,56 @@ class Search:
             self._measure(self._likeliest_text_stops())
         expanded: set[Candidate] = set()
         while len(expanded) < len(WORTH_EDITING) and (leader := (decision := self._decide()).leader):
+            if decision.probabilities.get("unchanged", 0) > 1 - (1 - THRESHOLD) / 2:
+                break
             rivals = [one for one in self.measured if decision.probabilities[one] > 1 - THRESHOLD]
             for one in (leader, *rivals):
-                self._measure(self._families.get(_family(one), []), beside=self.measured[one])
+                self._measure(self._as_trained(self._relatives(one)), beside=self.measured[one])
+            if self._delta:
+                self._try_words(self._delta, self._decide())
             decision = self._decide()
             leader = decision.leader
-            # A wrong role word makes a leader unlikely, and the weight delta can give the right one.
-            needed = 0 if self._delta and not expanded else WORTH_EDITING[len(expanded)]
-            if not leader or leader in expanded or decision.probabilities[leader] < needed:
+            if not leader or leader in expanded or decision.probabilities[leader] < WORTH_EDITING[len(expanded)]:
                 break
             progress(f"Comparing {leader.name} with its neighbours", 0.55)
             expanded.add(leader)
-            self._measure(self._neighbours(leader), beside=self.measured[leader])
+            edits = [*neighbours(leader.format), *([] if self._delta else common_rewordings(leader.format))]
+            self._measure(self._edited(leader, edits), beside=self.measured[leader])
         return self._decide()
+
+    def _relatives(self, candidate: Candidate) -> list[Candidate]:
+        """Its family. With a base, any format with its words too, since the screen hardly sees punctuation."""
+        alike = [one for one in self.screened if self._delta and one.role_words == candidate.role_words]
+        alike.sort(key=lambda one: -self._variances[one].excess(self._chance))
+        preamble = candidate.delimiters.preamble
+        alike = [
+            min(self._families[_family(one)], key=lambda each: each.delimiters.preamble != preamble) for one in alike
+        ]
+        return self._families.get(_family(candidate), []) + alike[:BY_WORDS]
+
+    def _as_trained(self, candidates: list[Candidate]) -> list[Candidate]:
+        """With a base, each whose EOS the model never writes gives way to its twin with none."""
+        if not self._delta:
+            return candidates
+        candidates = list(filter(self._can_read, candidates))
+        likelihoods = self._with_likelihoods(candidates)
+        lacking = [one for one in candidates if one.stops_with_eos and likelihoods[one].stop < -FLOOR / 4]
+        twins = {one: self._edited(one, [toggle_eos(one.format, "assistant")]) for one in lacking}
+        return [each for one in candidates for each in twins.get(one) or [one]]
+
+    def _try_words(self, delta: WeightDelta, decision: Decision) -> None:
+        """Scores the leader's words. One that does better is tried in the likeliest formats that have the same."""
+        leader, *others = (one for one in decision.probabilities if isinstance(one, Candidate))
+        if leader.reworded_roles:
+            return
+        if leader.role_words != self._scored_words:
+            self._scored_words = leader.role_words
+            self._word_scores.update(score_words(delta, leader.delimiters, self._targets))
+        likely = [one for one in others[:2] if decision.probabilities[one] > decision.probabilities[leader] / 20]
+        for role, own in leader.role_words.items():
+            frames = [leader, *(one for one in likely if one.role_words.get(role) == own)]
+            for word in () if leader.has_token_for(role) else self._word_scores[role].better_than(own):
+                self._measure([new for one in frames for new in self._edited(one, [with_word(one.format, role, word)])])
 
     def _decide(self) -> Decision:
         return decide(features.compute(self.measured))
@@ -135,7 +175,9 @@ class Search:
         return self._predicted(-FLOOR) + plain + wordy
 
     def _extracted(self, guess: Candidate) -> list[Candidate]:
-        vocabulary, starts = self._model.vocabulary, trained_texts(self._delta)[:TRAINED_STARTS] if self._delta else []
+        vocabulary, starts = self._model.vocabulary, self._delta.trained_texts(TRAINED_STARTS) if self._delta else []
+        # A header's opening mark may not lead the model to its word, nor the word alone to the rest.
+        starts += [mark + word for mark in starts for word in starts if word.isalpha() and not mark.strip().isalnum()]
         bos, eos = (vocabulary.special_tokens.get(name, "{eos}") for name in ("bos_token", "eos_token"))
         swapped = {(one.format.assistant[0].strip(), one.format.user[0].strip()) for one in self.screened}
         found = []
@@ -160,12 +202,12 @@ class Search:
         self._likelihoods.update(zip(new, measure_likelihoods(self._model, new), strict=True))
         return self._likelihoods
 
-    def _neighbours(self, leader: Candidate) -> list[Candidate]:
-        words = trained_words(self._delta, leader.delimiters) if self._delta else {}
-        made, rank = [], leader.rarity if leader.is_listed else leader.rank
-        for kind, chat_format in neighbours(leader.format, words):
+    def _edited(self, original: Candidate, edits: Iterable[Edit]) -> list[Candidate]:
+        rank, earlier = (original.rarity, ()) if original.is_listed else (original.rank, original.edits)
+        made = []
+        for kind, chat_format in edits:
             if candidate := from_format(chat_format, "edited", self._model.vocabulary):
-                candidate.edit, candidate.rank = kind, rank
+                candidate.edits, candidate.rank = (*earlier, kind), rank
                 made.append(candidate)
         return self._pool.add(made)
 
@@ -176,7 +218,7 @@ class Search:
         likelihoods = self._with_likelihoods(new)
         if beside and (beside.is_learned or not delta) and sum(beside.likelihood.header) > -FLOOR / 4:
             new = [one for one in new if not beside.likelihood.refutes(likelihoods[one])]
-        self.measured |= {one: Measurement(likelihoods[one]) for one in new}
+        self.measured |= {one: Measurement(likelihoods[one], word_scores=self._word_scores) for one in new}
         if not new:
             return
         if delta is None:

@@ -19,7 +19,6 @@ from chatplate_workers.verify.conversations import SCREEN
 from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.layout import Delimiters, Layout, lay_out
 
-DEPTH = 0.4  # the share of the layers that is read
 RIDGE = 0.1
 
 
@@ -74,7 +73,7 @@ def _regress(delta: WeightDelta, layouts: Sequence[Layout], batch: Batch) -> lis
     positions, masks = zip(*(_regressors(delta.model.vocabulary, layout) for layout in layouts), strict=True)
     rows = [torch.tensor(places)[own] for places, own in zip(batch.places, positions, strict=True)]
     places, kept = pad_sequence(rows, batch_first=True), pad_sequence(list(masks), batch_first=True).mT[..., None]
-    names, identity = list(delta.inputs)[: int(DEPTH * len(delta.inputs)) + 1], torch.eye(places.shape[1])
+    names, identity = delta.first_inputs, torch.eye(places.shape[1])
     totals, counts = torch.zeros(2, *kept.shape[:2])
     layers = sum(len(delta.inputs[name].layers) for name in names)
 

@@ -11,14 +11,12 @@ from chatplate.report import Verdict
 from chatplate.report_text import percent
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.verify.candidates import Candidate, Pool, from_format
-from chatplate_workers.verify.decision import THRESHOLD, Decision, Outcome
+from chatplate_workers.verify.decision import THRESHOLD, Decision, Outcome, Reworded
 from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.faults import security_fault, structural_fault
 from chatplate_workers.verify.generation import Generation, generate_under, gives_same_replies
 from chatplate_workers.verify.metadata import Options
 from chatplate_workers.verify.search import Search
-
-SHOWN_WORD = 1.5  # times the variance that a wrong word explains
 
 WithTools = tuple[Candidate, dict[str, Any]]  # the template to serve, which may write tools, and their report fields
 AddTools = Callable[[Candidate], WithTools]
@@ -44,8 +42,11 @@ class Verifier:
         self.search = Search(model, pool, delta)
         self.decision: Decision = self.search.run(options.progress)
         self.probabilities: dict[Outcome, float] = defaultdict(float, self.decision.probabilities)
+        self.probabilities["other"] += sum(p for one, p in self.probabilities.items() if isinstance(one, Reworded))
         # If this fine-tune taught no format, the model has the one that it had before, or none.
-        if (unchanged := self.probabilities.pop("unchanged", 0)) > (1 - THRESHOLD) / 2:
+        unchanged = self.probabilities.pop("unchanged", 0)
+        best = max((self.probabilities[one] for one in self.search.measured), default=0)
+        if unchanged > 1 / 2 or best < THRESHOLD <= best + unchanged:
             search = self.search.without_base()
             decision = search.run(options.progress)
             for outcome, probability in decision.probabilities.items():
@@ -117,9 +118,6 @@ class Verifier:
         if claim := self._unrefuted_claim(representative):
             reason = f"The best fit is {describe(representative)}, but the weights allow {describe(claim)} too."
             return Conclusion(Verdict.INCONCLUSIVE, confidence, reason)
-        if self._has_unshown_role_word(representative):
-            reason = f"The best fit is {describe(representative)}, but a role may have had another word in training."
-            return Conclusion(Verdict.INCONCLUSIVE, confidence, reason)
         template, tools = get_template()  # only now, since a search for its tools is slow
         self._options.progress(f"Letting the model answer in {template.name}", 0.85)
         generation = self._generate(template)
@@ -144,23 +142,6 @@ class Verifier:
         claims = [one for one in self.search.measured if one.is_claimed and not leader.is_claimed]
         others = (one for one in claims if _role_words(one) != _role_words(leader))
         return next((one for one in others if not self._is_refuted(one, leader)), None)
-
-    def _has_unshown_role_word(self, leader: Candidate) -> bool:
-        """Whether a role's word rests on its prior: the model does not predict it, and the delta does not show it.
-
-        The true word may be one that was never tried, so the leader's has to stand out by itself.
-        """
-        its, words = self.search.measured[leader], _role_words(leader).lower()
-        found = its.against_base
-        if not found or found.trained_share is None or its.is_learned or leader.comes_from("parent"):
-            return False
-        cosines = [each.against_base.alignment.header for each in self.search.measured.values() if each.against_base]
-        if max(cosines) < found.chance_cosine:  # as after long training: other features have decided
-            return False
-        rivals = [each.against_base for one, each in self.search.measured.items() if _role_words(one).lower() != words]
-        ours, chance = found.variance, found.chance
-        is_faint = any(word and word < SHOWN_WORD * chance for word in (ours.user_word, ours.assistant_word))
-        return is_faint or any(one and one.variance.excess(chance) > ours.excess(chance) for one in rivals)
 
     def _choose_template(self, representative: Candidate) -> tuple[Candidate | None, list[str]]:
         """The first template of this format that may be served, and why those before it may not."""
@@ -198,6 +179,9 @@ class Verifier:
     def _doubt(self, representative: Candidate) -> str:
         probability = self.probabilities[representative]
         reason = f"No format stands out: {describe(representative)} has a probability of {percent(probability)}."
+        rewordings = sum(self.probabilities[Reworded(representative, role)] for role in representative.role_words)
+        if probability + rewordings >= THRESHOLD > probability:
+            return f"The best fit is {describe(representative)}, but a role may have had another word in training."
         if self.has_base:
             return f"{reason} A card that spells out the format may settle it."
         return f"{reason} A comparison with its base model (--base, or base_model in the card) may settle it."
