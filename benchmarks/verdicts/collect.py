@@ -19,7 +19,7 @@ from chatplate.hub.checkpoint import open_folder
 from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.verify.candidates import Candidate, gather
 from chatplate_workers.verify.delta import WeightDelta
-from chatplate_workers.verify.features import Measurement
+from chatplate_workers.verify.measurement import Measurement
 from chatplate_workers.verify.metadata import read_metadata
 from chatplate_workers.verify.search import Search
 

@@ -46,7 +46,7 @@ PRIOR_CENTRES = {
     "delta_preamble": 8,  # few cases have one, and a model that knows one by heart was trained with it
     "delta_reworded_predicted": 8,  # a wrong word is never predicted, so no case shows how far this counts
     "delta_stop_eos": 8,
-    "delta_reworded_special_token": 5,
+    "delta_reworded_special_token": 6.5,
     "delta_reworded_prior_parent": -5.5,  # few change one word of the format that they inherit
     "delta_prior_edit_no_eos": 3,
     "other_header": 4,

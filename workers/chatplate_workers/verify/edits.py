@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from chatplate.chat.formats import ChatFormat
-from chatplate_workers.verify.layout import ROLES, Role
+from chatplate_workers.verify.layout import ROLES, Delimiters, Role
 
 ROLE_WORDS = [
     *("User", "Human", "Question", "Instruction", "Input", "Prompt", "Person", "Message", "Speaker", "Friend"),
@@ -70,3 +71,8 @@ def in_case_of(model: str, word: str) -> str:
 def reword(header: str, word: str) -> str:
     before, old, after = split_header(header)
     return before + in_case_of(old, word) + after if old else header
+
+
+def with_role_word(delimiters: Delimiters, role: Role, word: str) -> Delimiters:
+    header = reword(delimiters.opening(role), word)
+    return replace(delimiters, first_user=header) if role == "user" else replace(delimiters, header=header)

@@ -10,7 +10,7 @@ from chatplate.report import CandidateResult, Verdict
 from chatplate.report_text import percent
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.candidates import Candidate
-from chatplate_workers.verify.features import Measurement
+from chatplate_workers.verify.measurement import Measurement
 from chatplate_workers.verify.verdict import Conclusion, Verifier, describe
 
 SHOWN_FEATURES = 3

@@ -34,6 +34,11 @@ class Delimiters:
         return self.first_user if role == "user" else self.header
 
     @property
+    def starts_with_word(self) -> bool:
+        """Whether the user's word is a text's first token. Nothing predicts that, so another word could stand there."""
+        return (self.bos + self.preamble).strip() == "" and self.first_user[:1].isalpha()
+
+    @property
     def has_separator(self) -> bool:
         """Whether blank space stands between a reply's stop and the next turn."""
         return self.closing != self.closing.rstrip() != ""

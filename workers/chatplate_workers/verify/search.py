@@ -15,13 +15,14 @@ from chatplate_workers.verify.decision import THRESHOLD, Decision, decide
 from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.edits import Edit, common_rewordings, neighbours, toggle_eos, with_word
 from chatplate_workers.verify.extraction import extract
-from chatplate_workers.verify.features import COMMON_FORMATS, AgainstBase, Measurement
+from chatplate_workers.verify.features import COMMON_FORMATS
 from chatplate_workers.verify.layout import Role, lay_out
 from chatplate_workers.verify.likelihood import FLOOR, Likelihood, measure_first_tokens, measure_likelihoods
+from chatplate_workers.verify.measurement import AgainstBase, Measurement
 from chatplate_workers.verify.metadata import Progress
-from chatplate_workers.verify.role_words import WordScores, chance_level, score_words
+from chatplate_workers.verify.role_words import WordScores, score_words
 from chatplate_workers.verify.targets import Targets
-from chatplate_workers.verify.variance import Variance, measure_variances, screen_variances
+from chatplate_workers.verify.variance import Variance, chance_level, measure_variances, screen_variances
 
 # How much is measured. More costs time, and can only bring more rivals to the decision.
 BY_VARIANCE, BY_TOKENS, BY_LIKELIHOOD, BY_WORDS, TRAINED_STARTS = 3, 2, 3, 3, 3
@@ -120,7 +121,7 @@ class Search:
         likely = [one for one in others[:2] if decision.probabilities[one] > decision.probabilities[leader] / 20]
         for role, own in leader.role_words.items():
             frames = [leader, *(one for one in likely if one.role_words.get(role) == own)]
-            for word in () if leader.has_token_for(role) else self._word_scores[role].better_than(own):
+            for word in self._word_scores[role].better_than(own):
                 self._measure([new for one in frames for new in self._edited(one, [with_word(one.format, role, word)])])
 
     def _decide(self) -> Decision:

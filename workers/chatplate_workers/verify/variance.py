@@ -6,6 +6,7 @@ much better than gradient alignment does, and blank space worse. A random direct
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -17,9 +18,11 @@ from chatplate_workers.runtime.model import Query
 from chatplate_workers.runtime.vocabulary import Vocabulary
 from chatplate_workers.verify.conversations import SCREEN
 from chatplate_workers.verify.delta import WeightDelta
+from chatplate_workers.verify.edits import with_role_word
 from chatplate_workers.verify.layout import Delimiters, Layout, lay_out
 
 RIDGE = 0.1
+NO_ROLES = ("Garden", "Seven", "Window", "Paper", "Winter", "Bridge", "Silver")
 
 
 class Variance(NamedTuple):
@@ -32,6 +35,16 @@ class Variance(NamedTuple):
     def excess(self, chance: float) -> float:
         """What is explained beyond what as many wrong tokens would explain."""
         return self.total - chance * self.tokens
+
+
+def chance_level(delta: WeightDelta, delimiters: Delimiters) -> float:
+    """The variance that a wrong word's token explains, in a format like this one."""
+    controls = [
+        with_role_word(with_role_word(delimiters, "user", user), "assistant", assistant)
+        for user, assistant in zip(NO_ROLES, [*NO_ROLES[1:], NO_ROLES[0]], strict=True)
+    ]
+    words = [word for one in screen_variances(delta, controls) for word in (one.user_word, one.assistant_word)]
+    return median([word for word in words if word > 0] or [1])
 
 
 def screen_variances(delta: WeightDelta, formats: Sequence[Delimiters]) -> list[Variance]:

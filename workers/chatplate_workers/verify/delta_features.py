@@ -1,0 +1,109 @@
+"""The features that are used with a base model. More of a feature speaks for its outcome."""
+
+import math
+from collections.abc import Callable
+
+from chatplate_workers.verify.alignment import Alignment
+from chatplate_workers.verify.candidates import Candidate
+from chatplate_workers.verify.decision import Features, Outcome, Reworded
+from chatplate_workers.verify.layout import Role
+from chatplate_workers.verify.likelihood import FLOOR
+from chatplate_workers.verify.measurement import Measured, clip
+from chatplate_workers.verify.role_words import LUCKY_WORD
+
+
+class DeltaFeatures:
+    def __init__(self, measured: Measured) -> None:
+        self._measured = measured
+        self._against = {one: its.against_base for one, its in measured.items() if its.against_base}
+        self._taught = max(its.learned for its in measured.values())  # how far the loss covered the delimiters
+        self._fullest = max(self._against.values(), key=lambda its: its.excess)
+        self._best = Alignment(*map(max, zip(*(its.alignment for its in self._against.values()), strict=True)))
+        # A cosine's level varies a hundredfold between checkpoints, so a gap counts relative to the best or to chance.
+        self._scale = Alignment(*(max(top, self._fullest.chance_cosine / 2) for top in self._best))
+        self._faintness = math.log(self._fullest.chance_cosine / max(self._best.header, 1e-4))
+        # Long training leaves little of the first gradient, and the predictions then say more.
+        self._clarity = 1 - clip(self._faintness)
+
+    def rows(self, likelihood_features: Callable[[Candidate, Measured, float], Features]) -> dict[Outcome, Features]:
+        rows: dict[Outcome, Features] = {}
+        for one in self._against:
+            rows[one] = likelihood_features(one, self._measured, self._taught) | self._predictions(one)
+            rows[one] |= self._alignment(one) | self._variance(one) | self._priors(one)
+            rows.update({Reworded(one, role): rows[one] | self._reworded(one, role) for role in one.role_words})
+        faint = (1 - self._taught) * self._faintness
+        rows["other"] = {"other_bias": 1, "other_taught": self._taught, "other_faint": faint}
+        rows["unchanged"] = {"unchanged_bias": 1, "unchanged_faintness": self._faintness}
+        return {one: {f"delta_{name}": value for name, value in row.items()} for one, row in rows.items()}
+
+    def _predictions(self, candidate: Candidate) -> Features:
+        its = self._measured[candidate]
+        alike = {one: each.likelihood for one, each in self._measured.items() if one.words == candidate.words}
+        eos = max((each.stop for one, each in alike.items() if one.stops_with_eos), default=-FLOOR)
+        next_turn = its.likelihood.next_turn or [-math.inf]
+        return {
+            "header_learned": max(0, its.likelihood.header_predicted - its.before.header_predicted),
+            "headers_learned": its.learned,
+            "next_turn_sure": self._taught * math.exp(sum(next_turn)),
+            "separator": candidate.delimiters.has_separator * math.exp(next_turn[0]),
+            "stop_eos": candidate.stops_with_eos * (math.exp(its.likelihood.stop / 2) - 1),
+            "stop_eos_omitted": -math.exp(eos / 2) * (not candidate.stop.is_artificial),
+        }
+
+    def _alignment(self, candidate: Candidate) -> Features:
+        ours, best, scale = self._against[candidate].alignment, self._best, self._scale
+        header_gap, untaught = max(-1, (ours.header - best.header) / scale.header), 1 - self._taught
+        # Under a true format's words the alignment peaks. Under the nearest thing to an unknown one, others come close.
+        chats = {one: its.alignment.chat for one, its in self._against.items()}
+        peak = max(chat for one, chat in chats.items() if one.words == candidate.words)
+        others = [chat for one, chat in chats.items() if one.is_listed and one.words != candidate.words]
+        return {
+            "alignment_header": untaught * header_gap,
+            "alignment_header_if_taught": self._taught * header_gap * self._clarity,
+            "alignment_chat": untaught * max(-1, (ours.chat - best.chat) / scale.chat),
+            "alignment_chat_margin": untaught * clip((peak - max(others, default=peak)) / scale.chat, high=1 / 2),
+        }
+
+    def _variance(self, candidate: Candidate) -> Features:
+        its, fullest = self._against[candidate], self._fullest
+        scores = {role: self._word_scores(candidate, role) for role in candidate.role_words}
+        row = {
+            "variance_gap": -self._clarity * math.asinh(fullest.excess - its.excess) / 3,
+            "variance_level": math.log(max(1, fullest.variance.total / max(1, fullest.variance.tokens) / its.chance))
+            / 2,
+            "trained_tokens": its.trained_share,
+            "word_gap": -sum(math.log(max(1, best / max(own, LUCKY_WORD))) for own, best in scores.values()),
+        }
+        for role in candidate.reworded_roles:
+            # A word that only resembles another trained token scores too, but adds nothing to a whole format.
+            known = (each.excess for one, each in self._against.items() if role not in one.reworded_roles)
+            row[f"word_found_{role}"] = clip(scores[role][0] / LUCKY_WORD - 1) * (its.excess > max(known, default=0))
+        return row
+
+    def _priors(self, candidate: Candidate) -> Features:
+        drops_eos = "eos_after_assistant" in candidate.edits and not (candidate.stops_with_eos or candidate.is_listed)
+        return {
+            # A delta that is too faint to show a format cannot have replaced the parent's.
+            "prior_parent_if_faint": candidate.comes_from("parent") * (1 - self._taught) * (1 - self._clarity),
+            "prior_separator": candidate.delimiters.has_separator,
+            "prior_edit_no_eos": drops_eos,
+        }
+
+    def _reworded(self, candidate: Candidate, role: Role) -> Features:
+        """What speaks for this format with an unknown word, over and above what speaks for the format."""
+        its = self._measured[candidate].likelihood
+        tokens = its.first_user if role == "user" else its.header[1:] or its.header
+        is_seen = tokens and not (role == "user" and candidate.delimiters.starts_with_word)
+        return {
+            f"reworded_{role}_bias": 1,
+            f"reworded_{role}_score": -clip(self._word_scores(candidate, role)[0] / 3, high=2),
+            "reworded_predicted": -self._taught * math.exp(min(tokens) / 3) if is_seen else 0,
+            "reworded_prior_parent": candidate.comes_from("parent"),
+            "reworded_special_token": -candidate.has_token_for(role),
+        }
+
+    def _word_scores(self, candidate: Candidate, role: Role) -> tuple[float, float]:
+        """The score of a role's word, and the best of any word in its place."""
+        found = self._measured[candidate].word_scores.get(role)
+        scores = found.scores if found else {}
+        return scores.get(candidate.role_words[role], 0), max(scores.values(), default=0)
