@@ -67,10 +67,10 @@ class DeltaFeatures:
     def _variance(self, candidate: Candidate) -> Features:
         its, fullest = self._against[candidate], self._fullest
         scores = {role: self._word_scores(candidate, role) for role in candidate.role_words}
+        per_token = fullest.variance.total / max(1, fullest.variance.tokens)
         row = {
             "variance_gap": -self._clarity * math.asinh(fullest.excess - its.excess) / 3,
-            "variance_level": math.log(max(1, fullest.variance.total / max(1, fullest.variance.tokens) / its.chance))
-            / 2,
+            "variance_level": math.log(max(1, per_token / its.chance)) / 2,
             "trained_tokens": its.trained_share,
             "word_gap": -sum(math.log(max(1, best / max(own, LUCKY_WORD))) for own, best in scores.values()),
         }
@@ -81,12 +81,13 @@ class DeltaFeatures:
         return row
 
     def _priors(self, candidate: Candidate) -> Features:
-        drops_eos = "eos_after_assistant" in candidate.edits and not (candidate.stops_with_eos or candidate.is_listed)
+        edits = () if candidate.is_listed else candidate.edits
         return {
             # A delta that is too faint to show a format cannot have replaced the parent's.
             "prior_parent_if_faint": candidate.comes_from("parent") * (1 - self._taught) * (1 - self._clarity),
             "prior_separator": candidate.delimiters.has_separator,
-            "prior_edit_no_eos": drops_eos,
+            "prior_edit": len(edits),
+            "prior_edit_no_eos": "eos_after_assistant" in edits and not candidate.stops_with_eos,
         }
 
     def _reworded(self, candidate: Candidate, role: Role) -> Features:

@@ -1,6 +1,6 @@
 """Turns measurements into the features that the decision weighs. More of a feature speaks for its outcome.
 
-Priors are shared. Of the rest, those named `delta_` are used with a base (`delta_features.py`), and the others without one.
+Priors and likelihood features are shared. Those that need a base are in `delta_features.py`.
 """
 
 import math
