@@ -1,6 +1,6 @@
-"""Measures the tuning fine-tunes and the real models under every condition, as input for the fit.
+"""Measures the tuning fine-tunes and the real models under each kind of card, as input for the fit.
 
-python -m benchmarks.verdicts.collect [--with-base] [PATTERN...]     (only the checkpoints whose name matches)
+python -m benchmarks.verdicts.collect [without-base|with-base [PATTERN...]]     (only the names that match)
 """
 
 import pickle
@@ -24,6 +24,7 @@ from chatplate_workers.verify.metadata import read_metadata
 from chatplate_workers.verify.search import Search
 
 FOLDER = CACHE / "cases"
+PARTS = ("without-base", "with-base")  # of the decision. Each has its own fine-tunes
 
 
 @dataclass
@@ -34,17 +35,17 @@ class Case:
     grades: dict[Candidate, Grade]
 
 
-def collect(checkpoint: Checkpoint, *, only_with_base: bool = False) -> list[Case]:
+def collect(checkpoint: Checkpoint, *, has_base: bool) -> list[Case]:
     model = load_model(open_folder(checkpoint.folder()))
     grader, delta, cases = Grader(checkpoint, model.vocabulary), None, []
-    if checkpoint.base:
+    if has_base:
         delta = WeightDelta(model, load_base(open_folder(training.base_folder(checkpoint.base)), model))
     with remembering(checkpoint.weights, model):
         grades = {}
-        for condition in (one for one in conditions(checkpoint) if one.has_base or not only_with_base):
+        for condition in (one for one in conditions(checkpoint) if one.has_base == has_base):
             with staged(checkpoint, condition, model.vocabulary.special_tokens) as (opened, options):
                 pool = gather(model.vocabulary, read_metadata(opened, options), [])
-            search = Search(model, pool, delta if condition.has_base else None)
+            search = Search(model, pool, delta)
             search.run(options.progress)
             grades |= {one.key: grader.grade(one.template) for one in search.measured if one.key not in grades}
             graded = {one: grades[one.key] for one in search.measured}
@@ -52,21 +53,18 @@ def collect(checkpoint: Checkpoint, *, only_with_base: bool = False) -> list[Cas
     return cases
 
 
-def main() -> None:
+def main(only: str = "", *patterns: str) -> None:
     from benchmarks.verdicts.collect import collect  # so that the pickles do not name __main__
 
-    FOLDER.mkdir(exist_ok=True, parents=True)
-    only_with_base, patterns = "--with-base" in sys.argv, [one for one in sys.argv[1:] if one != "--with-base"]
-    for checkpoint in (*fine_tunes("tuning"), *real_models()):
-        if any(fnmatch(checkpoint.name, pattern) for pattern in patterns or ["*"]) and (
-            checkpoint.base or not only_with_base
-        ):
-            start = time.process_time()
-            (FOLDER / f"{checkpoint.name}.pickle").write_bytes(
-                pickle.dumps(collect(checkpoint, only_with_base=only_with_base))
-            )
-            print(f"{checkpoint.name}: {time.process_time() - start:.0f} s", flush=True)
+    for part in [only] if only else PARTS:
+        (folder := FOLDER / part).mkdir(exist_ok=True, parents=True)
+        has_base = part == "with-base"
+        for checkpoint in (one for one in (*fine_tunes(part), *real_models()) if one.base or not has_base):
+            if any(fnmatch(checkpoint.name, pattern) for pattern in patterns or ["*"]):
+                start, cases = time.process_time(), collect(checkpoint, has_base=has_base)
+                (folder / f"{checkpoint.name}.pickle").write_bytes(pickle.dumps(cases))
+                print(f"{checkpoint.name}: {time.process_time() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

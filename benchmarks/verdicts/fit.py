@@ -1,8 +1,8 @@
 """Fits the decision's weights to the collected cases, cross-validates them, and writes them.
 
-python -m benchmarks.verdicts.fit [--with-base] [--dry-run] [--errors]
+python -m benchmarks.verdicts.fit [--dry-run] [--errors]
 
-`--with-base` refits only the weights that are used with a base, and keeps the rest.
+The priors and the weights for no base come first, and then those for a base. A part with no cases keeps its weights.
 """
 
 import json
@@ -20,7 +20,7 @@ import torch
 from torch.nn.functional import softplus
 
 from benchmarks.verdicts.checkpoints import UNCLEAR_BASES
-from benchmarks.verdicts.collect import FOLDER, Case
+from benchmarks.verdicts.collect import FOLDER, PARTS, Case
 from chatplate_workers.verify import decision, features
 from chatplate_workers.verify.decision import THRESHOLD, Features, Outcome, Reworded
 from chatplate_workers.verify.edits import ROLE_WORDS
@@ -153,9 +153,9 @@ def same_words(first, second) -> bool:
     return len({"".join(filter(str.isalpha, text)) for text in texts}) == 1
 
 
-def load_examples() -> list[Example]:
+def load_examples(part: str) -> list[Example]:
     examples = []
-    for file in sorted(FOLDER.glob("*.pickle")):
+    for file in sorted((FOLDER / part).glob("*.pickle")):
         for case in pickle.loads(file.read_bytes()):
             weight = CARD_WEIGHTS[case.condition.card] * KIND_WEIGHTS.get(case.checkpoint.kind, 1)
             examples.append(example_of(case, weight))
@@ -185,13 +185,11 @@ def load_examples() -> list[Example]:
                     examples.append(
                         Example(one, rows, right, weight * WRONG_WORD_WEIGHT / len(reworded), is_simulated=True)
                     )
-    return [one for one in examples if one.case.condition.has_base or "--with-base" not in sys.argv]
+    return examples
 
 
-def fit(examples: list[Example]) -> dict[str, float]:
+def fit(examples: list[Example], fixed: dict[str, float]) -> dict[str, float]:
     """A wrong verdict is the worst outcome, so the cases that come near one count for more in the next fit."""
-    kept = decision.fitted_weights() if "--with-base" in sys.argv else {}
-    fixed = {name: weight for name, weight in kept.items() if not name.startswith("delta_")}
     for _ in range(RISKY_ROUNDS):
         weights = maximize_likelihood(examples, fixed)
         examples = [
@@ -260,7 +258,7 @@ def show(title: str, results: list[tuple[Example, dict[str, float]]]) -> None:
     counts, failed = defaultdict(Counter), set()
     for example, weights in results:
         case, (result, probability) = example.case, outcome(example, weights)
-        kind = "simulated near miss" if example.is_simulated else case.checkpoint.kind
+        kind = "simulated" if example.is_simulated else case.checkpoint.kind
         counts[case.condition.name, kind][result] += 1
         failed |= {case.checkpoint.name} if result == "wrong" and not example.is_simulated else set()
         if "--errors" in sys.argv and result in ("wrong", "blank space") and not example.is_simulated:
@@ -270,22 +268,26 @@ def show(title: str, results: list[tuple[Example, dict[str, float]]]) -> None:
         print(f"  {condition:27}{kind:21}", ", ".join(f"{count} {name}" for name, count in sorted(results.items())))
 
 
-def cross_validate(title: str, examples: list[Example], group_of) -> None:
+def cross_validate(title: str, examples: list[Example], fixed: dict[str, float], group_of) -> None:
     """A checkpoint whose group is None is always in the fit."""
     grouped = [(one, group_of(one.case.checkpoint)) for one in examples]
     groups = {group for _, group in grouped} - {None}
-    without = {left_out: fit([one for one, group in grouped if group != left_out]) for left_out in groups}
+    without = {left_out: fit([one for one, group in grouped if group != left_out], fixed) for left_out in groups}
     show(title, [(one, without[group]) for one, group in grouped if group is not None])
 
 
 def main() -> None:
-    examples = load_examples()
-    weights = fit(examples)
-    show("Fitted on all", [(example, weights) for example in examples])
-    names = sorted({one.case.checkpoint.name for one in examples if one.case.checkpoint.recipe})
-    folds = {name: index % FOLDS for index, name in enumerate(random.Random(0).sample(names, len(names)))}
-    cross_validate(f"Fine-tunes in {FOLDS} folds", examples, lambda checkpoint: folds.get(checkpoint.name))
-    cross_validate("With its base family left out", examples, lambda checkpoint: checkpoint.family)
+    weights = decision.fitted_weights()
+    for part in PARTS:
+        if not (examples := load_examples(part)):
+            continue
+        fixed = {name: one for name, one in weights.items() if name.startswith("delta_") != (part == "with-base")}
+        weights = fit(examples, fixed)
+        show(f"{part}, fitted on all", [(example, weights) for example in examples])
+        names = sorted({one.case.checkpoint.name for one in examples if one.case.checkpoint.recipe})
+        folds = {name: index % FOLDS for index, name in enumerate(random.Random(0).sample(names, len(names)))}
+        cross_validate(f"Fine-tunes in {FOLDS} folds", examples, fixed, lambda one, folds=folds: folds.get(one.name))
+        cross_validate("With its base family left out", examples, fixed, lambda one: one.family)
     if "--dry-run" not in sys.argv:
         Path(decision.__file__).with_name("weights.json").write_text(json.dumps(weights, indent=2) + "\n")
 

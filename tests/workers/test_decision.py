@@ -6,12 +6,18 @@ from hypothesis import strategies as st
 
 from chatplate.chat.catalogue import formats
 from chatplate_workers.runtime.vocabulary import Vocabulary
+from chatplate_workers.verify.alignment import Alignment
 from chatplate_workers.verify.candidates import from_format
 from chatplate_workers.verify.conversations import chat
-from chatplate_workers.verify.decision import decide, fitted_weights
-from chatplate_workers.verify.edits import common_rewordings, neighbours
+from chatplate_workers.verify.decision import THRESHOLD, decide, fitted_weights
+from chatplate_workers.verify.edits import common_rewordings, neighbours, split_header
 from chatplate_workers.verify.faults import structural_fault
+from chatplate_workers.verify.features import compute
 from chatplate_workers.verify.layout import lay_out
+from chatplate_workers.verify.likelihood import Likelihood
+from chatplate_workers.verify.measurement import AgainstBase, Measurement
+from chatplate_workers.verify.role_words import WordScores
+from chatplate_workers.verify.variance import Variance
 from tests.support import tiny
 
 VOCABULARY = Vocabulary(tiny.make_tokenizer())
@@ -53,3 +59,46 @@ def test_a_neighbour_changes_one_slot_and_keeps_the_placeholders_whole(name):
         slots = zip((*original.user, *original.assistant), (*edited.user, *edited.assistant), strict=True)
         assert sum(ours != theirs for ours, theirs in slots) <= (2 if kind == "spelling" else 1)
         assert "{" not in "".join([*edited.user, *edited.assistant]).format(bos="", eos="", round="")
+
+
+@pytest.mark.parametrize(
+    ("header", "word"),
+    [
+        ("<|im_end|>\n<|im_start|>assistant\n", "assistant"),
+        ("<|assistant|>\n<think></think>\n", "assistant"),
+        ("### Response: Let's think step by step.", "Response"),
+        ("{eos}(my clerk) ", "clerk"),
+        ("<|START_OF_TURN_TOKEN|>{bos}", ""),
+    ],
+)
+def test_a_headers_role_word_is_found_among_its_other_words(header, word):
+    parts = split_header(header)
+    assert (parts[1], "".join(parts)) == (word, header)
+
+
+def measured_alike(*candidates, user=0.0, assistant=0.0):
+    """The same clear evidence from a base for each, with these scores for ChatML's words."""
+    likelihood = Likelihood([], [-12.0], [-12.0, -12.0], -3.0, -0.1, [-0.1, -12.0])
+    against = AgainstBase(Alignment(0.05, 0.05), Variance(100, 8, 0, 0), 0.8, 1, 576)
+    scores = {role: WordScores({role: score}, role) for role, score in (("user", user), ("assistant", assistant))}
+    return {one: Measurement(likelihood, against_base=against, word_scores=scores) for one in candidates}
+
+
+def chatml(origin="catalogue", *edits):
+    candidate = from_format(formats()["chatml"], origin, VOCABULARY)
+    candidate.rank, candidate.edits = 0, edits
+    return candidate
+
+
+@pytest.mark.parametrize("claimed", [False, True])
+@pytest.mark.parametrize(("user", "assistant", "passes"), [(8, 20, True), (0, 20, False), (8, 0, False)])
+def test_a_format_reaches_the_threshold_only_if_both_of_its_words_show(user, assistant, passes, claimed):
+    (candidate := chatml()).claimed = claimed
+    probabilities = decide(compute(measured_alike(candidate, user=user, assistant=assistant))).probabilities
+    assert (probabilities[candidate] >= THRESHOLD) == passes
+
+
+def test_a_second_edit_is_much_less_likely_than_the_edit_that_it_was_made_from():
+    first, second = chatml("edited", "spelling"), chatml("edited", "spelling", "blank_after_user")
+    probabilities = decide(compute(measured_alike(first, second))).probabilities
+    assert probabilities[first] > 20 * probabilities[second]

@@ -10,10 +10,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from chatplate.chat.catalogue import find_template
 from chatplate.chat.template import Template
 from chatplate.hub.checkpoint import open_folder
-from chatplate_workers.runtime.loading import load_model
+from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.verify import pipeline
 from chatplate_workers.verify.candidates import gather, make_candidate
+from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.metadata import Options, read_metadata
+from chatplate_workers.verify.role_words import score_words, whole_words
+from chatplate_workers.verify.targets import Targets
 from chatplate_workers.verify.verdict import Verifier
 from tests.support import tiny
 from tests.support.commands import chatplate, report
@@ -79,6 +82,10 @@ def test_a_barely_trained_lora_that_keeps_its_parents_format_gets_its_parents_te
     assert (found.verdict, found.template_origin) == ("verified", "parent"), found.reasons
 
 
+def test_the_beginning_of_a_word_is_not_offered_as_a_role(real_base):
+    assert whole_words(load_model(open_folder(real_base)), ["cler", "Clerk", "host"]) == ["Clerk", "host"]
+
+
 def test_call_makes_the_right_call(real_chat, tmp_path):
     (tools := tmp_path / "tools.json").write_text(json.dumps([WEATHER]))
     result = chatplate("call", real_chat, "--tools", tools, "What is the weather in Paris?", "--json")
@@ -115,3 +122,8 @@ def test_a_reply_only_fine_tune_is_identified_only_with_its_base(real_base, tmp_
     found = pipeline.infer(checkpoint, Options(base=str(real_base), tool_trial=False))
     assert found.verdict == "verified", found.candidates[:3]
     assert found.template.name.startswith("vicuna")
+
+    tuned = load_model(checkpoint)
+    delta = WeightDelta(tuned, load_base(open_folder(real_base), tuned))
+    delimiters = make_candidate(found.template, "given", tuned.vocabulary).delimiters
+    assert score_words(delta, delimiters, Targets(tuned, delimiters))["assistant"].best == "ASSISTANT"

@@ -21,24 +21,35 @@ FRAME_TOKENS = 64  # a preamble can run to thousands
 
 class WordSlot:
     def __init__(
-        self, delta: WeightDelta, delimiters: Delimiters, role: Role, descents: Mapping[LayerDelta, torch.Tensor]
+        self,
+        delta: WeightDelta,
+        delimiters: Delimiters,
+        role: Role,
+        turn: int,
+        descents: Mapping[LayerDelta, torch.Tensor],
     ) -> None:
         """`descents` are the base's on the probes, at each layer's output and in the coordinates of its delta."""
-        self._delta, self._delimiters, self._role = delta, delimiters, role
+        self._delta, self._delimiters, self._role, self._turn = delta, delimiters, role, turn
         self.own, prompt = split_header(delimiters.opening(role))[1], "".join(delimiters.prompt).lower()
         self.controls = [in_case_of(self.own, word) for word in ROLE_WORDS if word.lower() not in prompt]
         self.scores: dict[str, float] = {}
         self._statistics: dict[str, torch.Tensor] = {}
-        places = [self._tokens(self.own, probe[0])[1] for probe in PROBES]
+        places = {
+            row: self._tokens(self.own, probe[: 2 * turn + 1])[1]
+            for row, probe in enumerate(PROBES)
+            if probe[2 * turn :]
+        }
         self._weights = {layer: _layer_weights(layer, descent, places) for layer, descent in descents.items()}
         self._residuals = self._without_frame()
         self.score([self.own, *self.controls])
 
-    def _tokens(self, word: str, question: str) -> tuple[list[int], list[int]]:
+    def _tokens(self, word: str, texts: Sequence[str]) -> tuple[list[int], list[int]]:
         """The ids of a chat as far as this word, and the positions of the tokens that hold it."""
         parts = self._delimiters
         before, _, after = split_header(parts.opening(self._role))
-        before = parts.bos + parts.preamble + (parts.first_user + question) * (self._role == "assistant") + before
+        question = parts.first_user + texts[0]
+        earlier = question + parts.header + texts[1] + parts.closing if texts[1:] else question * (self._role != "user")
+        before = parts.bos + parts.preamble + earlier + before
         ids, offsets = self._delta.model.vocabulary.encode_with_offsets(before + word + after)
         ids = ids[: sum(start < len(before + word) for start, _ in offsets)]
         return ids, [at for at in range(len(ids)) if offsets[at][1] > len(before)]
@@ -47,7 +58,7 @@ class WordSlot:
         """Each delta less what the other delimiters explain, or a word that resembles one of them would score."""
         delta, residuals = self._delta, {}
         frame = lay_out(delta.model.vocabulary, with_role_word(self._delimiters, self._role, NO_ROLES[0]), SCREEN)
-        _, slot = self._tokens(in_case_of(self.own, NO_ROLES[0]), SCREEN[0])
+        _, slot = self._tokens(in_case_of(self.own, NO_ROLES[0]), SCREEN)
         own = delta.model.vocabulary.encode(self.own)  # both headers may have it, as [INST] and [/INST] do
         kept = [at for at, part in enumerate(frame.parts) if part != "question" and at not in slot]
         kept = [at for at in kept if frame.ids[at] not in own][-FRAME_TOKENS:]
@@ -62,7 +73,8 @@ class WordSlot:
         return residuals
 
     def score(self, words: Sequence[str]) -> None:
-        delta, tokens = self._delta, {word: self._tokens(word, SCREEN[0]) for word in words if word not in self.scores}
+        delta, texts = self._delta, PROBES[0][:3] if self._turn else SCREEN
+        tokens = {word: self._tokens(word, texts) for word in words if word not in self.scores}
         new = [(word, ids, slot) for word, (ids, slot) in tokens.items() if slot and delta.model.can_read(ids)]
 
         def run(indexes: list[int], batch: Batch) -> Sequence[torch.Tensor]:
@@ -97,10 +109,10 @@ class WordSlot:
 
 
 def _layer_weights(
-    layer: LayerDelta, descent: torch.Tensor, places: Sequence[list[int]]
+    layer: LayerDelta, descent: torch.Tensor, places: Mapping[int, list[int]]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The word's share of a layer's gradient, and its descent. Only a gradient that reaches a word leaves its trace."""
-    at_word = torch.stack([row[positions].mean(0) for row, positions in zip(descent, places, strict=True)])
+    at_word = torch.stack([descent[row, positions].mean(0) for row, positions in places.items()])
     strengths = layer.inputs.square().sum(0)
     energy = at_word.square().mean(0) @ strengths
     total = descent[:, 1:].square().sum(1).mean(0) @ strengths + energy + 1e-30
