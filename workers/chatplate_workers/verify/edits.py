@@ -29,7 +29,7 @@ def neighbours(chat_format: ChatFormat) -> Iterator[Edit]:
         for blank in ("", "\n", "\n\n", *[" "] * (not closing.strip())):
             yield _edit(chat_format, role, f"blank_after_{role}", opening, closing.rstrip() + blank)
         yield toggle_eos(chat_format, role)
-    slots = {role: getattr(chat_format, role) for role in ROLES}
+    slots = {"user": chat_format.user, "assistant": chat_format.assistant}
     shorter = {role: (re.sub(r"(\W)\1\1", r"\1\1", opening), closing) for role, (opening, closing) in slots.items()}
     yield "spelling", chat_format.model_copy(update=shorter)
     yield "preamble", chat_format.without_preamble()
