@@ -84,7 +84,10 @@ def remembering(name: str, model: LanguageModel):
         (
             search,
             "score_words",
-            whole(lambda delta, parts, targets: plain_score(delta, parts, targets()), lambda _, parts, __: parts),
+            whole(
+                lambda delta, parts, targets, text: plain_score(delta, parts, targets(), text),
+                lambda _, parts, __, text: (parts, text),
+            ),
         ),
         (search, "measure_variances", variances),
         (variance, "measure_variances", variances),

@@ -46,6 +46,7 @@ PRIOR_CENTRES = {
     "delta_preamble": 8,  # few cases have one, and a model that knows one by heart was trained with it
     "delta_reworded_predicted": 8,  # a wrong word is never predicted, so no case shows how far this counts
     "delta_stop_eos": 8,
+    "delta_reworded_faint": 8,
     "delta_reworded_special_token": 6.5,
     "delta_reworded_prior_parent": -5.5,  # few change one word of the format that they inherit
     "delta_prior_edit_no_eos": 3,
@@ -65,7 +66,7 @@ KIND_WEIGHTS = {"parent's": 4, "real base": 70, "real chat": 70, "real, hidden":
 UNLEARNED_STOP = -3  # a log-probability
 FOLDS = 5
 RISKY, RISKY_WEIGHT, RISKY_ROUNDS = 0.8, 3, 3
-MISSING_WEIGHT = {False: 0.03, True: 0.08}  # without a base, and with one
+MISSING_WEIGHT = {False: 0.08, True: 0.02}  # by whether the model learned its delimiters, which extraction then finds
 NEAR_MISS_WEIGHT = 0.07
 WRONG_WORD_WEIGHT = 0.5  # for each role. The generator changes a word less often, but a wrong verdict costs more
 # What `other` is worth when a candidate was right. It caps the pull of hopeless cases.
@@ -171,7 +172,10 @@ def load_examples(part: str) -> list[Example]:
                         case,
                         rows,
                         ["other", *(one for one in rows if is_reworded_rightly(one, case))],
-                        weight * MISSING_WEIGHT[case.condition.has_base],
+                        weight
+                        * MISSING_WEIGHT[
+                            not case.condition.has_base or any(its.is_learned for its in case.measured.values())
+                        ],
                         is_simulated=True,
                     )
                 )

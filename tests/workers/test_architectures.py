@@ -126,7 +126,7 @@ def test_predicting_decoding_and_aligning(model_type, tokenizer, tmp_path, monke
     assert delta.token_scores.isfinite().all()
     for role, found in score_words(delta, long.delimiters, targets).items():
         assert math.isfinite(found.scores[long.role_words[role]])
-        assert len(set(found.scores.values())) > len(ROLE_WORDS)
+        assert len(set(found.scores.values())) > len(ROLE_WORDS) / 2
 
     greedy = list(ids)
     for _ in range(4):

@@ -72,9 +72,10 @@ class DeltaFeatures:
             "variance_gap": -self._clarity * math.asinh(fullest.excess - its.excess) / 3,
             "variance_level": math.log(max(1, per_token / its.chance)) / 2,
             "trained_tokens": its.trained_share,
-            "word_gap": -sum(math.log(max(1, best / max(own, LUCKY_WORD))) for own, best in scores.values()),
+            "word_gap": -self._clarity
+            * sum(math.log(max(1, top / max(own, LUCKY_WORD))) for own, top in scores.values()),
         }
-        for role in candidate.reworded_roles:
+        for role in candidate.reworded_roles if self._clarity else ():
             # A word that only resembles another trained token scores too, but adds nothing to a whole format.
             known = (each.excess for one, each in self._against.items() if role not in one.reworded_roles)
             row[f"word_found_{role}"] = clip(scores[role][0] / LUCKY_WORD - 1) * (its.excess > max(known, default=0))
@@ -99,6 +100,8 @@ class DeltaFeatures:
             f"reworded_{role}_bias": 1,
             f"reworded_{role}_score": -clip(self._word_scores(candidate, role)[0] / 3, high=2),
             "reworded_predicted": -self._taught * math.exp(min(tokens) / 3) if is_seen else 0,
+            # After long training the delta shows no word, and a header that the model writes has to speak for both.
+            "reworded_faint": -(1 - self._clarity) * its.header_predicted,
             "reworded_prior_parent": candidate.comes_from("parent"),
             "reworded_special_token": -candidate.has_token_for(role),
         }

@@ -9,7 +9,7 @@ from chatplate_workers.verify.layout import ROLES, Delimiters, Role
 
 ROLE_WORDS = [
     *("User", "Human", "Question", "Instruction", "Input", "Prompt", "Person", "Message", "Speaker", "Friend"),
-    *("Assistant", "Response", "Answer", "Bot", "Model", "System", "Machine", "Computer", "Solution", "Character"),
+    *("Assistant", "Response", "Answer", "Bot", "Model", "Machine", "Computer", "Solution", "Character"),
     *("Operator", "Member"),
 ]
 _COMMONEST = {"user": ("User", "Human", "Question"), "assistant": ("Assistant", "Response", "Bot")}

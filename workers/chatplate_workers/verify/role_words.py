@@ -37,8 +37,13 @@ class WordScores:
         return [one for one in (self.best, self.longer) if one and is_better]
 
 
-def score_words(delta: WeightDelta, delimiters: Delimiters, targets: Targets) -> dict[Role, WordScores]:
-    """For each role that has a word, scores it, the known ones, and those that the trained tokens suggest."""
+def score_words(
+    delta: WeightDelta, delimiters: Delimiters, targets: Targets, system_prompt: str = ""
+) -> dict[Role, WordScores]:
+    """For each role that has a word, scores it, the known ones, and those that the trained tokens suggest.
+
+    Training may have had a system turn, which shows as clearly as a role does. So its words are not tried.
+    """
     vocabulary, descents = delta.model.vocabulary, dict[LayerDelta, torch.Tensor]()
 
     def keep(_: str, layer: LayerDelta, __: torch.Tensor) -> Callable[[torch.Tensor], None]:
@@ -51,7 +56,7 @@ def score_words(delta: WeightDelta, delimiters: Delimiters, targets: Targets) ->
     texts = list(filter(str.isalpha, dict.fromkeys(map(str.strip, delta.trained_texts(4 * TRAINED_PIECES)))))
     roles = [role for role in ROLES if split_header(delimiters.opening(role))[1]]
     slots = {role: WordSlot(delta, delimiters, role, 0, descents) for role in roles}
-    taken, found = "".join(delimiters.prompt).lower(), dict[Role, WordScores]()
+    taken, found = "".join([*delimiters.prompt, "system", system_prompt]).lower(), dict[Role, WordScores]()
     # A word scores in the other role's place too, so the role whose own word shows least chooses first.
     for role, slot in sorted(slots.items(), key=lambda one: one[1].scores.get(one[1].own, 0)):
         pieces = [text for text in texts if len(text) < 3 or text.lower() not in taken][:TRAINED_PIECES]

@@ -117,7 +117,8 @@ class Search:
             return
         if leader.role_words != self._scored_words:
             self._scored_words = leader.role_words
-            self._word_scores.update(score_words(delta, leader.delimiters, self._targets))
+            system_prompt = next((one.system_prompt for one in leader.members if one.origin == "parent"), "")
+            self._word_scores.update(score_words(delta, leader.delimiters, self._targets, system_prompt))
         likely = [one for one in others[:2] if decision.probabilities[one] > decision.probabilities[leader] / 20]
         for role, own in leader.role_words.items():
             frames = [leader, *(one for one in likely if one.role_words.get(role) == own)]
