@@ -62,9 +62,14 @@ class Candidate:
         return any(self.role_words[role] in token for token in self.dedicated)
 
     @property
+    def unlisted_edits(self) -> tuple[str, ...]:
+        """Its edits, or none if they led to a format that was known already."""
+        return () if self.is_listed else self.edits
+
+    @property
     def reworded_roles(self) -> list[Role]:
         """Those whose word the search put there."""
-        return [role for role in self.role_words if f"{role}_word" in self.edits and not self.is_listed]
+        return [role for role in self.role_words if f"{role}_word" in self.unlisted_edits]
 
     @property
     def is_claimed(self) -> bool:

@@ -82,7 +82,7 @@ class DeltaFeatures:
         return row
 
     def _priors(self, candidate: Candidate) -> Features:
-        edits = () if candidate.is_listed else candidate.edits
+        edits = candidate.unlisted_edits
         return {
             # A delta that is too faint to show a format cannot have replaced the parent's.
             "prior_parent_if_faint": candidate.comes_from("parent") * (1 - self._taught) * (1 - self._clarity),

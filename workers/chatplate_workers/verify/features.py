@@ -41,7 +41,7 @@ def _priors(candidate: Candidate) -> Features:
         if candidate.comes_from("dictated"):
             return priors | {"prior_extracted": 1}
         return priors | {"prior_edit_of_extracted": 1, "prior_edit": len(candidate.edits) - 1}
-    edits = () if candidate.is_listed else candidate.edits
+    edits = candidate.unlisted_edits
     kinds = Counter("prior_edit_word" if kind.endswith("word") else f"prior_edit_{kind}" for kind in edits)
     return priors | kinds | {"prior_edit": len(edits), "prior_rare": candidate.rarity >= COMMON_FORMATS}
 
