@@ -25,7 +25,8 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=1200):
+    """The limit only ends a hang. A real model's job takes minutes on a slow core that other tests share."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
