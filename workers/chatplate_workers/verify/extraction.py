@@ -17,6 +17,7 @@ from chatplate_workers.verify.edits import reword
 
 ROUNDS, GUESSES = 3, 3
 MAX_TOKENS = 32
+LOOP_TOKENS = 8  # a model that writes only two tokens for this long is repeating itself
 MAX_WORDS = 5  # of a delimiter. A base model writes a web page's boilerplate
 AGREED = 0.3  # the mean probability below which a message has begun
 
@@ -28,27 +29,28 @@ def extract(model: LanguageModel, user: str, starts: Sequence[str]) -> list[Chat
     """
     eos = model.vocabulary.special_tokens.get("eos_token", "{eos}")
     found: dict[tuple[str, str, str], None] = {}
-    rests = _continue(model, [[start] * len(EXCHANGES) for start in starts])
-    written = [start + rest for start, rest in zip(starts, rests, strict=True) if rest and start[:1].strip()]
+    written = [text for start, text in _completed(model, starts).items() if text and start[:1].strip()]
     users, tried = list(dict.fromkeys([user, "", *written])), set[str]()
     for _ in range(ROUNDS):
         tried.update(users)
         # A header's first token can be unlikely, since the user might have gone on.
         headers = _continue(model, [[user + question for question, _ in EXCHANGES] for user in users], at_least=1)
+        # After training on single turns, no user's header follows a reply. It often starts as the assistant's does.
+        marks = {header: re.split(r"[^\W\d]", split_turns(header)[1])[0].rstrip(" ") for header in headers}
+        from_mark = _completed(model, list(dict.fromkeys(marks.values())))
         # A model that was taught only to end its turn writes EOS after any text. That is no header.
         pairs = [pair for pair in zip(users, headers, strict=True) if re.search(r"\w", pair[1].replace(eos, ""))]
         betweens = _continue(model, [[user + q + header + a for q, a in EXCHANGES] for user, header in pairs])
-        # After training on single turns, no user's header follows a reply. It often starts as the assistant's does.
-        frames = [re.split(r"[^\W\d]", split_turns(header)[1])[0].rstrip(" ") for _, header in pairs]
-        rests = _continue(model, [[frame] * len(EXCHANGES) for frame in frames])
-        for (user, header), between, frame, rest in zip(pairs, betweens, frames, rests, strict=True):
+        for (user, header), between in zip(pairs, betweens, strict=True):
             closing, next_user = _split(model, between)
-            others = [user, rest and frame + rest, reword(split_turns(header)[1], "User")]
+            others = [user, from_mark[marks[header]], reword(split_turns(header)[1], "User")]
             for guess in [next_user] if next_user else others:
                 if guess.strip() and guess.strip() not in header:
                     found[guess, header.replace(eos, "{eos}"), closing.replace(eos, "{eos}")] = None
         # With no header before it, a question may be taken for a reply, so that the roles come out swapped.
-        guesses = (one for user, header, _ in found for one in (user, split_turns(header)[1]))
+        guesses = [one for user, header, _ in found for one in (user, split_turns(header)[1])]
+        # After the wrong user's header, the model may write no more of the reply's than its opening mark.
+        guesses += [text for mark, text in from_mark.items() if mark and text]
         users = [user for user in dict.fromkeys(guesses) if user not in tried][:GUESSES]
     return [
         ChatFormat(
@@ -62,14 +64,20 @@ def extract(model: LanguageModel, user: str, starts: Sequence[str]) -> list[Chat
     ]
 
 
+def _completed(model: LanguageModel, starts: Sequence[str]) -> dict[str, str]:
+    """The header that the model makes of each start of a text, or "" for none."""
+    rests = _continue(model, [[start] for start in starts])
+    return {start: rest and start + rest for start, rest in zip(starts, rests, strict=True)}
+
+
 def _continue(model: LanguageModel, groups: Sequence[Sequence[str]], at_least: int = 0) -> list[str]:
-    """For each group of texts, the delimiters that the model writes after all of them."""
-    vocabulary, width = model.vocabulary, len(EXCHANGES)
+    """For each group of texts, the delimiters that the model writes after all of them. Groups are of one size."""
+    vocabulary = model.vocabulary
     encoded = (vocabulary.tokenizer.encode(text) for group in groups for text in group)
     prompts = [ids or vocabulary.encode("\n") for ids in encoded]
     if not prompts or not all(map(model.can_read, prompts)):
         return [""] * len(groups)
-    steps: list[torch.return_types.topk] = []
+    width, steps = len(groups[0]), list[torch.return_types.topk]()
 
     def average(logits: torch.Tensor) -> torch.Tensor:
         mean = logits.softmax(-1).view(len(groups), width, -1).mean(1)
@@ -78,7 +86,8 @@ def _continue(model: LanguageModel, groups: Sequence[Sequence[str]], at_least: i
 
     def has_left_delimiters(row: int, written: list[int]) -> bool:
         is_reasoning = REASONING_DELIMITER.search(vocabulary.control_text(written))
-        return bool(is_reasoning) or (len(written) > at_least and float(steps[-1].values[row // width, 0]) < AGREED)
+        is_unsure = len(written) > at_least and float(steps[-1].values[row // width, 0]) < AGREED
+        return bool(is_reasoning) or is_unsure or _is_loop(written)
 
     texts = []
     for group, written in enumerate(generate(model, prompts, has_left_delimiters, MAX_TOKENS, average)[::width]):
@@ -89,8 +98,12 @@ def _continue(model: LanguageModel, groups: Sequence[Sequence[str]], at_least: i
         top_tokens = zip(steps[count].indices[group].tolist(), steps[count].values[group].tolist(), strict=True)
         wants_space = sum(p if vocabulary.starts_with_space(token) else -p for token, p in top_tokens) > 0
         is_open = bool(text) and not text[-1].isspace() and written[count - 1] not in vocabulary.control_ids
-        texts.append(text + " " * (wants_space and is_open))
+        texts.append("" if _is_loop(written) else text + " " * (wants_space and is_open))
     return texts
+
+
+def _is_loop(written: Sequence[int]) -> bool:
+    return len(written) >= LOOP_TOKENS and len(set(written[-LOOP_TOKENS:])) <= 2
 
 
 def _split(model: LanguageModel, between: str) -> tuple[str, str]:
