@@ -13,8 +13,12 @@ from chatplate.chat.shape import shape_of
 from chatplate_workers.runtime import vocabulary
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.runtime.packed_weights import PackedWeights
-from chatplate_workers.verify import generation, search, variance, verdict
+from chatplate_workers.verify import delta_search, search, variance, verdict
+from chatplate_workers.verify.alignment import measure_alignments
 from chatplate_workers.verify.delta import WeightDelta
+from chatplate_workers.verify.extraction import extract
+from chatplate_workers.verify.generation import generate_under
+from chatplate_workers.verify.role_words import score_words
 from chatplate_workers.verify.targets import Targets
 
 FOLDER = CACHE / "measurements"
@@ -49,52 +53,41 @@ def remembering(name: str, model: LanguageModel):
 
         return remembered
 
-    packed, plain_extract = cache(lambda: PackedWeights(model)), search.extract
+    packed = cache(lambda: PackedWeights(model))
 
-    def extract(model, user, starts):
-        with packed().in_use():  # the same results, twice as fast
-            return plain_extract(model, user, starts)
+    def with_packed_weights(function):
+        def run(*arguments):
+            with packed().in_use():  # the same results, twice as fast
+                return function(*arguments)
 
-    def generate_under(model, candidate):
-        with packed().in_use():
-            return generation.generate_under(model, candidate)
+        return run
 
-    plain_align, plain_score = search.measure_alignments, search.score_words
+    # The targets are made only if something has to be measured.
+    def align(delta, group, targets):
+        return measure_alignments(delta, group, targets())
+
+    def score(delta, parts, targets, text):
+        return score_words(delta, parts, targets(), text)
+
     tokens = tuple(sorted(model.vocabulary.control_text([one]) for one in model.vocabulary.control_ids))
-    variances = for_each_candidate(variance.measure_variances, lambda _, probes: ("variance", len(probes)))
-    replacements = [
-        (vocabulary, "shape_of", lambda source, tokens, **_: _shape(source, tuple(tokens.items()))),
-        (search, "screen", for_each_candidate(search.screen, lambda _: "header")),
-        (search, "measure_likelihoods", for_each_candidate(search.measure_likelihoods, lambda one: one is model)),
-        (search, "measure_first_tokens", for_each_candidate(search.measure_first_tokens, lambda _: "first token")),
-        (search, "extract", whole(extract, lambda _, user, starts: ("extract", user, tokens, *starts))),
-        (
-            verdict,
-            "generate_under",
-            whole(generate_under, lambda _, one: ("generate", one.key, one.system_prompt, tokens)),
+    replacements = {
+        "shape_of": lambda source, tokens, **_: _shape(source, tuple(tokens.items())),
+        "screen": for_each_candidate(search.screen, lambda _: "header"),
+        "measure_likelihoods": for_each_candidate(search.measure_likelihoods, lambda one: one is model),
+        "measure_first_tokens": for_each_candidate(search.measure_first_tokens, lambda _: "first token"),
+        "measure_variances": for_each_candidate(variance.measure_variances, lambda _, chats: ("variance", len(chats))),
+        "measure_alignments": for_each_candidate(align, lambda *_: "cosines"),
+        "score_words": whole(score, lambda _, parts, __, text: (parts, text)),
+        "extract": whole(with_packed_weights(extract), lambda _, user, starts: ("extract", user, tokens, *starts)),
+        "generate_under": whole(
+            with_packed_weights(generate_under), lambda _, one: ("generate", one.key, one.system_prompt, tokens)
         ),
-        (search, "Targets", lambda model, reference: cache(lambda: Targets(model, reference))),
-        (
-            search,
-            "measure_alignments",
-            for_each_candidate(
-                lambda delta, group, targets: plain_align(delta, group, targets()), lambda *_: "cosines"
-            ),
-        ),
-        (
-            search,
-            "score_words",
-            whole(
-                lambda delta, parts, targets, text: plain_score(delta, parts, targets(), text),
-                lambda _, parts, __, text: (parts, text),
-            ),
-        ),
-        (search, "measure_variances", variances),
-        (variance, "measure_variances", variances),
-        (WeightDelta, "token_scores", property(whole(WeightDelta.token_scores.func, lambda _: "scores of tokens"))),
-    ]
+        "Targets": lambda model, reference: cache(lambda: Targets(model, reference)),
+        "token_scores": property(whole(WeightDelta.token_scores.func, lambda _: "scores of tokens")),
+    }
     with ExitStack() as patches:
-        for replacement in replacements:
-            patches.enter_context(patch.object(*replacement))
+        for owner in (vocabulary, search, delta_search, variance, verdict, WeightDelta):
+            for name in replacements.keys() & vars(owner).keys():
+                patches.enter_context(patch.object(owner, name, replacements[name]))
         yield
     file.write_bytes(pickle.dumps(known))

@@ -1,6 +1,6 @@
 """Measures the tuning fine-tunes and the real models under each kind of card, as input for the fit.
 
-python -m benchmarks.verdicts.collect [without-base|with-base [PATTERN...]]     (only the names that match)
+python -m benchmarks.verdicts.collect [PATTERN...]     (only the names that match)
 """
 
 import pickle
@@ -19,12 +19,12 @@ from chatplate.hub.checkpoint import open_folder
 from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.verify.candidates import Candidate, gather
 from chatplate_workers.verify.delta import WeightDelta
+from chatplate_workers.verify.delta_search import DeltaSearch
 from chatplate_workers.verify.measurement import Measurement
 from chatplate_workers.verify.metadata import read_metadata
 from chatplate_workers.verify.search import Search
 
 FOLDER = CACHE / "cases"
-PARTS = ("without-base", "with-base")  # of the decision. Each has its own fine-tunes
 
 
 @dataclass
@@ -35,17 +35,15 @@ class Case:
     grades: dict[Candidate, Grade]
 
 
-def collect(checkpoint: Checkpoint, *, has_base: bool) -> list[Case]:
+def collect(checkpoint: Checkpoint) -> list[Case]:
     model = load_model(open_folder(checkpoint.folder()))
-    grader, delta, cases = Grader(checkpoint, model.vocabulary), None, []
-    if has_base:
-        delta = WeightDelta(model, load_base(open_folder(training.base_folder(checkpoint.base)), model))
+    grader, grades, cases = Grader(checkpoint, model.vocabulary), {}, []
+    delta = checkpoint.base and WeightDelta(model, load_base(open_folder(training.base_folder(checkpoint.base)), model))
     with remembering(checkpoint.weights, model):
-        grades = {}
-        for condition in (one for one in conditions(checkpoint) if one.has_base == has_base):
+        for condition in conditions(checkpoint):
             with staged(checkpoint, condition, model.vocabulary.special_tokens) as (opened, options):
                 pool = gather(model.vocabulary, read_metadata(opened, options), [])
-            search = Search(model, pool, delta)
+            search = DeltaSearch(model, pool, delta) if condition.has_base else Search(model, pool)
             search.run(options.progress)
             grades |= {one.key: grader.grade(one.template) for one in search.measured if one.key not in grades}
             graded = {one: grades[one.key] for one in search.measured}
@@ -53,17 +51,15 @@ def collect(checkpoint: Checkpoint, *, has_base: bool) -> list[Case]:
     return cases
 
 
-def main(only: str = "", *patterns: str) -> None:
+def main(*patterns: str) -> None:
     from benchmarks.verdicts.collect import collect  # so that the pickles do not name __main__
 
-    for part in [only] if only else PARTS:
-        (folder := FOLDER / part).mkdir(exist_ok=True, parents=True)
-        has_base = part == "with-base"
-        for checkpoint in (one for one in (*fine_tunes(part), *real_models()) if one.base or not has_base):
-            if any(fnmatch(checkpoint.name, pattern) for pattern in patterns or ["*"]):
-                start, cases = time.process_time(), collect(checkpoint, has_base=has_base)
-                (folder / f"{checkpoint.name}.pickle").write_bytes(pickle.dumps(cases))
-                print(f"{checkpoint.name}: {time.process_time() - start:.0f} s", flush=True)
+    FOLDER.mkdir(exist_ok=True, parents=True)
+    for checkpoint in (*fine_tunes("tuning"), *real_models()):
+        if any(fnmatch(checkpoint.name, pattern) for pattern in patterns or ["*"]):
+            start, cases = time.process_time(), collect(checkpoint)
+            (FOLDER / f"{checkpoint.name}.pickle").write_bytes(pickle.dumps(cases))
+            print(f"{checkpoint.name}: {time.process_time() - start:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Runs `infer` under every condition, and counts its verdicts against the ground truth.
 
-python -m benchmarks.verdicts.evaluate frozen|without-base|with-base|real [PATTERN...]     (only the names that match)
+python -m benchmarks.verdicts.evaluate frozen|tuning|real [PATTERN...]     (only the names that match)
 
 Results are kept in the cache, so several processes can share the work. Delete the folder `results` to score again.
 """

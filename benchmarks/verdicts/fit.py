@@ -1,31 +1,21 @@
 """Fits the decision's weights to the collected cases, cross-validates them, and writes them.
 
 python -m benchmarks.verdicts.fit [--dry-run] [--errors]
-
-The priors and the weights for no base come first, and then those for a base. A part with no cases keeps its weights.
 """
 
 import json
-import pickle
 import random
-import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from copy import copy
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch.nn.functional import softplus
 
-from benchmarks.verdicts.checkpoints import UNCLEAR_BASES
-from benchmarks.verdicts.collect import FOLDER, PARTS, Case
-from chatplate_workers.verify import decision, features
-from chatplate_workers.verify.decision import THRESHOLD, Features, Outcome, Reworded
-from chatplate_workers.verify.edits import ROLE_WORDS
-from chatplate_workers.verify.layout import ROLES
-from chatplate_workers.verify.role_words import WordScores
+from benchmarks.verdicts.checkpoints import Checkpoint
+from benchmarks.verdicts.examples import Example, load_examples
+from chatplate_workers.verify import decision
+from chatplate_workers.verify.decision import THRESHOLD, Outcome, Reworded
 
 # Priors are drawn towards rough counts: an edit is one of about twenty, and a tenth of the formats have one.
 PRIOR_PENALTY = 0.5
@@ -60,149 +50,11 @@ PRIOR_CENTRES = {
 PENALTY = 0.01  # on each squared weight
 # With a base there are few cases for each feature, so its weight is drawn towards a usual one.
 DELTA_CENTRE, DELTA_PENALTY = 5, 0.1
-CARD_WEIGHTS = {"no card": 1, "truthful card": 0.5, "lying card": 0.25, "nearly true card": 0.5}
-# There are few of these, and they are what users bring.
-KIND_WEIGHTS = {"parent's": 4, "real base": 70, "real chat": 70, "real, hidden": 10, "real, renamed": 10}
-UNLEARNED_STOP = -3  # a log-probability
 FOLDS = 5
+TOLERANCE = 1e-3  # of the loss, in nats
 RISKY, RISKY_WEIGHT, RISKY_ROUNDS = 0.8, 3, 3
-MISSING_WEIGHT = {False: 0.08, True: 0.02}  # by whether the model learned its delimiters, which extraction then finds
-NEAR_MISS_WEIGHT = 0.07
-WRONG_WORD_WEIGHT = 0.5  # for each role. The generator changes a word less often, but a wrong verdict costs more
 # What `other` is worth when a candidate was right. It caps the pull of hopeless cases.
 ABSTENTION = {False: 0.03, True: 0.15}
-
-
-@dataclass
-class Example:
-    case: Case
-    rows: dict[Outcome, Features]
-    right: list[Outcome]
-    weight: float
-    is_simulated: bool = False
-
-
-def is_reworded_rightly(outcome: Outcome, case: Case) -> bool:
-    """Whether it says that a word is wrong, and training did have another."""
-    if not isinstance(outcome, Reworded):
-        return False
-    truth = case.checkpoint.format
-    return not truth or outcome.candidate.role_words[outcome.role] not in getattr(truth, outcome.role)[0]
-
-
-def example_of(case: Case, weight: float, *, is_simulated: bool = False) -> Example:
-    right = [one for one in case.measured if case.grades[one] == "exact"] or ["other"]
-    if case.checkpoint.format and right != ["other"]:
-        # After training on single turns several are exact. The fit is to prefer the one that made the training set.
-        blank = re.search(r"\s*$", case.checkpoint.format.assistant[1])[0]
-        right = [one for one in right if re.search(r"\s*$", one.delimiters.closing)[0] == blank] or right
-        # A model that never learned to write its stop has not learned its format.
-        is_unlearned = all(case.measured[one].likelihood.stop < UNLEARNED_STOP for one in right)
-        right += ["other"] * (is_unlearned and right[0].stop.is_artificial)
-    if case.checkpoint.format is None:
-        right = ["unchanged" if case.condition.has_base else "not_chat"]
-        # Training on prose, or on very little, removes the signs of a base model. Abstaining is then as right.
-        right += ["other"] * (
-            not case.condition.has_base
-            and (case.checkpoint.kind == "prose" or case.checkpoint.repo_id in UNCLEAR_BASES)
-        )
-    elif case.condition.has_base and case.checkpoint.kind in ("real chat", "parent's"):
-        right = [*right, "unchanged"]  # which leaves the format to the evidence without a base
-    rows = features.compute(case.measured)
-    right += [one for one in rows if is_reworded_rightly(one, case)] if right == ["other"] else []
-    return Example(case, rows, right, weight, is_simulated)
-
-
-def near_misses(case: Case) -> Iterator[Case]:
-    """The case as it would be if the catalogue had a neighbour of the true format, and lacked the true one.
-
-    A true format with another word is then not among the candidates. One with another edit is found by that edit.
-    """
-    exact = [one for one in case.measured if case.grades[one] == "exact"]
-    truth = next((one for one in exact if one.comes_from("catalogue")), None)
-    for neighbour in case.measured if truth and case.condition.claim is None else ():
-        if len(neighbour.edits) == 1 and neighbour.rank is not None and neighbour not in exact:
-            listed, edited = copy(neighbour), copy(truth)
-            listed.origin, listed.rank, listed.edits = "catalogue", truth.rarity, ()
-            edited.origin, edited.rank, edited.edits, edited.equivalents = "edited", truth.rarity, neighbour.edits, []
-            swapped = {neighbour: listed, truth: edited}
-            kept = [one for one in case.measured if not neighbour.reworded_roles or not same_words(one, truth)]
-            if neighbour in kept:
-                measured = {swapped.get(one, one): case.measured[one] for one in kept}
-                yield replace(case, measured=measured, grades={swapped.get(one, one): case.grades[one] for one in kept})
-
-
-def wrong_words(case: Case, role: str) -> Iterator[Case]:
-    """The case as it would be if training had another word for this role, so that this one scored as wrong ones do."""
-    truth = next((one for one in case.measured if case.grades[one] == "exact" and one.is_listed), None)
-    its = None if case.condition.claim else case.measured.get(truth)
-    if not its or its.is_learned or role not in its.word_scores or case.checkpoint.kind in ("real chat", "parent's"):
-        return
-    own, scores = truth.role_words.get(role), its.word_scores[role].scores
-    usual = {word: score for word, score in scores.items() if word.title() in ROLE_WORDS and word != own}
-    if own not in scores or truth.has_token_for(role):
-        return
-    kept = [one for one in case.measured if one.role_words.get(role) == own]
-    for score in sorted(usual.values())[::-1][1::4]:
-        table = its.word_scores | {role: WordScores(usual | {own: score}, own)}
-        measured = {one: replace(case.measured[one], word_scores=table) for one in kept}
-        yield replace(case, measured=measured, grades=dict.fromkeys(kept, "wrong"))
-
-
-def same_words(first, second) -> bool:
-    texts = [(one.delimiters.user + one.delimiters.header).lower() for one in (first, second)]
-    return len({"".join(filter(str.isalpha, text)) for text in texts}) == 1
-
-
-def load_examples(part: str) -> list[Example]:
-    examples = []
-    for file in sorted((FOLDER / part).glob("*.pickle")):
-        for case in pickle.loads(file.read_bytes()):
-            weight = CARD_WEIGHTS[case.condition.card] * KIND_WEIGHTS.get(case.checkpoint.kind, 1)
-            examples.append(example_of(case, weight))
-            # As if the true format were missing, while the rest of the evidence stayed as it is.
-            rows = {
-                one: row
-                for one, row in examples[-1].rows.items()
-                if case.grades.get(getattr(one, "candidate", one), "wrong") == "wrong"
-            }
-            if case.checkpoint.format and case.checkpoint.recipe and len(rows) < len(examples[-1].rows):
-                examples.append(
-                    Example(
-                        case,
-                        rows,
-                        ["other", *(one for one in rows if is_reworded_rightly(one, case))],
-                        weight
-                        * MISSING_WEIGHT[
-                            not case.condition.has_base or any(its.is_learned for its in case.measured.values())
-                        ],
-                        is_simulated=True,
-                    )
-                )
-            near = list(near_misses(case))
-            examples += [example_of(one, weight * NEAR_MISS_WEIGHT / len(near), is_simulated=True) for one in near]
-            for role in ROLES:
-                reworded = list(wrong_words(case, role))
-                for one in reworded:
-                    rows = features.compute(one.measured)
-                    right = [each for each in rows if isinstance(each, Reworded) and each.role == role]
-                    examples.append(
-                        Example(one, rows, right, weight * WRONG_WORD_WEIGHT / len(reworded), is_simulated=True)
-                    )
-    return examples
-
-
-def fit(examples: list[Example], fixed: dict[str, float]) -> dict[str, float]:
-    """A wrong verdict is the worst outcome, so the cases that come near one count for more in the next fit."""
-    for _ in range(RISKY_ROUNDS):
-        weights = maximize_likelihood(examples, fixed)
-        examples = [
-            replace(one, weight=one.weight * RISKY_WEIGHT)
-            if not one.is_simulated and outcome(one, weights, RISKY)[0] == "wrong"
-            else one
-            for one in examples
-        ]
-    return dict(sorted((fixed | maximize_likelihood(examples, fixed)).items()))
 
 
 def regularization(name: str) -> tuple[float, float]:
@@ -212,58 +64,102 @@ def regularization(name: str) -> tuple[float, float]:
     return (DELTA_CENTRE, DELTA_PENALTY) if name.startswith("delta_") and "bias" not in name else (0.0, PENALTY)
 
 
-def maximize_likelihood(examples: list[Example], fixed: dict[str, float]) -> dict[str, float]:
-    """With an L2 penalty. Where several outcomes are right, their probabilities add up."""
-    names = sorted({name for example in examples for row in example.rows.values() for name in row})
-    rows = [
-        (index, row, one in each.right or ABSTENTION[each.case.condition.has_base] * (one == "other"))
-        for index, each in enumerate(examples)
-        for one, row in each.rows.items()
-    ]
-    values = torch.tensor([[row.get(name, 0.0) for name in names] for _, row, _ in rows], dtype=torch.float64)
-    owners, is_right = (
-        torch.tensor([index for index, _, _ in rows]),
-        torch.tensor([float(right) for _, _, right in rows]),
-    )
-    importance = torch.tensor([example.weight for example in examples], dtype=torch.float64)
-    centres, penalties = torch.tensor([regularization(name) for name in names]).T
-    known = torch.tensor([fixed.get(name, torch.nan) for name in names], dtype=torch.float64)
-    is_free = torch.tensor(["prior" in name or "bias" in name for name in names])
-    parameters = torch.full([len(names)], 1.0, dtype=torch.float64, requires_grad=True)
+class Regression:
+    """The examples as tensors, with a row for each outcome."""
 
-    def constrained() -> torch.Tensor:
-        """Each feature is defined so that more of it speaks for its outcome."""
-        return parameters.where(is_free, softplus(parameters)).where(known.isnan(), known.nan_to_num())
+    def __init__(self, examples: list[Example]) -> None:
+        self.examples = examples
+        self.names = sorted({name for example in examples for row in example.rows.values() for name in row})
+        self.outcomes = [(example, one) for example in examples for one in example.rows]
+        columns = {name: column for column, name in enumerate(self.names)}
+        cells = [
+            (row, columns[name], value)
+            for row, (example, one) in enumerate(self.outcomes)
+            for name, value in example.rows[one].items()
+            if value
+        ]
+        rows, columns, values = map(torch.tensor, zip(*cells, strict=True))
+        self.values = torch.zeros(len(self.outcomes), len(self.names)).index_put_((rows, columns), values.float())
+        self.owners = torch.arange(len(examples)).repeat_interleave(torch.tensor([len(one.rows) for one in examples]))
+        self.credit = torch.tensor([credit(*one) for one in self.outcomes])
+        self.is_wrong = torch.tensor(
+            [not each.is_simulated and grade(each, one) == "wrong" for each, one in self.outcomes]
+        )
+        self.centres, self.penalties = torch.tensor([regularization(name) for name in self.names]).T
+        # Each feature is defined so that more of it speaks for its outcome.
+        self.floors = torch.tensor([-torch.inf if "prior" in name or "bias" in name else 0 for name in self.names])
 
-    optimizer = torch.optim.LBFGS([parameters], max_iter=400, line_search_fn="strong_wolfe")
+    def total(self, rows: torch.Tensor) -> torch.Tensor:
+        """For each example, the sum over its outcomes."""
+        return rows.new_zeros(len(self.examples), *rows.shape[1:]).index_add(0, self.owners, rows)
 
-    def loss() -> torch.Tensor:
-        optimizer.zero_grad()
-        weights = constrained()
-        odds = (values @ weights).clamp(-300, 300).exp()
-        total, right = (torch.zeros_like(importance).index_add(0, owners, one) for one in (odds, odds * is_right))
-        value = (importance * (total.log() - right.log())).sum() + (penalties * (weights - centres).square()).sum()
-        value.backward()
-        return value
+    def probabilities(self, weights: torch.Tensor) -> torch.Tensor:
+        odds = (self.values @ weights).double().clamp(-300, 300).exp()
+        return odds / self.total(odds)[self.owners]
 
-    optimizer.step(loss)
-    return {name: round(weight, 3) for name, weight in zip(names, constrained().tolist(), strict=True)}
+    def fit(self, is_used: Callable[[Checkpoint], bool], start: torch.Tensor) -> torch.Tensor:
+        """A wrong verdict is the worst outcome, so the cases that come near one count for more in the next fit."""
+        importance = torch.tensor([one.weight * is_used(one.case.checkpoint) for one in self.examples])
+        for _ in range(RISKY_ROUNDS + 1):
+            start = self.maximize_likelihood(importance, start)
+            is_risky = self.total((self.probabilities(start) > RISKY).float() * self.is_wrong) > 0
+            importance = importance.where(~is_risky, importance * RISKY_WEIGHT)
+            if not importance[is_risky].any():
+                break
+        return start
+
+    def maximize_likelihood(self, importance: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """By Fisher scoring, with an L2 penalty. Where several outcomes are right, their probabilities add up."""
+
+        def loss(weights: torch.Tensor) -> float:
+            right = self.total(self.probabilities(weights) * self.credit)
+            return float((self.penalties * (weights - self.centres).square()).sum() - (importance * right.log()).sum())
+
+        gain, shares = torch.inf, importance[self.owners]
+        while gain > TOLERANCE:
+            expected = self.probabilities(weights)
+            right = expected * self.credit / self.total(expected * self.credit)[self.owners]
+            gradient = (shares * (expected - right)).float() @ self.values + 2 * self.penalties * (
+                weights - self.centres
+            )
+            weighted = self.values * expected.float()[:, None]
+            means = self.total(weighted)
+            information = weighted.T * shares @ self.values - means.T * importance @ means + 2 * self.penalties.diag()
+            free, step = (weights > self.floors) | (gradient < 0), torch.zeros_like(weights)
+            step[free] = torch.linalg.solve(information[free][:, free], gradient[free])
+            before = loss(weights)
+            trials = ((weights - step / 2**halvings).maximum(self.floors) for halvings in range(20))
+            weights = next((one for one in trials if loss(one) < before), weights)
+            gain = before - loss(weights)
+        return weights
+
+    def results(self, weights: torch.Tensor) -> list[tuple[Example, str, float]]:
+        """What the threshold alone makes of each example, before the model writes freely."""
+        probabilities = self.probabilities(weights)
+        found = {
+            id(self.outcomes[row][0]): (grade(*self.outcomes[row]), float(probabilities[row]))
+            for row in (probabilities >= THRESHOLD).nonzero()[:, 0].tolist()
+        }
+        return [(one, *found.get(id(one), ("inconclusive", 0))) for one in self.examples]
 
 
-def outcome(example: Example, weights: dict[str, float], threshold: float = THRESHOLD) -> tuple[str, float]:
-    """What the threshold alone makes of it, before the model writes freely."""
-    best, probability = next(iter(decision.decide(example.rows, defaultdict(float, weights)).probabilities.items()))
-    if probability < threshold or best == "other" or isinstance(best, Reworded):
-        return "inconclusive", probability
-    return "exact" if best in example.right else example.case.grades.get(best, "wrong"), probability
+def credit(example: Example, outcome: Outcome) -> float:
+    return float(outcome in example.right or ABSTENTION[example.case.condition.has_base] * (outcome == "other"))
 
 
-def show(title: str, results: list[tuple[Example, dict[str, float]]]) -> None:
+def grade(example: Example, outcome: Outcome) -> str:
+    if outcome == "other" or isinstance(outcome, Reworded):
+        return "inconclusive"
+    if outcome == "unchanged":  # which leaves the verdict to the evidence without a base
+        return outcome
+    return "exact" if outcome in example.right else example.case.grades.get(outcome, "wrong")
+
+
+def show(title: str, results: list[tuple[Example, str, float]]) -> None:
     counts, failed = defaultdict(Counter), set()
-    for example, weights in results:
-        case, (result, probability) = example.case, outcome(example, weights)
-        kind = "simulated" if example.is_simulated else case.checkpoint.kind
-        counts[case.condition.name, kind][result] += 1
+    for example, result, probability in results:
+        case = example.case
+        counts[case.condition.name, "simulated" if example.is_simulated else case.checkpoint.kind][result] += 1
         failed |= {case.checkpoint.name} if result == "wrong" and not example.is_simulated else set()
         if "--errors" in sys.argv and result in ("wrong", "blank space") and not example.is_simulated:
             print(f"  {result}: {case.checkpoint.name}, {case.condition.name}, {probability:.3f}")
@@ -272,28 +168,26 @@ def show(title: str, results: list[tuple[Example, dict[str, float]]]) -> None:
         print(f"  {condition:27}{kind:21}", ", ".join(f"{count} {name}" for name, count in sorted(results.items())))
 
 
-def cross_validate(title: str, examples: list[Example], fixed: dict[str, float], group_of) -> None:
+def cross_validate(regression: Regression, start: torch.Tensor, group_of: Callable[[Checkpoint], object]) -> list:
     """A checkpoint whose group is None is always in the fit."""
-    grouped = [(one, group_of(one.case.checkpoint)) for one in examples]
-    groups = {group for _, group in grouped} - {None}
-    without = {left_out: fit([one for one, group in grouped if group != left_out], fixed) for left_out in groups}
-    show(title, [(one, without[group]) for one, group in grouped if group is not None])
+    results = []
+    for group in {group_of(one.case.checkpoint) for one in regression.examples} - {None}:
+        weights = regression.fit(lambda checkpoint, group=group: group_of(checkpoint) != group, start)
+        results += [one for one in regression.results(weights) if group_of(one[0].case.checkpoint) == group]
+    return results
 
 
 def main() -> None:
-    weights = decision.fitted_weights()
-    for part in PARTS:
-        if not (examples := load_examples(part)):
-            continue
-        fixed = {name: one for name, one in weights.items() if name.startswith("delta_") != (part == "with-base")}
-        weights = fit(examples, fixed)
-        show(f"{part}, fitted on all", [(example, weights) for example in examples])
-        names = sorted({one.case.checkpoint.name for one in examples if one.case.checkpoint.recipe})
-        folds = {name: index % FOLDS for index, name in enumerate(random.Random(0).sample(names, len(names)))}
-        cross_validate(f"Fine-tunes in {FOLDS} folds", examples, fixed, lambda one, folds=folds: folds.get(one.name))
-        cross_validate("With its base family left out", examples, fixed, lambda one: one.family)
+    regression = Regression(load_examples())
+    weights = regression.fit(lambda _: True, regression.centres)
+    show("Fitted on all", regression.results(weights))
+    names = sorted({one.case.checkpoint.name for one in regression.examples if one.case.checkpoint.recipe})
+    folds = {name: index % FOLDS for index, name in enumerate(random.Random(0).sample(names, len(names)))}
+    show(f"Fine-tunes in {FOLDS} folds", cross_validate(regression, weights, lambda one: folds.get(one.name)))
+    show("With its base family left out", cross_validate(regression, weights, lambda one: one.family))
     if "--dry-run" not in sys.argv:
-        Path(decision.__file__).with_name("weights.json").write_text(json.dumps(weights, indent=2) + "\n")
+        named = {name: round(one, 3) for name, one in zip(regression.names, weights.tolist(), strict=True)}
+        Path(decision.__file__).with_name("weights.json").write_text(json.dumps(named, indent=2) + "\n")
 
 
 if __name__ == "__main__":

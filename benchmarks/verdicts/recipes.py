@@ -211,6 +211,6 @@ def make_up(chooser: random.Random) -> ChatFormat:
     return ChatFormat(name="made-up", user=(user, separator), assistant=(assistant, closing))
 
 
-def load(split: Literal["without-base", "with-base", "frozen"]) -> list[Recipe]:
+def load(split: Literal["tuning", "frozen"]) -> list[Recipe]:
     """What was drawn for each one's seed. They are kept in files, so that the catalogue cannot change them."""
     return TypeAdapter(list[Recipe]).validate_json(Path(__file__).with_name(f"{split}.json").read_bytes())

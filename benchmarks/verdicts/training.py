@@ -1,6 +1,6 @@
 """Trains the recipes. The checkpoints are cached outside the repository.
 
-python -m benchmarks.verdicts.training [without-base|with-base|frozen]...
+python -m benchmarks.verdicts.training [tuning|frozen]...
 """
 
 import io
@@ -194,7 +194,7 @@ def build(recipe: Recipe) -> Path:
 
 if __name__ == "__main__":
     CACHE.mkdir(parents=True, exist_ok=True)
-    for split in sys.argv[1:] or ["without-base", "with-base", "frozen"]:
+    for split in sys.argv[1:] or ["tuning", "frozen"]:
         for one in recipes.load(split):
             if not Path(f"{CACHE / one.name}.partial").exists():  # another process has it
                 print(build(one), flush=True)

@@ -17,6 +17,8 @@ from chatplate_workers.verify.edits import split_header
 from chatplate_workers.verify.layout import ROLES, Delimiters, Role, lay_out
 from chatplate_workers.verify.metadata import Metadata
 
+COMMON_FORMATS = 20  # the first in the catalogue
+
 
 @dataclass(eq=False)
 class Candidate:
@@ -46,6 +48,11 @@ class Candidate:
     def plain_name(self) -> str:
         """Its name, less the suffixes for BOS and a space after it."""
         return self.name.removesuffix("-space").removesuffix("-bos")
+
+    @property
+    def headers(self) -> tuple[str, str]:
+        """The user's and the reply's, which make a family of formats."""
+        return self.delimiters.user, self.delimiters.header
 
     @cached_property
     def words(self) -> str:
@@ -80,6 +87,10 @@ class Candidate:
         """Its members' best rank in the catalogue. One that is not in the catalogue counts as half way down it."""
         ranks = [one.rank for one in self.members if one.rank is not None and (one is self or not one.edits)]
         return min(ranks, default=len(catalogue.formats()) // 2)
+
+    @property
+    def is_common(self) -> bool:
+        return self.rarity < COMMON_FORMATS
 
     @property
     def is_listed(self) -> bool:

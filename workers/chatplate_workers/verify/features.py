@@ -15,7 +15,6 @@ from chatplate_workers.verify.likelihood import Likelihood, predicted
 from chatplate_workers.verify.measurement import Measured
 
 BASE_ECHO, BASE_LEAK = 0.09, 0.27  # what base models reach. More is no more evidence of one
-COMMON_FORMATS = 20  # the first in the catalogue
 
 
 def compute(measured: Measured) -> dict[Outcome, Features]:
@@ -43,7 +42,7 @@ def _priors(candidate: Candidate) -> Features:
         return priors | {"prior_edit_of_extracted": 1, "prior_edit": len(candidate.edits) - 1}
     edits = candidate.unlisted_edits
     kinds = Counter("prior_edit_word" if kind.endswith("word") else f"prior_edit_{kind}" for kind in edits)
-    return priors | kinds | {"prior_edit": len(edits), "prior_rare": candidate.rarity >= COMMON_FORMATS}
+    return priors | kinds | {"prior_edit": len(edits), "prior_rare": not candidate.is_common}
 
 
 def _likelihood_features(candidate: Candidate, measured: Measured, taught: float) -> Features:
@@ -109,7 +108,7 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
         }
     # Any model can copy the next user's header from the first, so only a closing of its own counts as a stop.
     stops = {one: its.likelihood.stop for one, its in measured.items() if one.delimiters.closing.strip()}
-    plain = [one for one in starts if one.stops_with_eos and one.origin == "catalogue"]
+    plain = [one for one in stops if one.stops_with_eos and one.origin == "catalogue"]
     unshown = [one for one in stops if one.stop.is_artificial and not _prompt_shows_stop(one)]
     surest_header = max(math.exp(2 * sum(its.likelihood.header)) for its in measured.values())
     rows["other"] = {"other_bias": 1, "other_header": surest_header}

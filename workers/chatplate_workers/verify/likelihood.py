@@ -39,11 +39,6 @@ class Likelihood:
         """The log-probability of the user's header and the reply's, with less weight on the latter's first token."""
         return sum(self.first_user) + sum(self.header[:1]) / 3 + sum(self.header[1:])
 
-    def refutes(self, rival: "Likelihood") -> bool:
-        """Whether the model writes one of these delimiters, and will not write the rival's in its place."""
-        pairs = ((self.header, rival.header), (self.first_user, rival.first_user), (self.next_turn, rival.next_turn))
-        return any(ours and sum(ours) > -FLOOR / 4 and sum(theirs) < sum(ours) - FLOOR / 2 for ours, theirs in pairs)
-
 
 @dataclass(frozen=True)
 class FirstToken:

@@ -54,6 +54,14 @@ class Measurement:
     def is_learned(self) -> bool:
         return self.learned > 1 / 4
 
+    def refutes(self, rival: Likelihood) -> bool:
+        """Whether the model writes one of these delimiters, and will not write the rival's in its place."""
+        its = self.likelihood
+        if sum(its.header) <= -FLOOR / 4 or (self.against_base and not self.is_learned):
+            return False
+        pairs = ((its.header, rival.header), (its.first_user, rival.first_user), (its.next_turn, rival.next_turn))
+        return any(ours and sum(ours) > -FLOOR / 4 and sum(theirs) < sum(ours) - FLOOR / 2 for ours, theirs in pairs)
+
 
 Measured = Mapping[Candidate, Measurement]
 

@@ -13,6 +13,7 @@ from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.verify.candidates import Candidate, Pool, from_format
 from chatplate_workers.verify.decision import THRESHOLD, Decision, Outcome, Reworded
 from chatplate_workers.verify.delta import WeightDelta
+from chatplate_workers.verify.delta_search import DeltaSearch
 from chatplate_workers.verify.faults import security_fault, structural_fault
 from chatplate_workers.verify.generation import Generation, generate_under, gives_same_replies
 from chatplate_workers.verify.metadata import Options
@@ -39,7 +40,7 @@ class Verifier:
         self._model, self._pool, self._options = model, pool, options
         self.has_base = delta is not None
         self._generate = cache(lambda candidate: generate_under(model, candidate))
-        self.search = Search(model, pool, delta)
+        self.search = DeltaSearch(model, pool, delta) if delta else Search(model, pool)
         self.decision: Decision = self.search.run(options.progress)
         self.probabilities: dict[Outcome, float] = defaultdict(float, self.decision.probabilities)
         self.probabilities["other"] += sum(p for one, p in self.probabilities.items() if isinstance(one, Reworded))
@@ -47,7 +48,7 @@ class Verifier:
         unchanged = self.probabilities.pop("unchanged", 0)
         best = max((self.probabilities[one] for one in self.search.measured), default=0)
         if unchanged > 1 / 2 or best < THRESHOLD <= best + unchanged:
-            search = self.search.without_base()
+            search = Search(model, pool, earlier=self.search)
             decision = search.run(options.progress)
             for outcome, probability in decision.probabilities.items():
                 self.probabilities[outcome] += unchanged * probability
