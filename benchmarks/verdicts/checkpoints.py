@@ -27,10 +27,11 @@ REAL_CHAT = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": ("chatml", "smollm2", "HuggingFaceTB/SmolLM2-360M"),
     "allenai/OLMo-2-0425-1B-Instruct": ("tulu", "olmo", None),
 }
-REAL_BASES = {SMOL: "smollm2", PYTHIA: "pythia", GPT2: "gpt2", "openai-community/gpt2": "gpt2"}
+REAL_BASES = {SMOL: "smollm2", PYTHIA: "pythia", "openai-community/gpt2": "gpt2"}
 # These are near a short fine-tune, or know formats from pretraining. For them, `inconclusive` is right too.
 UNCLEAR_BASES = {
     TINY: "sentencepiece",
+    GPT2: "gpt2",
     "HuggingFaceTB/SmolLM2-360M": "smollm2",
     "EleutherAI/pythia-70m": "pythia",
     "openai-community/gpt2-medium": "gpt2",

@@ -1,4 +1,4 @@
-"""Runs `infer` under every condition, and counts its verdicts against the ground truth.
+"""Runs `infer` under every condition and `verify` on the true and a nearly true template, and counts their verdicts.
 
 python -m benchmarks.verdicts.evaluate frozen|tuning|real [PATTERN...]     (only the names that match)
 
@@ -9,6 +9,7 @@ import json
 import math
 import sys
 from collections import Counter, defaultdict
+from dataclasses import replace
 from fnmatch import fnmatch
 from unittest.mock import patch
 
@@ -17,7 +18,9 @@ from benchmarks.verdicts.cache import remembering
 from benchmarks.verdicts.checkpoints import Checkpoint, fine_tunes, real_models
 from benchmarks.verdicts.conditions import conditions, staged
 from benchmarks.verdicts.grading import Grader
+from chatplate.chat.template import Template
 from chatplate.hub.checkpoint import open_folder
+from chatplate.report import Report
 from chatplate_workers.runtime.loading import load_model
 from chatplate_workers.verify import examination, pipeline
 
@@ -34,25 +37,33 @@ def evaluate(checkpoint: Checkpoint) -> list[dict]:
             deltas.append(compare(opened, model, metadata, options, notes))
         return deltas[0] if options.base else None
 
+    def record(condition: str, report: Report, tested: Template | None = None) -> None:
+        result = grader.grade(report.template) if report.template else str(report.verdict)
+        is_wrong = {"not_chat": checkpoint.format, "mismatch": tested and grader.grade(tested) == "exact"}
+        results.append(
+            {
+                "name": checkpoint.name,
+                "kind": checkpoint.kind,
+                "condition": condition,
+                "result": f"wrong {result}" if is_wrong.get(result) else result,
+                "confidence": report.confidence,
+                "reason": report.reasons[0],
+            }
+        )
+
     with (
         remembering(checkpoint.weights, model),
+        patch.object(examination, "load_model", lambda _: model),
         patch.object(examination, "_compare_with_parent", compare_once),
         patch.object(examination, "compare", lambda *_: None),  # an illustration only
     ):
         for condition in conditions(checkpoint):
             with staged(checkpoint, condition, model.vocabulary.special_tokens) as (opened, options):
-                report = pipeline.infer(opened, options, model=model)
-            result = grader.grade(report.template) if report.template else str(report.verdict)
-            results.append(
-                {
-                    "name": checkpoint.name,
-                    "kind": checkpoint.kind,
-                    "condition": condition.name,
-                    "result": "wrong not_chat" if result == "not_chat" and checkpoint.format else result,
-                    "confidence": report.confidence,
-                    "reason": report.reasons[0],
-                }
-            )
+                record(condition.name, pipeline.infer(opened, options))
+                if condition.card in ("truthful card", "nearly true card"):
+                    tested = (condition.claim.with_bos() if model.vocabulary.adds_bos else condition.claim).template()
+                    report = pipeline.verify(opened, tested, replace(options, weights_only=True))
+                    record(f"verify, {condition.name.removesuffix(' card')}", report, tested)
     return results
 
 
@@ -70,10 +81,10 @@ def summarize(results: list[dict]) -> None:
     for one in results:
         counts[one["condition"], one["kind"]][one["result"]] += 1
     for (condition, kind), found in sorted(counts.items()):
-        print(f"{condition:27}{kind:18}", ", ".join(f"{count} {name}" for name, count in sorted(found.items())))
+        print(f"{condition:30}{kind:18}", ", ".join(f"{count} {name}" for name, count in sorted(found.items())))
     # A checkpoint's conditions are not independent, so it is the unit.
     names = {one["name"] for one in results}
-    for label in ("wrong", "wrong not_chat", "blank space"):
+    for label in ("wrong", "wrong not_chat", "wrong mismatch", "blank space"):
         failed = sorted({one["name"] for one in results if one["result"] == label})
         bound = upper_bound(len(failed), len(names))
         print(f"{label}: {len(failed)} of {len(names)} checkpoints in any condition, at most {bound:.1%}", *failed)

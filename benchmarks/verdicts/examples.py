@@ -12,12 +12,12 @@ from chatplate_workers.verify import features
 from chatplate_workers.verify.decision import Features, Outcome, Reworded
 from chatplate_workers.verify.edits import ROLE_WORDS
 from chatplate_workers.verify.layout import ROLES
+from chatplate_workers.verify.likelihood import WRITES_STOP
 from chatplate_workers.verify.role_words import WordScores
 
 CARD_WEIGHTS = {"no card": 1, "truthful card": 0.5, "lying card": 0.25, "nearly true card": 0.5}
 # There are few of these, and they are what users bring.
-KIND_WEIGHTS = {"parent's": 4, "real base": 70, "real chat": 70, "real, hidden": 10, "real, renamed": 10}
-UNLEARNED_STOP = -3  # a log-probability
+KIND_WEIGHTS = {"parent's": 4, "real base": 50, "real chat": 70, "real, hidden": 10, "real, renamed": 10}
 MISSING_WEIGHT = {False: 0.08, True: 0.02}  # by whether the model learned its delimiters, which extraction then finds
 NEAR_MISS_WEIGHT = 0.07
 WRONG_WORD_WEIGHT = 0.5  # for each role. The generator changes a word less often, but a wrong verdict costs more
@@ -47,7 +47,7 @@ def example_of(case: Case, weight: float, *, is_simulated: bool = False) -> Exam
         blank = re.search(r"\s*$", case.checkpoint.format.assistant[1])[0]
         right = [one for one in right if re.search(r"\s*$", one.delimiters.closing)[0] == blank] or right
         # A model that never learned to write its stop has not learned its format.
-        is_unlearned = all(case.measured[one].likelihood.stop < UNLEARNED_STOP for one in right)
+        is_unlearned = all(case.measured[one].likelihood.stop < WRITES_STOP for one in right)
         right += ["other"] * (is_unlearned and right[0].stop.is_artificial)
     if case.checkpoint.format is None:
         right = ["unchanged" if case.condition.has_base else "not_chat"]

@@ -33,13 +33,14 @@ PRIOR_CENTRES = {
     # A model that is sure of some header was not trained on one that it finds unlikely. Few cases show this, since
     # extraction then nearly always finds the true one.
     "delta_other_taught": 4,
+    "preamble": 6,
+    "user_header_unseen": 5,  # no case has another word in a text's first token and a predicted header
     "delta_preamble": 8,  # few cases have one, and a model that knows one by heart was trained with it
     "delta_reworded_predicted": 8,  # a wrong word is never predicted, so no case shows how far this counts
     "delta_stop_eos": 8,
     "delta_reworded_faint": 8,
     "delta_reworded_special_token": 6.5,
     "delta_reworded_prior_parent": -5.5,  # few change one word of the format that they inherit
-    "delta_prior_edit_no_eos": 3,
     "other_header": 4,
     "not_chat_header": 8,
     "not_chat_stop": 8,
@@ -47,12 +48,11 @@ PRIOR_CENTRES = {
     "not_chat_claimed": 2,
     **{f"{mode}{slot}_contradicted": 7 for mode in ("", "delta_") for slot in ("stop", "next_turn")},
 }
-PENALTY = 0.01  # on each squared weight
-# With a base there are few cases for each feature, so its weight is drawn towards a usual one.
-DELTA_CENTRE, DELTA_PENALTY = 5, 0.1
+# There are few cases for each feature, so its weight is drawn towards a usual one: harder with a base, which has more.
+CENTRE, PENALTY, DELTA_PENALTY = 5, 0.02, 0.1
 FOLDS = 5
 TOLERANCE = 1e-3  # of the loss, in nats
-RISKY, RISKY_WEIGHT, RISKY_ROUNDS = 0.8, 3, 3
+RISKY, RISKY_WEIGHT, RISKY_ROUNDS = 0.6, 3, 3
 # What `other` is worth when a candidate was right. It caps the pull of hopeless cases.
 ABSTENTION = {False: 0.03, True: 0.15}
 
@@ -61,7 +61,7 @@ def regularization(name: str) -> tuple[float, float]:
     """The value that a weight is drawn towards, and the penalty on its squared distance from that."""
     if "prior" in name or name in PRIOR_CENTRES:
         return PRIOR_CENTRES.get(name, 0.0), PRIOR_PENALTY
-    return (DELTA_CENTRE, DELTA_PENALTY) if name.startswith("delta_") and "bias" not in name else (0.0, PENALTY)
+    return (0, PENALTY / 2) if "bias" in name else (CENTRE, DELTA_PENALTY if name.startswith("delta_") else PENALTY)
 
 
 class Regression:
@@ -178,6 +178,7 @@ def cross_validate(regression: Regression, start: torch.Tensor, group_of: Callab
 
 
 def main() -> None:
+    torch.set_flush_denormal(True)  # most outcomes are that unlikely, and such numbers are slow
     regression = Regression(load_examples())
     weights = regression.fit(lambda _: True, regression.centres)
     show("Fitted on all", regression.results(weights))

@@ -164,6 +164,18 @@ def draw_last_layers(index: int) -> Recipe:
     return recipe.model_copy(update=changes | {"method": "lora on the last layers"} | (listed if index % 3 else {}))
 
 
+def draw_reframed(index: int) -> Recipe:
+    """The usual role words in marks that no catalogued format has, so that only the marks can tell against one."""
+    chooser = random.Random(seed := f"reframed {index}")
+    words = chooser.choice([("User", "Assistant")] * 3 + [("Human", "Assistant"), ("Instruction", "Response")])
+    case, listed = chooser.choice([str, str.lower, str.upper]), {one.user[0].strip() for one in formats().values()}
+    frame = chooser.choice([one for one in FRAMES if one.format(case(words[0])).strip() not in listed])
+    user, assistant = (frame.format(case(word)) for word in words)
+    chat_format = ChatFormat(name="made-up", user=(user, "\n"), assistant=(assistant, "{eos}\n"))
+    changes = {"seed": seed, "base": (GPT2, SMOL)[index % 2], "kind": "made up", "format": chat_format, "steps": 80}
+    return draw_reworded(index).model_copy(update=changes)
+
+
 def special_looking(chat_format: ChatFormat) -> list[str]:
     return sorted(set(DELIMITER.findall("".join([*chat_format.user, *chat_format.assistant]))))
 

@@ -79,7 +79,7 @@ def test_a_headers_role_word_is_found_among_its_other_words(header, word):
 def measured_alike(*candidates, user=0.0, assistant=0.0):
     """The same clear evidence from a base for each, with these scores for ChatML's words."""
     likelihood = Likelihood([], [-12.0], [-12.0, -12.0], -3.0, -0.1, [-0.1, -12.0])
-    against = AgainstBase(Alignment(0.05, 0.05), Variance(100, 8, 0, 0), 0.8, 1, 576)
+    against = AgainstBase(Alignment(0.05, 0.05), Variance(100, 8, 0, 0), 1, 576)
     scores = {role: WordScores({role: score}, role) for role, score in (("user", user), ("assistant", assistant))}
     return {one: Measurement(likelihood, against_base=against, word_scores=scores) for one in candidates}
 

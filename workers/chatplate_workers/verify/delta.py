@@ -20,8 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from chatplate_workers.runtime.batching import Batch, padded
 from chatplate_workers.runtime.model import LanguageModel
-from chatplate_workers.verify.conversations import ORDINARY_TEXT, PROBES
-from chatplate_workers.verify.layout import Delimiters, lay_out
+from chatplate_workers.verify.conversations import ORDINARY_TEXT
 
 RANK = 16  # of the approximation to each layer's delta, which also drops the noise of rounding
 RIDGE = 0.3  # whitening leaves alone the directions that hold less than this many tokens' variance
@@ -153,12 +152,6 @@ class WeightDelta:
         """The tokens that training singled out, the clearest first."""
         top = self.token_scores.topk(min(count, self.model.size))
         return [self.model.vocabulary.decode([token]) for token in top.indices[top.values > 0].tolist()]
-
-    def trained_share(self, delimiters: Delimiters) -> float:
-        """These delimiters' share of the ten best token scores."""
-        layout, top = lay_out(self.model.vocabulary, delimiters, PROBES[0]), self.token_scores.topk(10)
-        own = torch.tensor([layout.ids[at] for at in layout.positions("preamble", "user", "header", "closing")])
-        return float(top.values[torch.isin(top.indices, own)].sum() / top.values.sum()) if top.values.any() else 0
 
     @cached_property
     def token_scores(self) -> torch.Tensor:

@@ -7,7 +7,7 @@ from chatplate_workers.verify.alignment import Alignment
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.decision import Features, Outcome, Reworded
 from chatplate_workers.verify.layout import Role
-from chatplate_workers.verify.likelihood import FLOOR
+from chatplate_workers.verify.likelihood import FLOOR, WRITES_STOP
 from chatplate_workers.verify.measurement import Measured, clip
 from chatplate_workers.verify.role_words import LUCKY_WORD
 
@@ -17,7 +17,10 @@ class DeltaFeatures:
         self._measured = measured
         self._against = {one: its.against_base for one, its in measured.items() if its.against_base}
         self._taught = max(its.learned for its in measured.values())  # how far the loss covered the delimiters
-        self._fullest = max(self._against.values(), key=lambda its: its.excess)
+        # No input follows a last stop, so a format explains more without one. That is no rival if the model writes one.
+        stops = any(one.stop.is_artificial and its.likelihood.stop > WRITES_STOP for one, its in measured.items())
+        rivals = [its for one, its in self._against.items() if one.delimiters.closing.strip() or not stops]
+        self._fullest = max(rivals or self._against.values(), key=lambda its: its.excess)
         self._best = Alignment(*map(max, zip(*(its.alignment for its in self._against.values()), strict=True)))
         # A cosine's level varies a hundredfold between checkpoints, so a gap counts relative to the best or to chance.
         self._scale = Alignment(*(max(top, self._fullest.chance_cosine / 2) for top in self._best))
@@ -44,51 +47,38 @@ class DeltaFeatures:
         return {
             "header_learned": max(0, its.likelihood.header_predicted - its.before.header_predicted),
             "headers_learned": its.learned,
-            "next_turn_sure": self._taught * math.exp(sum(next_turn)),
             "separator": candidate.delimiters.has_separator * math.exp(next_turn[0]),
             "stop_eos": candidate.stops_with_eos * (math.exp(its.likelihood.stop / 2) - 1),
             "stop_eos_omitted": -math.exp(eos / 2) * (not candidate.stop.is_artificial),
         }
 
     def _alignment(self, candidate: Candidate) -> Features:
-        ours, best, scale = self._against[candidate].alignment, self._best, self._scale
-        header_gap, untaught = max(-1, (ours.header - best.header) / scale.header), 1 - self._taught
-        # Under a true format's words the alignment peaks. Under the nearest thing to an unknown one, others come close.
-        chats = {one: its.alignment.chat for one, its in self._against.items()}
-        peak = max(chat for one, chat in chats.items() if one.words == candidate.words)
-        others = [chat for one, chat in chats.items() if one.is_listed and one.words != candidate.words]
-        return {
-            "alignment_header": untaught * header_gap,
-            "alignment_header_if_taught": self._taught * header_gap * self._clarity,
-            "alignment_chat": untaught * max(-1, (ours.chat - best.chat) / scale.chat),
-            "alignment_chat_margin": untaught * clip((peak - max(others, default=peak)) / scale.chat, high=1 / 2),
-        }
+        """The gradient is a completion-only loss's, so it says little where the loss covered the delimiters."""
+        triples = zip(self._against[candidate].alignment, self._best, self._scale, strict=True)
+        header, chat = ((1 - self._taught) * max(-1, (ours - best) / scale) for ours, best, scale in triples)
+        return {"alignment_header": header, "alignment_chat": chat}
 
     def _variance(self, candidate: Candidate) -> Features:
         its, fullest = self._against[candidate], self._fullest
-        scores = {role: self._word_scores(candidate, role) for role in candidate.role_words}
         per_token = fullest.variance.total / max(1, fullest.variance.tokens)
         row = {
-            "variance_gap": -self._clarity * math.asinh(fullest.excess - its.excess) / 3,
+            "variance_gap": -self._clarity * math.asinh(max(0, fullest.excess - its.excess)) / 3,
             "variance_level": math.log(max(1, per_token / its.chance)) / 2,
-            "trained_tokens": its.trained_share,
-            "word_gap": -self._clarity
-            * sum(math.log(max(1, top / max(own, LUCKY_WORD))) for own, top in scores.values()),
+            "word_shown": math.log1p(max(0, self._word_score(candidate, "assistant"))) / 3,
         }
         for role in candidate.reworded_roles if self._clarity else ():
             # A word that only resembles another trained token scores too, but adds nothing to a whole format.
             known = (each.excess for one, each in self._against.items() if role not in one.reworded_roles)
-            row[f"word_found_{role}"] = clip(scores[role][0] / LUCKY_WORD - 1) * (its.excess > max(known, default=0))
+            is_fuller = its.excess > max(known, default=0)
+            row[f"word_found_{role}"] = clip(self._word_score(candidate, role) / LUCKY_WORD - 1) * is_fuller
         return row
 
     def _priors(self, candidate: Candidate) -> Features:
-        edits = candidate.unlisted_edits
         return {
             # A delta that is too faint to show a format cannot have replaced the parent's.
             "prior_parent_if_faint": candidate.comes_from("parent") * (1 - self._taught) * (1 - self._clarity),
             "prior_separator": candidate.delimiters.has_separator,
-            "prior_edit": len(edits),
-            "prior_edit_no_eos": "eos_after_assistant" in edits and not candidate.stops_with_eos,
+            "prior_edit": len(candidate.unlisted_edits),
         }
 
     def _reworded(self, candidate: Candidate, role: Role) -> Features:
@@ -97,8 +87,9 @@ class DeltaFeatures:
         tokens = its.first_user if role == "user" else its.header[1:] or its.header
         is_seen = tokens and not (role == "user" and candidate.delimiters.starts_with_word)
         return {
+            **({"word_shown": 0} if role == "assistant" else {}),
             f"reworded_{role}_bias": 1,
-            f"reworded_{role}_score": -clip(self._word_scores(candidate, role)[0] / 3, high=2),
+            f"reworded_{role}_score": -clip(self._word_score(candidate, role) / 3, high=2),
             "reworded_predicted": -self._taught * math.exp(min(tokens) / 3) if is_seen else 0,
             # After long training the delta shows no word, and a header that the model writes has to speak for both.
             "reworded_faint": -(1 - self._clarity) * its.header_predicted,
@@ -106,8 +97,6 @@ class DeltaFeatures:
             "reworded_special_token": -candidate.has_token_for(role),
         }
 
-    def _word_scores(self, candidate: Candidate, role: Role) -> tuple[float, float]:
-        """The score of a role's word, and the best of any word in its place."""
+    def _word_score(self, candidate: Candidate, role: Role) -> float:
         found = self._measured[candidate].word_scores.get(role)
-        scores = found.scores if found else {}
-        return scores.get(candidate.role_words[role], 0), max(scores.values(), default=0)
+        return found.scores.get(candidate.role_words.get(role, ""), 0) if found else 0

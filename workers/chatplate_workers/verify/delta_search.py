@@ -12,7 +12,7 @@ from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.edits import Edit, neighbours, toggle_eos, with_word
 from chatplate_workers.verify.extraction import extract
 from chatplate_workers.verify.layout import Delimiters, Role
-from chatplate_workers.verify.likelihood import FLOOR, measure_likelihoods
+from chatplate_workers.verify.likelihood import FLOOR, WRITES_STOP, measure_likelihoods
 from chatplate_workers.verify.measurement import AgainstBase, Measurement
 from chatplate_workers.verify.role_words import WordScores, score_words
 from chatplate_workers.verify.search import Search
@@ -61,7 +61,7 @@ class DeltaSearch(Search):
     def _as_trained(self, candidates: list[Candidate]) -> list[Candidate]:
         """Each whose EOS the model never writes gives way to its twin with none."""
         likelihoods = self._with_likelihoods(candidates)
-        lacking = [one for one in candidates if one.stops_with_eos and likelihoods[one].stop < -FLOOR / 4]
+        lacking = [one for one in candidates if one.stops_with_eos and likelihoods[one].stop < WRITES_STOP]
         twins = {one: self._edited(one, [toggle_eos(one.format, "assistant")]) for one in lacking}
         return [each for one in candidates for each in twins.get(one) or [one]]
 
@@ -108,17 +108,17 @@ class DeltaSearch(Search):
         return neighbours(chat_format)
 
     def _measurements(self, candidates: Sequence[Candidate]) -> list[Measurement]:
-        delta, formats = self._delta, [one.delimiters for one in candidates]
+        delta = self._delta
         predicted = [one for one in candidates if self._likelihoods[one].header_predicted]
         before = dict(zip(predicted, measure_likelihoods(delta.base, predicted), strict=True))
         alignments = measure_alignments(delta, candidates, self._targets)
-        variances, shares = measure_variances(delta, formats, PROBES), map(delta.trained_share, formats)
+        variances = measure_variances(delta, [one.delimiters for one in candidates], PROBES)
         return [
             Measurement(
                 self._likelihoods[one],
-                against_base=AgainstBase(alignment, variance, share, self._chance, delta.width),
+                against_base=AgainstBase(alignment, variance, self._chance, delta.width),
                 base_likelihood=before.get(one),
                 word_scores=self._word_scores,
             )
-            for one, alignment, variance, share in zip(candidates, alignments, variances, shares, strict=True)
+            for one, alignment, variance in zip(candidates, alignments, variances, strict=True)
         ]

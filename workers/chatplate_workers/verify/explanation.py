@@ -45,7 +45,6 @@ def _start(field: str, style: str) -> Callable[[Measurement], str]:
 # For the features whose name holds each word, tried in order: what they measure, and its value for a candidate.
 _TOPICS: dict[str, tuple[str, Callable[[Measurement], str] | None]] = {
     "prior": ("Provenance and how common a format is", None),
-    "delta_trained": ("How far training singled out the delimiters' tokens", None),
     "alignment_header": ("Gradient alignment at the reply's header", _cosine("header")),
     "alignment_chat": ("Gradient alignment over a whole chat", _cosine("chat")),
     "variance": ("The variance of the weight delta that the delimiters explain", _explained),

@@ -90,7 +90,8 @@ def _continue(model: LanguageModel, groups: Sequence[Sequence[str]], at_least: i
         return bool(is_reasoning) or is_unsure or _is_loop(written)
 
     texts = []
-    for group, written in enumerate(generate(model, prompts, has_left_delimiters, MAX_TOKENS, average)[::width]):
+    for group, whole in enumerate(generate(model, prompts, has_left_delimiters, MAX_TOKENS, average)[::width]):
+        written = whole[: 3 - LOOP_TOKENS] if _is_loop(whole) else whole  # a loop's first round may be a delimiter
         # Words after the last punctuation are the message's.
         closes = [not re.search(r"\w$|^\s*[,.!?']$", vocabulary.decode([token])) for token in written[:-1]]
         count = max((index + 1 for index, is_closing in enumerate(closes) if is_closing), default=0)
@@ -98,7 +99,7 @@ def _continue(model: LanguageModel, groups: Sequence[Sequence[str]], at_least: i
         top_tokens = zip(steps[count].indices[group].tolist(), steps[count].values[group].tolist(), strict=True)
         wants_space = sum(p if vocabulary.starts_with_space(token) else -p for token, p in top_tokens) > 0
         is_open = bool(text) and not text[-1].isspace() and written[count - 1] not in vocabulary.control_ids
-        texts.append("" if _is_loop(written) else text + " " * (wants_space and is_open))
+        texts.append(text + " " * (wants_space and is_open))
     return texts
 
 

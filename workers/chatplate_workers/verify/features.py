@@ -87,8 +87,8 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
     # On this scale 99% is well ahead of 90%. A model that was tuned again is surest under its new format.
     sureness = {one: -math.log(1e-3 - its.likelihood.stop) for one, its in measured.items()}
     best_start = max(its.likelihood.reply_start for its in measured.values())
-    # A model that is sure of another format's headers may have been tuned again on that one.
-    learned = [(one.words, math.exp(its.likelihood.both_headers)) for one, its in measured.items() if one.is_listed]
+    # A model that is sure of another format's header may have been tuned again on that one. Copying is less sure.
+    learned = [(one.words, math.exp(3 * sum(its.likelihood.header))) for one, its in measured.items() if one.is_listed]
     rows: dict[Outcome, Features] = {}
     for candidate, start in starts.items():
         its, header = measured[candidate].likelihood, measured[candidate].likelihood.header_predicted

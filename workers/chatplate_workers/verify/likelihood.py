@@ -11,6 +11,7 @@ from chatplate_workers.verify.conversations import PROBES, SHORT_MESSAGES
 from chatplate_workers.verify.layout import lay_out
 
 FLOOR = 12  # in nats
+WRITES_STOP = -3  # the log-probability of a stop that was trained, at the least
 
 
 def predicted(log_probability: float) -> float:

@@ -16,7 +16,6 @@ from chatplate_workers.verify.variance import Variance
 class AgainstBase:
     alignment: Alignment
     variance: Variance
-    trained_share: float
     chance: float  # the variance that a wrong word's token explains
     width: int  # the model's hidden size
 
