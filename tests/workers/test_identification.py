@@ -153,6 +153,11 @@ def test_the_weights_can_overrule_a_card_but_a_prior_cannot(tiny_chatml, tmp_pat
     assert "Human" in found["reasons"][0]
 
 
+def test_the_likeliest_format_is_no_mismatch_although_an_unlikely_edit_fits_better(tiny_chatml, monkeypatch):
+    monkeypatch.setattr(Decision, "evidence", lambda _, candidate: 0 if candidate.is_listed else 10)
+    assert report("verify", tiny_chatml, "--template", "chatml")["verdict"] == "verified"
+
+
 def test_no_prior_carries_a_role_word_that_the_weight_delta_does_not_show(tuned, tiny_base, tmp_path, monkeypatch):
     near = formats()["alpaca-no-preamble"].model_copy(update={"name": "asks", "user": ("### Question:\n", "\n\n")})
     monkeypatch.setitem(fitted_weights(), "prior_claimed", 100)

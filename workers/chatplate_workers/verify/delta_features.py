@@ -25,6 +25,7 @@ class DeltaFeatures:
         # A cosine's level varies a hundredfold between checkpoints, so a gap counts relative to the best or to chance.
         self._scale = Alignment(*(max(top, self._fullest.chance_cosine / 2) for top in self._best))
         self._faintness = math.log(self._fullest.chance_cosine / max(self._best.header, 1e-4))
+        self._faint = (1 - self._taught) * self._faintness  # with no predicted delimiters to make up for it
         # Long training leaves little of the first gradient, and the predictions then say more.
         self._clarity = 1 - clip(self._faintness)
 
@@ -34,8 +35,7 @@ class DeltaFeatures:
             rows[one] = likelihood_features(one, self._measured, self._taught) | self._predictions(one)
             rows[one] |= self._alignment(one) | self._variance(one) | self._priors(one)
             rows.update({Reworded(one, role): rows[one] | self._reworded(one, role) for role in one.role_words})
-        faint = (1 - self._taught) * self._faintness
-        rows["other"] = {"other_bias": 1, "other_taught": self._taught, "other_faint": faint}
+        rows["other"] = {"other_bias": 1, "other_taught": self._taught, "other_faint": self._faint}
         rows["unchanged"] = {"unchanged_bias": 1, "unchanged_faintness": self._faintness}
         return {one: {f"delta_{name}": value for name, value in row.items()} for one, row in rows.items()}
 
@@ -74,9 +74,10 @@ class DeltaFeatures:
         return row
 
     def _priors(self, candidate: Candidate) -> Features:
+        stops = math.exp(self._measured[candidate].likelihood.stop / 2)
         return {
-            # A delta that is too faint to show a format cannot have replaced the parent's.
-            "prior_parent_if_faint": candidate.comes_from("parent") * (1 - self._taught) * (1 - self._clarity),
+            # A delta that is too faint to show a format has not replaced the parent's, if the model still stops in it.
+            "prior_parent_if_faint": candidate.comes_from("parent") * max(0, self._faint) * stops,
             "prior_separator": candidate.delimiters.has_separator,
             "prior_edit": len(candidate.unlisted_edits),
         }

@@ -89,17 +89,16 @@ class Verifier:
             return _mismatch(1, fault)
         if representative not in self.search.measured:
             return _mismatch(1, "its prompt is too long for the model, or has a token that the weights lack")
-        best = max(self.search.measured, key=self.decision.evidence)
-        probability = self.probabilities[representative]
+        probability, leader = self.probabilities[representative], self.ranked[0]
         # The weights must speak against it, and for a rival: a plausible one if this is all but ruled out.
         needed = 1 - THRESHOLD if probability <= (1 - THRESHOLD) ** 2 else THRESHOLD
-        if self._is_refuted(representative, best) and self.leader and self.probabilities[self.leader] >= needed:
-            return _mismatch(1 - probability, f"the model does clearly better under {describe(self.leader)}")
+        if self._is_refuted(representative, leader) and self.probabilities[leader] >= needed:
+            return _mismatch(1 - probability, f"the model does clearly better under {describe(leader)}")
         conclusion = self._confirm(representative, lambda: (tested, {}), [])
-        if not conclusion.verified and self.leader and self.leader is not representative:
-            ours, theirs = self._generate(tested), self._generate(self.leader)
+        if not conclusion.verified and leader is not representative:
+            ours, theirs = self._generate(tested), self._generate(leader)
             if len(ours.faults) - len(theirs.faults) > len(ours.samples) / 2:
-                cause = f"the model {ours.faults[0]}, which it does not under {describe(self.leader)}"
+                cause = f"the model {ours.faults[0]}, which it does not under {describe(leader)}"
                 return _mismatch(1 - probability, cause, ours)
         return conclusion
 
