@@ -29,7 +29,7 @@ PRIOR_CENTRES = {
     "prior_claimed": 1.5,
     "prior_card_alone": -4,  # a card seldom shows every slot, so some of it is guessed
     "prior_parent": 1,
-    "delta_prior_parent_if_faint": 7,  # well above `delta_other_faint`. No recipe is trained as little as some LoRAs are
+    "delta_prior_parent_if_faint": 7,  # no recipe is trained as little as some LoRAs are
     # A model that is sure of some header was not trained on one that it finds unlikely. Few cases show this, since
     # extraction then nearly always finds the true one.
     "delta_other_taught": 4,
