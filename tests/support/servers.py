@@ -1,6 +1,7 @@
 """Real PostgreSQL, Redis and Chatplate processes, each on a free loopback port."""
 
 import os
+import random
 import shutil
 import signal
 import socket
@@ -20,9 +21,17 @@ from chatplate.services.registry import Registry
 from chatplate.settings import Settings
 
 
+def is_free(port):
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """One below the ephemeral range, so that no outgoing connection can take it before its server starts."""
+    return next(filter(is_free, random.SystemRandom().sample(range(12000, 32768), 100)))
 
 
 def wait_for(condition, seconds=1200):

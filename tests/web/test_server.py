@@ -21,7 +21,7 @@ from chatplate.web import server
 from chatplate.web.api.app import MAX_REQUEST_BYTES
 from chatplate.web.app import create_app
 from tests.support.records import record
-from tests.support.servers import Service, free_port, wait_for
+from tests.support.servers import Service, free_port, is_free, wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -100,7 +100,8 @@ def test_a_flood_holds_up_no_one_else_and_nothing_outlives_a_killed_server(tmp_p
         processes = service.processes()
         service.process.kill()
         wait_for(lambda: not [one for one in processes if one.is_running() and not is_zombie(one)], 60)
-    socket.create_server(("127.0.0.1", httpx2.URL(service.url).port)).close()
+    # A process is a zombie once its main thread has ended, and its other threads may hold the port a moment longer.
+    wait_for(lambda: is_free(httpx2.URL(service.url).port), 60)
 
 
 @pytest.mark.parametrize(
