@@ -13,7 +13,7 @@ from chatplate.chat.shape import shape_of
 from chatplate_workers.runtime import vocabulary
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.runtime.packed_weights import PackedWeights
-from chatplate_workers.verify import delta_search, search, variance, verdict
+from chatplate_workers.verify import delta_search, likelihood, search, variance, verdict
 from chatplate_workers.verify.alignment import measure_alignments
 from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.extraction import extract
@@ -73,7 +73,7 @@ def remembering(name: str, model: LanguageModel):
     replacements = {
         "shape_of": lambda source, tokens, **_: _shape(source, tuple(tokens.items())),
         "screen": for_each_candidate(search.screen, lambda _: "header"),
-        "measure_likelihoods": for_each_candidate(search.measure_likelihoods, lambda one: one is model),
+        "score_exchange": for_each_candidate(likelihood.score_exchange, lambda one, texts: (one is model, texts)),
         "measure_first_tokens": for_each_candidate(search.measure_first_tokens, lambda _: "first token"),
         "measure_variances": for_each_candidate(variance.measure_variances, lambda _, chats: ("variance", len(chats))),
         "measure_alignments": for_each_candidate(align, lambda *_: "cosines"),
@@ -86,7 +86,7 @@ def remembering(name: str, model: LanguageModel):
         "token_scores": property(whole(WeightDelta.token_scores.func, lambda _: "scores of tokens")),
     }
     with ExitStack() as patches:
-        for owner in (vocabulary, search, delta_search, variance, verdict, WeightDelta):
+        for owner in (vocabulary, likelihood, search, delta_search, variance, verdict, WeightDelta):
             for name in replacements.keys() & vars(owner).keys():
                 patches.enter_context(patch.object(owner, name, replacements[name]))
         yield

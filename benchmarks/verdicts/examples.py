@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from benchmarks.verdicts.checkpoints import UNCLEAR_BASES
 from benchmarks.verdicts.collect import FOLDER, Case
 from chatplate_workers.verify import features
-from chatplate_workers.verify.decision import Features, Outcome, Reworded
+from chatplate_workers.verify.decision import Features, NearMiss, Outcome
 from chatplate_workers.verify.edits import ROLE_WORDS
 from chatplate_workers.verify.layout import ROLES
 from chatplate_workers.verify.likelihood import WRITES_STOP
@@ -17,7 +17,7 @@ from chatplate_workers.verify.role_words import WordScores
 
 CARD_WEIGHTS = {"no card": 1, "truthful card": 0.5, "lying card": 0.25, "nearly true card": 0.5}
 # There are few of these, and they are what users bring.
-KIND_WEIGHTS = {"parent's": 4, "real base": 50, "real chat": 70, "real, hidden": 10, "real, renamed": 10}
+KIND_WEIGHTS = {"parent's": 4, "real base": 50, "real chat": 120, "real, hidden": 10, "real, renamed": 10}
 MISSING_WEIGHT = {False: 0.08, True: 0.02}  # by whether the model learned its delimiters, which extraction then finds
 NEAR_MISS_WEIGHT = 0.07
 WRONG_WORD_WEIGHT = 0.5  # for each role. The generator changes a word less often, but a wrong verdict costs more
@@ -32,12 +32,17 @@ class Example:
     is_simulated: bool = False
 
 
-def is_reworded_rightly(outcome: Outcome, case: Case) -> bool:
-    """Whether it says that a word is wrong, and training did have another."""
-    if not isinstance(outcome, Reworded):
+def is_right_near_miss(outcome: Outcome, case: Case) -> bool:
+    """Whether it says that a slot is wrong, and training did have another text there, or left the stop unlearned."""
+    if not isinstance(outcome, NearMiss):
         return False
-    truth = case.checkpoint.format
-    return not truth or outcome.candidate.role_words[outcome.role] not in getattr(truth, outcome.role)[0]
+    truth, candidate = case.checkpoint.format, outcome.candidate
+    if not truth:
+        return True
+    if outcome.slot == "stop":
+        is_other = candidate.format.assistant[1].rstrip() != truth.assistant[1].rstrip()
+        return is_other or case.measured[candidate].likelihood.stop < WRITES_STOP
+    return candidate.role_words[outcome.slot] not in getattr(truth, outcome.slot)[0]
 
 
 def example_of(case: Case, weight: float, *, is_simulated: bool = False) -> Example:
@@ -58,8 +63,10 @@ def example_of(case: Case, weight: float, *, is_simulated: bool = False) -> Exam
         )
     elif case.condition.has_base and case.checkpoint.kind in ("real chat", "parent's"):
         right = [*right, "unchanged"]  # which leaves the format to the evidence without a base
+    elif case.checkpoint.kind == "parent's":
+        right = [*right, "other"]  # with no base it looks like a short fine-tune in any other format
     rows = features.compute(case.measured)
-    right += [one for one in rows if is_reworded_rightly(one, case)] if right == ["other"] else []
+    right += [one for one in rows if is_right_near_miss(one, case)] if "other" in right else []
     return Example(case, rows, right, weight, is_simulated)
 
 
@@ -114,7 +121,9 @@ def without_truth(example: Example) -> Iterator[Example]:
     }
     if case.checkpoint.format and case.checkpoint.recipe and len(rows) < len(example.rows):
         is_learned = not case.condition.has_base or any(its.is_learned for its in case.measured.values())
-        right = ["other", *(one for one in rows if is_reworded_rightly(one, case))]
+        if is_learned:  # a wrong delimiter then has to show by itself, and not only beside the true one
+            rows = features.compute({one: its for one, its in case.measured.items() if one in rows})
+        right = ["other", *(one for one in rows if is_right_near_miss(one, case))]
         yield Example(case, rows, right, example.weight * MISSING_WEIGHT[is_learned], is_simulated=True)
 
 
@@ -128,7 +137,7 @@ def examples_of(case: Case) -> Iterator[Example]:
         reworded = list(wrong_words(case, role))
         for one in reworded:
             rows = features.compute(one.measured)
-            right = [each for each in rows if isinstance(each, Reworded) and each.role == role]
+            right = [each for each in rows if isinstance(each, NearMiss) and each.slot == role]
             yield Example(one, rows, right, weight * WRONG_WORD_WEIGHT / len(reworded), is_simulated=True)
 
 

@@ -15,7 +15,7 @@ import torch
 from benchmarks.verdicts.checkpoints import Checkpoint
 from benchmarks.verdicts.examples import Example, load_examples
 from chatplate_workers.verify import decision
-from chatplate_workers.verify.decision import THRESHOLD, Outcome, Reworded
+from chatplate_workers.verify.decision import THRESHOLD, NearMiss, Outcome
 
 # Priors are drawn towards rough counts: an edit is one of about twenty, and a tenth of the formats have one.
 PRIOR_PENALTY = 0.5
@@ -41,12 +41,16 @@ PRIOR_CENTRES = {
     "delta_reworded_faint": 8,
     "delta_reworded_special_token": 6.5,
     "delta_reworded_prior_parent": -5.5,  # few change one word of the format that they inherit
+    "wrong_stop_bias": 2.5,  # in few cases is the true stop missing from the candidates
+    "wrong_stop_written": 9,
+    "header_inherited": 5,
     "other_header": 4,
     "not_chat_header": 8,
     "not_chat_stop": 8,
     "not_chat_special_stop": 10,
     "not_chat_claimed": 2,
-    **{f"{mode}{slot}_contradicted": 7 for mode in ("", "delta_") for slot in ("stop", "next_turn")},
+    "stop_contradicted": 7,
+    "next_turn_contradicted": 7,
 }
 # There are few cases for each feature, so its weight is drawn towards a usual one: harder with a base, which has more.
 CENTRE, PENALTY, DELTA_PENALTY = 5, 0.02, 0.1
@@ -59,8 +63,9 @@ ABSTENTION = {False: 0.03, True: 0.15}
 
 def regularization(name: str) -> tuple[float, float]:
     """The value that a weight is drawn towards, and the penalty on its squared distance from that."""
-    if "prior" in name or name in PRIOR_CENTRES:
-        return PRIOR_CENTRES.get(name, 0.0), PRIOR_PENALTY
+    centre = PRIOR_CENTRES.get(name, PRIOR_CENTRES.get(name.removeprefix("delta_")))
+    if "prior" in name or centre:
+        return centre or 0, PRIOR_PENALTY
     return (0, PENALTY / 2) if "bias" in name else (CENTRE, DELTA_PENALTY if name.startswith("delta_") else PENALTY)
 
 
@@ -148,7 +153,7 @@ def credit(example: Example, outcome: Outcome) -> float:
 
 
 def grade(example: Example, outcome: Outcome) -> str:
-    if outcome == "other" or isinstance(outcome, Reworded):
+    if outcome == "other" or isinstance(outcome, NearMiss):
         return "inconclusive"
     if outcome == "unchanged":  # which leaves the verdict to the evidence without a base
         return outcome

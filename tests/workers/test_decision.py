@@ -1,5 +1,7 @@
 """The parts of a verdict that need no trained model."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +16,7 @@ from chatplate_workers.verify.edits import common_rewordings, neighbours, split_
 from chatplate_workers.verify.faults import structural_fault
 from chatplate_workers.verify.features import compute
 from chatplate_workers.verify.layout import lay_out
-from chatplate_workers.verify.likelihood import Likelihood
+from chatplate_workers.verify.likelihood import FirstToken, Likelihood
 from chatplate_workers.verify.measurement import AgainstBase, Measurement
 from chatplate_workers.verify.role_words import WordScores
 from chatplate_workers.verify.variance import Variance
@@ -102,3 +104,34 @@ def test_a_second_edit_is_much_less_likely_than_the_edit_that_it_was_made_from()
     first, second = chatml("edited", "spelling"), chatml("edited", "spelling", "blank_after_user")
     probabilities = decide(compute(measured_alike(first, second))).probabilities
     assert probabilities[first] > 20 * probabilities[second]
+
+
+def learned(*candidates, has_base, **changes):
+    """The evidence of a training on all tokens, after which every delimiter is all but certain."""
+    likelihood = replace(Likelihood([], [-0.1, 0], [-0.3, 0, 0], -4.0, -0.1, [0, -0.1, 0]), **changes)
+    if not has_base:
+        return {one: Measurement(likelihood, FirstToken(1.5, 2, 0.03, 0)) for one in candidates}
+    measured = measured_alike(*candidates, user=8, assistant=20)
+    return {one: replace(its, likelihood=likelihood, base_likelihood=its.likelihood) for one, its in measured.items()}
+
+
+@pytest.mark.parametrize("has_base", [False, True])
+@pytest.mark.parametrize(("stop", "passes"), [(-0.1, True), (-4, False), (-16.6, False)])
+def test_no_headers_make_up_for_a_stop_that_the_model_does_not_write(has_base, stop, passes):
+    (candidate := chatml()).claimed = True
+    probabilities = decide(compute(learned(candidate, has_base=has_base, stop=stop))).probabilities
+    assert (probabilities[candidate] >= THRESHOLD) == passes
+
+
+@pytest.mark.parametrize("has_base", [False, True])
+def test_a_header_after_which_the_model_writes_more_blank_space_gives_way_to_the_longer_one(has_base):
+    listed, longer = chatml(), chatml("edited", "blank_after_assistant_header")
+    measured = learned(listed, has_base=has_base, blank_start=0.8, reply_start=-7.5)
+    assert decide(compute(measured | learned(longer, has_base=has_base))).probabilities[listed] < 1 / 2
+
+
+def test_a_preamble_is_no_evidence_against_the_same_header_without_it():
+    """Only behind a preamble is a header's first token predicted at all."""
+    bare, wordy = (from_format(formats()[name], "catalogue", VOCABULARY) for name in ("alpaca-no-preamble", "alpaca"))
+    measured = learned(bare, has_base=False) | learned(wordy, has_base=False, first_user=[0, 0, 0])
+    assert compute(measured)[bare]["user_header_length"] == 0

@@ -103,6 +103,12 @@ def test_an_inherited_format_is_not_verified_after_tuning_in_another(tuned, tiny
     assert outcome(found) == ("inconclusive", None)
 
 
+def test_with_no_base_inherited_delimiters_refute_no_other_format(tuned, tiny_chatml, tmp_path):
+    retuned = tuned(formats()["alpaca-no-preamble"], tiny_chatml, replies_only=True)
+    assert report("verify", retuned, "--template", "alpaca-no-preamble")["verdict"] != "mismatch"
+    assert outcome(report("infer", with_card(retuned, tmp_path, ALPACA_CARD))) != ("verified", "chatml")
+
+
 def weaken_stop(model, folder, scale):
     weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
     weights["lm_head.weight"][AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|im_end|>")] *= scale
@@ -154,13 +160,13 @@ def test_the_weights_can_overrule_a_card_but_a_prior_cannot(tiny_chatml, tmp_pat
 
 
 def test_the_likeliest_format_is_no_mismatch_although_an_unlikely_edit_fits_better(tiny_chatml, monkeypatch):
-    monkeypatch.setattr(Decision, "evidence", lambda _, candidate: 0 if candidate.is_listed else 10)
+    monkeypatch.setattr(Decision, "evidence", lambda _, candidate, topics: 0 if candidate.is_listed else 10)
     assert report("verify", tiny_chatml, "--template", "chatml")["verdict"] == "verified"
 
 
 def test_no_prior_carries_a_role_word_that_the_weight_delta_does_not_show(tuned, tiny_base, tmp_path, monkeypatch):
     near = formats()["alpaca-no-preamble"].model_copy(update={"name": "asks", "user": ("### Question:\n", "\n\n")})
-    monkeypatch.setitem(fitted_weights(), "prior_claimed", 100)
+    monkeypatch.setitem(fitted_weights(), "delta_prior_claimed", 100)
     found = report("infer", with_card(tuned(near, replies_only=True), tmp_path, ALPACA_CARD), "--base", tiny_base)
     assert outcome(found) == ("inconclusive", None)
     assert "may have had another word" in found["reasons"][0]

@@ -19,7 +19,12 @@ class Stop:
     @property
     def is_artificial(self) -> bool:
         """Whether a base model would never write this stop after a reply, unlike `###` or `User:`."""
-        return self.token_id is not None or bool(_SPECIAL_LOOKING.search(self.text))
+        return self.token_id is not None or self.is_spelled
+
+    @property
+    def is_spelled(self) -> bool:
+        """Whether it looks like a special token, but is ordinary text to this tokenizer."""
+        return self.token_id is None and bool(_SPECIAL_LOOKING.search(self.text))
 
 
 def find_stop(shape: Shape, vocabulary: Vocabulary, declared: Sequence[str] = ()) -> Stop:

@@ -18,15 +18,18 @@ THRESHOLD = 0.9  # the probability that a verdict needs
 
 
 @dataclass(frozen=True)
-class Reworded:
-    """With a base: the format is a candidate's, but for one role's word, which is not known."""
+class NearMiss:
+    """The format is a candidate's but for its stop or, with a base, one role's word.
+
+    It shares the candidate's evidence, so a slot that does not show cannot be made up for by the others.
+    """
 
     candidate: Candidate
-    role: Role
+    slot: Role | Literal["stop"]
 
 
 # `unchanged` is an outcome only with a base: the fine-tune taught no chat format.
-Outcome = Candidate | Reworded | Literal["other", "not_chat", "unchanged"]
+Outcome = Candidate | NearMiss | Literal["other", "not_chat", "unchanged"]
 Features = dict[str, float]
 
 
@@ -52,9 +55,10 @@ class Decision:
     def leader(self) -> Candidate | None:
         return next((one for one in self.probabilities if isinstance(one, Candidate)), None)
 
-    def evidence(self, candidate: Candidate) -> float:
-        """Its log-odds from the weights alone."""
-        return sum(term for name, term in self.contributions[candidate].items() if "prior" not in name)
+    def evidence(self, candidate: Candidate, topics: tuple[str, ...] = ("",)) -> float:
+        """Its log-odds from the weights alone, by the features whose name starts with one of the topics."""
+        terms = self.contributions[candidate].items()
+        return sum(term for name, term in terms if name.startswith(topics) and "prior" not in name)
 
 
 def decide(rows: Mapping[Outcome, Features], weights: Mapping[str, float] | None = None) -> Decision:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from chatplate_workers.verify.alignment import Alignment
 from chatplate_workers.verify.candidates import Candidate
-from chatplate_workers.verify.decision import Features, Outcome, Reworded
+from chatplate_workers.verify.decision import Features, NearMiss, Outcome
 from chatplate_workers.verify.layout import Role
 from chatplate_workers.verify.likelihood import FLOOR, WRITES_STOP
 from chatplate_workers.verify.measurement import Measured, clip
@@ -33,30 +33,41 @@ class DeltaFeatures:
         rows: dict[Outcome, Features] = {}
         for one in self._against:
             rows[one] = likelihood_features(one, self._measured, self._taught) | self._predictions(one)
-            rows[one] |= self._alignment(one) | self._variance(one) | self._priors(one)
-            rows.update({Reworded(one, role): rows[one] | self._reworded(one, role) for role in one.role_words})
+            rows[one] |= self._alignment(one) | self._variance(one)
+            rows.update({NearMiss(one, role): rows[one] | self._reworded(one, role) for role in one.role_words})
         rows["other"] = {"other_bias": 1, "other_taught": self._taught, "other_faint": self._faint}
         rows["unchanged"] = {"unchanged_bias": 1, "unchanged_faintness": self._faintness}
-        return {one: {f"delta_{name}": value for name, value in row.items()} for one, row in rows.items()}
+        return rows
 
     def _predictions(self, candidate: Candidate) -> Features:
         its = self._measured[candidate]
         alike = {one: each.likelihood for one, each in self._measured.items() if one.words == candidate.words}
         eos = max((each.stop for one, each in alike.items() if one.stops_with_eos), default=-FLOOR)
         next_turn = its.likelihood.next_turn or [-math.inf]
+        stops = math.exp(its.likelihood.stop / 2)
         return {
             "header_learned": max(0, its.likelihood.header_predicted - its.before.header_predicted),
             "headers_learned": its.learned,
             "separator": candidate.delimiters.has_separator * math.exp(next_turn[0]),
-            "stop_eos": candidate.stops_with_eos * (math.exp(its.likelihood.stop / 2) - 1),
+            "stop_eos": candidate.stops_with_eos * (stops - 1),
+            # A stop in several ordinary tokens is in the loss, and no other format's training would teach it.
+            "stop_spelled": candidate.stop.is_spelled * stops,
             "stop_eos_omitted": -math.exp(eos / 2) * (not candidate.stop.is_artificial),
+            # A delta that is too faint to show a format has not replaced the parent's, if the model still stops in it.
+            "prior_parent_if_faint": candidate.comes_from("parent") * max(0, self._faint) * stops,
         }
 
     def _alignment(self, candidate: Candidate) -> Features:
-        """The gradient is a completion-only loss's, so it says little where the loss covered the delimiters."""
+        """The gradient is a completion-only loss's, so after training on all tokens it only ranks variants."""
         triples = zip(self._against[candidate].alignment, self._best, self._scale, strict=True)
-        header, chat = ((1 - self._taught) * max(-1, (ours - best) / scale) for ours, best, scale in triples)
-        return {"alignment_header": header, "alignment_chat": chat}
+        header, chat = (max(-1, (ours - best) / scale) for ours, best, scale in triples)
+        variants = [its.alignment.chat for one, its in self._against.items() if one.words == candidate.words]
+        behind_variant = max(-1, (self._against[candidate].alignment.chat - max(variants)) / self._scale.chat)
+        return {
+            "alignment_header": (1 - self._taught) * header,
+            "alignment_chat": (1 - self._taught) * chat,
+            "alignment_chat_if_taught": self._taught * self._clarity * behind_variant,
+        }
 
     def _variance(self, candidate: Candidate) -> Features:
         its, fullest = self._against[candidate], self._fullest
@@ -72,15 +83,6 @@ class DeltaFeatures:
             is_fuller = its.excess > max(known, default=0)
             row[f"word_found_{role}"] = clip(self._word_score(candidate, role) / LUCKY_WORD - 1) * is_fuller
         return row
-
-    def _priors(self, candidate: Candidate) -> Features:
-        stops = math.exp(self._measured[candidate].likelihood.stop / 2)
-        return {
-            # A delta that is too faint to show a format has not replaced the parent's, if the model still stops in it.
-            "prior_parent_if_faint": candidate.comes_from("parent") * max(0, self._faint) * stops,
-            "prior_separator": candidate.delimiters.has_separator,
-            "prior_edit": len(candidate.unlisted_edits),
-        }
 
     def _reworded(self, candidate: Candidate, role: Role) -> Features:
         """What speaks for this format with an unknown word, over and above what speaks for the format."""

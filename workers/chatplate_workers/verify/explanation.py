@@ -51,12 +51,15 @@ _TOPICS: dict[str, tuple[str, Callable[[Measurement], str] | None]] = {
     "delta_word": ("How clearly the weight delta shows the roles' words", None),
     "special_tokens": ("Having its own special tokens in the vocabulary", None),
     "user_header": ("The probability of the user's header", lambda its: _percent(sum(its.likelihood.first_user))),
-    "rival": ("Being sure of no other format's delimiters", None),
     "header": ("The probability of the delimiters after a question", lambda its: _percent(sum(its.likelihood.header))),
     "stop": ("The probability of the stop after a complete reply", lambda its: _percent(its.likelihood.stop)),
     "preamble": (
         "How well the model knows the preamble",
         lambda its: _percent(fmean(its.likelihood.preamble or [-99])),
+    ),
+    "reply_blank": (
+        "The probability of starting a reply with blank space",
+        lambda its: percent(its.likelihood.blank_start),
     ),
     "reply": ("The log-probability of a reply's first token", lambda its: f"{its.likelihood.reply_start:.1f}"),
     "information": ("Mutual information between a message and its reply's start", _start("mutual_information", ".2f")),

@@ -1,6 +1,6 @@
 """Turns measurements into the features that the decision weighs. More of a feature speaks for its outcome.
 
-Priors and likelihood features are shared. Those that need a base are in `delta_features.py`.
+Those that need a base are in `delta_features.py`. With a base, every feature has another weight, `delta_...`.
 """
 
 import math
@@ -9,12 +9,14 @@ from collections import Counter
 from statistics import fmean
 
 from chatplate_workers.verify.candidates import Candidate
-from chatplate_workers.verify.decision import Features, Outcome, Reworded
+from chatplate_workers.verify.decision import Features, NearMiss, Outcome
 from chatplate_workers.verify.delta_features import DeltaFeatures
+from chatplate_workers.verify.layout import Delimiters
 from chatplate_workers.verify.likelihood import Likelihood, predicted
-from chatplate_workers.verify.measurement import Measured
+from chatplate_workers.verify.measurement import Measured, clip
 
 BASE_ECHO, BASE_LEAK = 0.09, 0.27  # what base models reach. More is no more evidence of one
+REPLY_FEATURES = ("information", "echo", "leak", "reply", "stop_sure", "stop_eos", "stop_contradicted")
 
 
 def compute(measured: Measured) -> dict[Outcome, Features]:
@@ -23,8 +25,12 @@ def compute(measured: Measured) -> dict[Outcome, Features]:
         return {"other": {}}
     has_base = any(its.against_base for its in measured.values())
     rows = DeltaFeatures(measured).rows(_likelihood_features) if has_base else _without_base(measured)
-    owners = {one: one.candidate if isinstance(one, Reworded) else one for one in rows}
-    return {one: rows[one] | (_priors(owner) if isinstance(owner, Candidate) else {}) for one, owner in owners.items()}
+    for one, its in measured.items():
+        stop = {"wrong_stop_bias": 1, "wrong_stop_written": -math.exp(its.likelihood.stop / 2)}
+        rows[NearMiss(one, "stop")] = rows[one] | stop
+    owners = {one: one.candidate if isinstance(one, NearMiss) else one for one in rows}
+    rows = {one: rows[one] | (_priors(owner) if isinstance(owner, Candidate) else {}) for one, owner in owners.items()}
+    return {one: {"delta_" * has_base + name: value for name, value in row.items()} for one, row in rows.items()}
 
 
 def _priors(candidate: Candidate) -> Features:
@@ -53,8 +59,11 @@ def _likelihood_features(candidate: Candidate, measured: Measured, taught: float
     def length(likelihood: Likelihood) -> float:
         return sum(math.exp(token) for token in likelihood.first_user)
 
+    def opening(delimiters: Delimiters) -> str:
+        return delimiters.bos + delimiters.preamble + delimiters.first_user.rstrip()
+
     # A header that lacks its closing blank space is as likely as the whole one, but is shorter.
-    alike = [each for one, each in measured.items() if one.delimiters.first_user.strip() == parts.first_user.strip()]
+    alike = [each for one, each in measured.items() if opening(one.delimiters) == opening(parts)]
     # What the model is sure to write after the same prompt speaks against anything else there.
     same = {one: each.likelihood for one, each in measured.items() if one.delimiters.prompt == parts.prompt}
     stops = [math.exp(each.stop) for one, each in same.items() if one.delimiters.closing.strip()]
@@ -67,11 +76,11 @@ def _likelihood_features(candidate: Candidate, measured: Measured, taught: float
         "next_turn": taught * (predicted(sum(its.next_turn) if has_stop else its.stop) - 1),
         "stop_contradicted": has_stop * math.exp(its.stop) - max(stops, default=0),
         "next_turn_contradicted": taught * next_turn_gap,
-        "separator": 2 * predicted(its.next_turn[0]) - 1 if parts.has_separator and its.next_turn else 0,
         "preamble": taught * (2 * math.exp(fmean(its.preamble)) - 1) if its.preamble else 0,
         "stop_eos": predicted(its.stop) - 1 if candidate.stops_with_eos else 0,
         "stop_absent_bias": not has_stop,
         "reply_start": predicted(its.reply_start - max(starts)) - 1,
+        "reply_blank": -its.blank_start,
         "special_tokens": bool(candidate.dedicated) * predicted(its.stop),
     }
 
@@ -87,8 +96,12 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
     # On this scale 99% is well ahead of 90%. A model that was tuned again is surest under its new format.
     sureness = {one: -math.log(1e-3 - its.likelihood.stop) for one, its in measured.items()}
     best_start = max(its.likelihood.reply_start for its in measured.values())
-    # A model that is sure of another format's header may have been tuned again on that one. Copying is less sure.
-    learned = [(one.words, math.exp(3 * sum(its.likelihood.header))) for one, its in measured.items() if one.is_listed]
+    # Any model can copy the next user's header from the first, so only a closing of its own counts as a stop.
+    stops = {one: its.likelihood.stop for one, its in measured.items() if one.delimiters.closing.strip()}
+    plain = [one for one in stops if one.stops_with_eos and one.origin == "catalogue"]
+    # A completion-only loss makes blank space after a question unlikely. It teaches no header, so that is inherited.
+    blanks = [measured[one].likelihood.header[0] for one in plain if one.delimiters.header[:1].isspace()]
+    completion_only = clip(-(fmean(blanks or [0]) + 1) / 3)
     rows: dict[Outcome, Features] = {}
     for candidate, start in starts.items():
         its, header = measured[candidate].likelihood, measured[candidate].likelihood.header_predicted
@@ -98,17 +111,14 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
             "header": header,
             "user_header_unseen": -header * candidate.delimiters.starts_with_word,
             "header_sure": math.exp(sum(its.header)),
+            "header_inherited": -completion_only * header * bool(candidate.dedicated),
             "information": start.mutual_information,
             "information_gap": start.mutual_information - most_information,
             "information_if_sure": start.mutual_information * math.exp(-start.entropy),
-            "rival_sure": -max((sure for words, sure in learned if words != candidate.words), default=0),
             "echo": -start.echo,
             "leak": -start.leak,
             "stop_sure": max(-1, (sureness[candidate] - max(sureness.values())) / 3),
         }
-    # Any model can copy the next user's header from the first, so only a closing of its own counts as a stop.
-    stops = {one: its.likelihood.stop for one, its in measured.items() if one.delimiters.closing.strip()}
-    plain = [one for one in stops if one.stops_with_eos and one.origin == "catalogue"]
     unshown = [one for one in stops if one.stop.is_artificial and not _prompt_shows_stop(one)]
     surest_header = max(math.exp(2 * sum(its.likelihood.header)) for its in measured.values())
     rows["other"] = {"other_bias": 1, "other_header": surest_header}

@@ -12,6 +12,7 @@ from chatplate_workers.verify.conversations import FREE_CHATS
 
 MAX_NEW_TOKENS = 32
 MAX_REASONING_TOKENS = 768
+NO_ANSWER = "gives no answer"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _fault(candidate: Candidate, question: str, reply: str, stops: Sequence[str]
     for stop in filter(None, stops):
         reply = reply.partition(stop)[0]
     if not reply.strip():
-        return "gives no answer"
+        return NO_ANSWER
     if reply.strip().startswith(question.partition("?")[0]):
         return "repeats the question"
     parts = candidate.delimiters

@@ -1,13 +1,13 @@
 """What a model's next-token probabilities say of a candidate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from chatplate_workers.runtime.model import LanguageModel, Query
 from chatplate_workers.verify.candidates import Candidate
-from chatplate_workers.verify.conversations import PROBES, SHORT_MESSAGES
+from chatplate_workers.verify.conversations import EXCHANGES, PROBES, SHORT_MESSAGES
 from chatplate_workers.verify.layout import lay_out
 
 FLOOR = 12  # in nats
@@ -29,6 +29,7 @@ class Likelihood:
     reply_start: float
     stop: float
     next_turn: list[float]  # from the first stop to the second question
+    blank_start: float = 0  # the probability that the reply starts with blank space, which the header then lacks
 
     @property
     def header_predicted(self) -> float:
@@ -52,9 +53,24 @@ class FirstToken:
 
 
 def measure_likelihoods(model: LanguageModel, candidates: Sequence[Candidate]) -> list[Likelihood]:
+    """A model may find one question or reply unfinished, so a delimiter gets the better of two exchanges."""
+    firsts, seconds = (score_exchange(model, candidates, texts) for texts in (PROBES[0], EXCHANGES[-1]))
+    return [
+        replace(
+            first,
+            header=max(first.header, second.header, key=sum),
+            reply_start=(first.reply_start + second.reply_start) / 2,
+            stop=max(first.stop, second.stop),
+            blank_start=second.blank_start,
+        )
+        for first, second in zip(firsts, seconds, strict=True)
+    ]
+
+
+def score_exchange(model: LanguageModel, candidates: Sequence[Candidate], texts: Sequence[str]) -> list[Likelihood]:
     queries, groups = [], []
     for candidate in candidates:
-        layout = lay_out(model.vocabulary, candidate.delimiters, PROBES[0])
+        layout = lay_out(model.vocabulary, candidate.delimiters, texts)
         end = max(layout.stops[0].stop, min(layout.positions("question", turn=1), default=0))
         delimiters = [layout.positions(part, turn=0) for part in ("preamble", "user", "header")]
         groups.append([*delimiters, layout.positions("reply")[:1], layout.stops[0], range(layout.stops[0].stop, end)])
@@ -62,7 +78,9 @@ def measure_likelihoods(model: LanguageModel, candidates: Sequence[Candidate]) -
     results = []
     for parts, prediction in zip(groups, model.predict(queries), strict=True):
         preamble, user, header, reply, stop, next_turn = ([prediction.log_probs[at] for at in one] for one in parts)
-        results.append(Likelihood(preamble, user, header, sum(reply), sum(stop), next_turn))
+        starts = [one for at in parts[3] for one in prediction.top_tokens[at].items()]
+        blank = sum(probability for token, probability in starts if token in model.vocabulary.blank_ids)
+        results.append(Likelihood(preamble, user, header, sum(reply), sum(stop), next_turn, blank))
     return results
 
 

@@ -99,8 +99,7 @@ class Search:
         """A model whose stop is ordinary text to its tokenizer may end its turn under no other format."""
         if any(one.stop.is_artificial and its.likelihood.stop > ENDS_TURN for one, its in self.measured.items()):
             return []
-        spelled = [one for one in self.screened if one.stop.token_id is None and one.stop.is_artificial]
-        spelled = [one for one in spelled if one.delimiters.closing.strip()]
+        spelled = [one for one in self.screened if one.stop.is_spelled and one.delimiters.closing.strip()]
         likelihoods = self._with_likelihoods(spelled)
         return sorted(spelled, key=lambda one: -likelihoods[one].stop)[:BY_LIKELIHOOD]
 

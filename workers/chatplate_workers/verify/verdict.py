@@ -11,13 +11,16 @@ from chatplate.report import Verdict
 from chatplate.report_text import percent
 from chatplate_workers.runtime.model import LanguageModel
 from chatplate_workers.verify.candidates import Candidate, Pool, from_format
-from chatplate_workers.verify.decision import THRESHOLD, Decision, Outcome, Reworded
+from chatplate_workers.verify.decision import THRESHOLD, Decision, NearMiss, Outcome
 from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.delta_search import DeltaSearch
 from chatplate_workers.verify.faults import security_fault, structural_fault
-from chatplate_workers.verify.generation import Generation, generate_under, gives_same_replies
+from chatplate_workers.verify.features import REPLY_FEATURES
+from chatplate_workers.verify.generation import NO_ANSWER, Generation, generate_under, gives_same_replies
 from chatplate_workers.verify.metadata import Options
 from chatplate_workers.verify.search import Search
+
+ODDS = THRESHOLD / (1 - THRESHOLD)
 
 WithTools = tuple[Candidate, dict[str, Any]]  # the template to serve, which may write tools, and their report fields
 AddTools = Callable[[Candidate], WithTools]
@@ -43,7 +46,7 @@ class Verifier:
         self.search = DeltaSearch(model, pool, delta) if delta else Search(model, pool)
         self.decision: Decision = self.search.run(options.progress)
         self.probabilities: dict[Outcome, float] = defaultdict(float, self.decision.probabilities)
-        self.probabilities["other"] += sum(p for one, p in self.probabilities.items() if isinstance(one, Reworded))
+        self.probabilities["other"] += sum(p for one, p in self.probabilities.items() if isinstance(one, NearMiss))
         # If this fine-tune taught no format, the model has the one that it had before, or none.
         unchanged = self.probabilities.pop("unchanged", 0)
         best = max((self.probabilities[one] for one in self.search.measured), default=0)
@@ -90,15 +93,19 @@ class Verifier:
         if representative not in self.search.measured:
             return _mismatch(1, "its prompt is too long for the model, or has a token that the weights lack")
         probability, leader = self.probabilities[representative], self.ranked[0]
-        # The weights must speak against it, and for a rival: a plausible one if this is all but ruled out.
-        needed = 1 - THRESHOLD if probability <= (1 - THRESHOLD) ** 2 else THRESHOLD
+        # The weights must speak against it, and for a rival. If it is all but ruled out, a plausible rival will do.
+        # One with no stop token never is, since a model may write an EOS that it learned elsewhere.
+        is_unlikely = probability <= (1 - THRESHOLD) ** 2 and representative.stop.is_artificial
+        needed = 1 - THRESHOLD if is_unlikely and self._is_refuted(representative, leader, ODDS**2) else THRESHOLD
         if self._is_refuted(representative, leader) and self.probabilities[leader] >= needed:
             return _mismatch(1 - probability, f"the model does clearly better under {describe(leader)}")
         conclusion = self._confirm(representative, lambda: (tested, {}), [])
         if not conclusion.verified and leader is not representative:
             ours, theirs = self._generate(tested), self._generate(leader)
-            if len(ours.faults) - len(theirs.faults) > len(ours.samples) / 2:
-                cause = f"the model {ours.faults[0]}, which it does not under {describe(leader)}"
+            # A true prompt can get no answer, if its last blank space is tokenized otherwise before a reply.
+            faults = [one for one in ours.faults if one != NO_ANSWER]
+            if len(faults) - len(theirs.faults) > len(ours.samples) / 2:
+                cause = f"the model {faults[0]}, which it does not under {describe(leader)}"
                 return _mismatch(1 - probability, cause, ours)
         return conclusion
 
@@ -132,10 +139,13 @@ class Verifier:
             return Conclusion(Verdict.INCONCLUSIVE, confidence, reason, generation=generation)
         return Conclusion(Verdict.VERIFIED, confidence, "", template, generation, alike, passed_over, tools)
 
-    def _is_refuted(self, candidate: Candidate, rival: Candidate) -> bool:
-        """Whether the weights alone, with no prior, favour the rival by the threshold's odds."""
-        gap = self.decision.evidence(rival) - self.decision.evidence(candidate)
-        return gap >= math.log(THRESHOLD / (1 - THRESHOLD))
+    def _is_refuted(self, candidate: Candidate, rival: Candidate, odds: float = ODDS) -> bool:
+        """Whether the weights alone, with no prior, favour the rival by these odds."""
+        # Another format's delimiters may be left from an earlier training. With no base, only the replies can tell.
+        may_be_inherited = not self.has_base and not _share_a_delimiter(candidate, rival)
+        topics = REPLY_FEATURES if may_be_inherited else ("",)
+        gap = self.decision.evidence(rival, topics) - self.decision.evidence(candidate, topics)
+        return gap >= math.log(odds)
 
     def _unrefuted_claim(self, leader: Candidate) -> Candidate | None:
         """A card's format with other words than the leader's. The weights may overrule a card, but a prior may not."""
@@ -179,7 +189,7 @@ class Verifier:
     def _doubt(self, representative: Candidate) -> str:
         probability = self.probabilities[representative]
         reason = f"No format stands out: {describe(representative)} has a probability of {percent(probability)}."
-        rewordings = sum(self.probabilities[Reworded(representative, role)] for role in representative.role_words)
+        rewordings = sum(self.probabilities[NearMiss(representative, role)] for role in representative.role_words)
         if probability + rewordings >= THRESHOLD > probability:
             return f"The best fit is {describe(representative)}, but a role may have had another word in training."
         if self.has_base:
@@ -194,6 +204,10 @@ def _mismatch(confidence: float, cause: str, generation: Generation | None = Non
 
 def _role_words(candidate: Candidate) -> str:
     return "".join(filter(str.isalpha, candidate.delimiters.user)) + candidate.words
+
+
+def _share_a_delimiter(first: Candidate, second: Candidate) -> bool:
+    return not {*first.headers, *first.dedicated}.isdisjoint({*second.headers, *second.dedicated})
 
 
 def _differs_in_blank(first: Candidate, second: Candidate) -> bool:
