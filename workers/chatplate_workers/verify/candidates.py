@@ -18,6 +18,7 @@ from chatplate_workers.verify.layout import ROLES, Delimiters, Role, lay_out
 from chatplate_workers.verify.metadata import Metadata
 
 COMMON_FORMATS = 20  # the first in the catalogue
+PLAIN_FORMATS = ("alpaca-no-preamble", "vicuna-no-preamble", "tulu", "deepseek-chat", "mistral")
 
 
 @dataclass(eq=False)
@@ -48,6 +49,11 @@ class Candidate:
     def plain_name(self) -> str:
         """Its name, less the suffixes for BOS and a space after it."""
         return self.name.removesuffix("-space").removesuffix("-bos")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one of the usual formats in ordinary text, which are always measured when there is no base."""
+        return self.origin == "catalogue" and self.plain_name in PLAIN_FORMATS
 
     @property
     def headers(self) -> tuple[str, str]:

@@ -98,7 +98,7 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
     best_start = max(its.likelihood.reply_start for its in measured.values())
     # Any model can copy the next user's header from the first, so only a closing of its own counts as a stop.
     stops = {one: its.likelihood.stop for one, its in measured.items() if one.delimiters.closing.strip()}
-    plain = [one for one in stops if one.stops_with_eos and one.origin == "catalogue"]
+    plain = [one for one in stops if one.is_plain]  # a fixed set, so that no mean depends on the search or the card
     # A completion-only loss makes blank space after a question unlikely. It teaches no header, so that is inherited.
     blanks = [measured[one].likelihood.header[0] for one in plain if one.delimiters.header[:1].isspace()]
     completion_only = clip(-(fmean(blanks or [0]) + 1) / 3)

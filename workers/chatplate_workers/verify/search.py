@@ -19,7 +19,6 @@ from chatplate_workers.verify.metadata import Progress
 
 BY_LIKELIHOOD = 3  # more costs time, and can only bring more rivals to the decision
 ENDS_TURN = -2  # a stop's log-probability, below which other stops are tried
-PLAIN_FORMATS = ("alpaca-no-preamble", "vicuna-no-preamble", "tulu", "deepseek-chat", "mistral")
 
 
 def screen(model: LanguageModel, candidates: Sequence[Candidate]) -> list[float]:
@@ -76,7 +75,7 @@ class Search:
 
     def _promising(self) -> list[Candidate]:
         """An unlikely delimiter does not count against a format, so the usual ones are always measured."""
-        plain = [one for one in self.screened if one.plain_name in PLAIN_FORMATS]
+        plain = [one for one in self.screened if one.is_plain]
         # After training with a preamble, a header may be predicted only behind it.
         wordy = [one for first in plain for one in self._families[first.headers] if one.is_common]
         likelihoods = self._with_likelihoods(wordy)

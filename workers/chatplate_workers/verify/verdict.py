@@ -142,7 +142,8 @@ class Verifier:
     def _is_refuted(self, candidate: Candidate, rival: Candidate, odds: float = ODDS) -> bool:
         """Whether the weights alone, with no prior, favour the rival by these odds."""
         # Another format's delimiters may be left from an earlier training. With no base, only the replies can tell.
-        may_be_inherited = not self.has_base and not _share_a_delimiter(candidate, rival)
+        is_doubted = self.probabilities[rival] < THRESHOLD or self.decision.evidence(rival, ("header_inherited",)) < -1
+        may_be_inherited = is_doubted and not self.has_base and not _share_a_delimiter(candidate, rival)
         topics = REPLY_FEATURES if may_be_inherited else ("",)
         gap = self.decision.evidence(rival, topics) - self.decision.evidence(candidate, topics)
         return gap >= math.log(odds)
