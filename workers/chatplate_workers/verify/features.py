@@ -99,9 +99,9 @@ def _without_base(measured: Measured) -> dict[Outcome, Features]:
     # Any model can copy the next user's header from the first, so only a closing of its own counts as a stop.
     stops = {one: its.likelihood.stop for one, its in measured.items() if one.delimiters.closing.strip()}
     plain = [one for one in stops if one.is_plain]  # a fixed set, so that no mean depends on the search or the card
-    # A completion-only loss makes blank space after a question unlikely. It teaches no header, so that is inherited.
-    blanks = [measured[one].likelihood.header[0] for one in plain if one.delimiters.header[:1].isspace()]
-    completion_only = clip(-(fmean(blanks or [0]) + 1) / 3)
+    # A completion-only loss makes a line break after a question unlikely. It teaches no header, so that is inherited.
+    breaks = [measured[one].likelihood.header[0] for one in plain if one.delimiters.header.startswith("\n")]
+    completion_only = clip(-(fmean(breaks or [0]) + 1) / 3)
     rows: dict[Outcome, Features] = {}
     for candidate, start in starts.items():
         its, header = measured[candidate].likelihood, measured[candidate].likelihood.header_predicted
