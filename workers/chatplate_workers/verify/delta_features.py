@@ -50,7 +50,7 @@ class DeltaFeatures:
             "headers_learned": its.learned,
             "separator": candidate.delimiters.has_separator * math.exp(next_turn[0]),
             "stop_eos": candidate.stops_with_eos * (stops - 1),
-            # A stop in several ordinary tokens is in the loss, and no other format's training would teach it.
+            # Any loss covers the stop, and few formats share one that is spelled in ordinary tokens.
             "stop_spelled": candidate.stop.is_spelled * stops,
             "stop_eos_omitted": -math.exp(eos / 2) * (not candidate.stop.is_artificial),
             # A delta that is too faint to show a format has not replaced the parent's, if the model still stops in it.
