@@ -112,7 +112,7 @@ def same_words(first, second) -> bool:
 
 
 def without_truth(example: Example) -> Iterator[Example]:
-    """As if the true format were missing, while the rest of the evidence stayed as it is."""
+    """As if the search had missed the true format, and its variants in blank space."""
     case = example.case
     rows = {
         one: row
