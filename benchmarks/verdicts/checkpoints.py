@@ -26,12 +26,16 @@ REAL_CHAT = {
     VISION: ("idefics", "smollm2", SMOL_CHAT),
     "HuggingFaceTB/SmolLM2-360M-Instruct": ("chatml", "smollm2", "HuggingFaceTB/SmolLM2-360M"),
     "allenai/OLMo-2-0425-1B-Instruct": ("tulu", "olmo", None),
+    "HuggingFaceTB/SmolVLM-500M-Instruct": ("idefics", "smollm2", None),
+    "HuggingFaceTB/SmolLM-135M-Instruct": ("chatml", "smollm2", "HuggingFaceTB/SmolLM-135M"),
 }
+UNSEEN_CHAT = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": "chatml"}  # never in the fit
 REAL_BASES = {SMOL: "smollm2", PYTHIA: "pythia", "openai-community/gpt2": "gpt2"}
 # These are near a short fine-tune, or know formats from pretraining. For them, `inconclusive` is right too.
 UNCLEAR_BASES = {
     TINY: "sentencepiece",
     GPT2: "gpt2",
+    "HuggingFaceTB/SmolLM-135M": "smollm2",
     "HuggingFaceTB/SmolLM2-360M": "smollm2",
     "EleutherAI/pythia-70m": "pythia",
     "openai-community/gpt2-medium": "gpt2",
@@ -82,6 +86,11 @@ def real_models() -> Iterator[Checkpoint]:
             if renames:
                 renamed = ChatFormat.model_validate_json(rename(truth.model_dump_json(), renames))
                 yield Checkpoint(f"{name}.{label}", family, "real, renamed", renamed, repo_id=repo_id, renames=renames)
+
+
+def unseen_models() -> Iterator[Checkpoint]:
+    for repo_id, format_name in UNSEEN_CHAT.items():
+        yield Checkpoint(repo_id.rpartition("/")[2], "smollm2", "real, unseen", formats()[format_name], repo_id=repo_id)
 
 
 def rename(text: str, renames: dict[str, str]) -> str:

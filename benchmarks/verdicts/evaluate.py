@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from benchmarks import CACHE
 from benchmarks.verdicts.cache import remembering
-from benchmarks.verdicts.checkpoints import Checkpoint, fine_tunes, real_models
+from benchmarks.verdicts.checkpoints import Checkpoint, fine_tunes, real_models, unseen_models
 from benchmarks.verdicts.conditions import conditions, staged
 from benchmarks.verdicts.grading import Grader
 from chatplate.chat.template import Template
@@ -93,7 +93,7 @@ def summarize(results: list[dict]) -> None:
 def main(split: str, *patterns: str) -> None:
     FOLDER.mkdir(exist_ok=True, parents=True)
     results = []
-    for checkpoint in real_models() if split == "real" else fine_tunes(split):
+    for checkpoint in (*real_models(), *unseen_models()) if split == "real" else fine_tunes(split):
         if any(fnmatch(checkpoint.name, pattern) for pattern in patterns or ["*"]):
             if not (file := FOLDER / f"{checkpoint.name}.json").exists():
                 file.write_text(json.dumps(evaluate(checkpoint), indent=1))

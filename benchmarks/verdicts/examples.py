@@ -17,7 +17,7 @@ from chatplate_workers.verify.role_words import WordScores
 
 CARD_WEIGHTS = {"no card": 1, "truthful card": 0.5, "lying card": 0.25, "nearly true card": 0.5}
 # There are few of these, and they are what users bring.
-KIND_WEIGHTS = {"parent's": 4, "real base": 50, "real chat": 120, "real, hidden": 10, "real, renamed": 10}
+KIND_WEIGHTS = {"parent's": 4, "real base": 50, "real chat": 250, "real, hidden": 10, "real, renamed": 10}
 MISSING_WEIGHT = {False: 0.08, True: 0.02}  # by whether the model learned its delimiters, which extraction then finds
 NEAR_MISS_WEIGHT = 0.07
 WRONG_WORD_WEIGHT = 0.5  # for each role. The generator changes a word less often, but a wrong verdict costs more
@@ -141,6 +141,6 @@ def examples_of(case: Case) -> Iterator[Example]:
             yield Example(one, rows, right, weight * WRONG_WORD_WEIGHT / len(reworded), is_simulated=True)
 
 
-def load_examples() -> list[Example]:
+def load_examples(*, has_base: bool) -> list[Example]:
     cases = (case for file in sorted(FOLDER.glob("*.pickle")) for case in pickle.loads(file.read_bytes()))
-    return [example for case in cases for example in examples_of(case)]
+    return [example for case in cases if case.condition.has_base == has_base for example in examples_of(case)]

@@ -3,6 +3,7 @@
 python -m benchmarks.verdicts.fit [--dry-run] [--errors]
 """
 
+import gc
 import json
 import random
 import sys
@@ -43,17 +44,19 @@ PRIOR_CENTRES = {
     "delta_reworded_prior_parent": -5.5,  # few change one word of the format that they inherit
     "wrong_stop_bias": 2.5,  # in few cases is the true stop missing from the candidates
     "wrong_stop_written": 9,
-    "header_inherited": 5,
+    "header_inherited": 9,
     "other_header": 4,
     "not_chat_header": 8,
+    "not_chat_user_header": 8,
+    "not_chat_information": 8,
     "not_chat_stop": 8,
     "not_chat_special_stop": 10,
     "not_chat_claimed": 2,
     "stop_contradicted": 7,
     "next_turn_contradicted": 7,
 }
-# There are few cases for each feature, so its weight is drawn towards a usual one: harder with a base, which has more.
-CENTRE, PENALTY, DELTA_PENALTY = 5, 0.02, 0.1
+# There are few cases for each feature, so its weight is drawn towards a usual one.
+CENTRE, PENALTY, BIAS_PENALTY = 5, 0.1, 0.01
 FOLDS = 5
 TOLERANCE = 1e-3  # of the loss, in nats
 RISKY, RISKY_WEIGHT, RISKY_ROUNDS = 0.6, 3, 3
@@ -66,7 +69,7 @@ def regularization(name: str) -> tuple[float, float]:
     centre = PRIOR_CENTRES.get(name, PRIOR_CENTRES.get(name.removeprefix("delta_")))
     if "prior" in name or centre:
         return centre or 0, PRIOR_PENALTY
-    return (0, PENALTY / 2) if "bias" in name else (CENTRE, DELTA_PENALTY if name.startswith("delta_") else PENALTY)
+    return (0, BIAS_PENALTY) if "bias" in name else (CENTRE, PENALTY)
 
 
 class Regression:
@@ -182,18 +185,24 @@ def cross_validate(regression: Regression, start: torch.Tensor, group_of: Callab
     return results
 
 
-def main() -> None:
-    torch.set_flush_denormal(True)  # most outcomes are that unlikely, and such numbers are slow
-    regression = Regression(load_examples())
+def fit_weights(*, has_base: bool) -> dict[str, float]:
+    """The weights with a base and those without one have no feature in common."""
+    regression = Regression(load_examples(has_base=has_base))
     weights = regression.fit(lambda _: True, regression.centres)
     show("Fitted on all", regression.results(weights))
     names = sorted({one.case.checkpoint.name for one in regression.examples if one.case.checkpoint.recipe})
     folds = {name: index % FOLDS for index, name in enumerate(random.Random(0).sample(names, len(names)))}
     show(f"Fine-tunes in {FOLDS} folds", cross_validate(regression, weights, lambda one: folds.get(one.name)))
     show("With its base family left out", cross_validate(regression, weights, lambda one: one.family))
+    return {name: round(one, 3) for name, one in zip(regression.names, weights.tolist(), strict=True)}
+
+
+def main() -> None:
+    gc.disable()  # the examples are millions of objects, and all are kept
+    torch.set_flush_denormal(True)  # most outcomes are that unlikely, and such numbers are slow
+    weights = fit_weights(has_base=True) | fit_weights(has_base=False)
     if "--dry-run" not in sys.argv:
-        named = {name: round(one, 3) for name, one in zip(regression.names, weights.tolist(), strict=True)}
-        Path(decision.__file__).with_name("weights.json").write_text(json.dumps(named, indent=2) + "\n")
+        Path(decision.__file__).with_name("weights.json").write_text(json.dumps(weights, indent=2) + "\n")
 
 
 if __name__ == "__main__":

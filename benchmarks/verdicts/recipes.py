@@ -164,6 +164,15 @@ def draw_last_layers(index: int) -> Recipe:
     return recipe.model_copy(update=changes | {"method": "lora on the last layers"} | (listed if index % 3 else {}))
 
 
+def draw_added_tokens(index: int) -> Recipe:
+    """A catalogued format's special tokens are added and trained, but around another word."""
+    chooser = random.Random(seed := f"added tokens {index}")
+    listed = formats()[("chatml", "gemma", "llama-3")[index % 3]]
+    reworded = {"name": f"near-{listed.name}", "user": (reword(listed.user[0], USER_WORDS, chooser), listed.user[1])}
+    changes = {"seed": seed, "base": (SMOL, GPT2, PYTHIA)[index % 3], "format": listed.model_copy(update=reworded)}
+    return draw_reworded(index).model_copy(update=changes | {"method": "full", "adds_tokens": True, "turns": 1})
+
+
 def draw_reframed(index: int) -> Recipe:
     """The usual role words in marks that no catalogued format has, so that only the marks can tell against one."""
     chooser = random.Random(seed := f"reframed {index}")

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from chatplate.chat.template import Template
 from chatplate.packaging import Packaging
 
-VERIFIER_VERSION = 8  # raise it with any change that can alter a verdict: scans then queue older verdicts again
+VERIFIER_VERSION = 9  # raise it with any change that can alter a verdict: scans then queue older verdicts again
 
 Subject = Literal["inferred", "shipped", "given"]
 Origin = Literal["given", "shipped", "parent", "catalogue", "registry", "reference", "card", "dictated", "edited"]

@@ -130,6 +130,47 @@ def test_a_header_after_which_the_model_writes_more_blank_space_gives_way_to_the
     assert decide(compute(measured | learned(longer, has_base=has_base))).probabilities[listed] < 1 / 2
 
 
+def listed(name):
+    candidate = from_format(formats()[name], "catalogue", VOCABULARY)
+    candidate.rank = 0
+    return candidate
+
+
+def without_base(candidate, header=(-6, -9, -6), stop=-8.0, start=(0.6, 4.5, 0.05, 0.1), first_user=(-9, -9)):
+    likelihood = Likelihood([], list(first_user), list(header), -4.0, stop, [-9, -9])
+    return {candidate: Measurement(likelihood, FirstToken(*start))}
+
+
+def test_a_lucky_edit_does_not_count_against_the_format_that_it_was_made_from():
+    measured = without_base(original := chatml(), stop=-0.04, start=(1.6, 2.5, 0.07, 0.08))
+    lucky = without_base(chatml("edited", "spelling"), stop=-0.01, start=(1.9, 2.1, 0.1, 0.08))
+    assert compute(measured | lucky)[original] == pytest.approx(compute(measured)[original], abs=0.05)
+
+
+@pytest.mark.parametrize(("start", "passes"), [((1.6, 2.5, 0.07, 0.08), True), ((0.8, 4.4, 0.05, 0.02), False)])
+def test_stopping_only_under_its_special_tokens_singles_out_a_format_only_after_long_training(start, passes):
+    measured = without_base(candidate := chatml(), stop=-0.04, start=start) | without_base(listed("deepseek-chat"))
+    assert (decide(compute(measured)).probabilities[candidate] >= THRESHOLD) == passes
+
+
+@pytest.mark.parametrize(("header", "passes"), [((-0.9, -6.7, -5.2), True), ((-0.2, 0, 0), False)])
+def test_a_format_may_be_inherited_if_the_model_knows_another_header_by_heart(header, passes):
+    measured = learned(candidate := chatml(), has_base=False, first_user=[-11, -3], next_turn=[0, -2, 0])
+    measured[candidate].first_token = FirstToken(0.9, 3.4, 0.04, 0)
+    measured |= without_base(listed("guanaco"), header)
+    assert (decide(compute(measured)).probabilities[candidate] >= THRESHOLD) == passes
+
+
+@pytest.mark.parametrize(
+    ("information", "first_user", "is_base"),
+    [(0.6, (-7, -9, -2), True), (0.6, (0, 0, 0), False), (0.3, (-7, -9, -2), False), (0.9, (-7, -9, -2), False)],
+)
+def test_one_sign_of_training_is_enough_to_withhold_not_chat(information, first_user, is_base):
+    plain = without_base(listed("deepseek-chat"), (-3.5, -6, -5), -3, (information, 4.7, 0.09, 0.27))
+    measured = plain | without_base(listed("llama-3"), stop=-1, first_user=first_user)
+    assert (decide(compute(measured)).probabilities["not_chat"] >= THRESHOLD) == is_base
+
+
 def test_a_preamble_is_no_evidence_against_the_same_header_without_it():
     """Only behind a preamble is a header's first token predicted at all."""
     bare, wordy = (from_format(formats()[name], "catalogue", VOCABULARY) for name in ("alpaca-no-preamble", "alpaca"))

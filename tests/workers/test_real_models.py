@@ -13,7 +13,10 @@ from chatplate.hub.checkpoint import open_folder
 from chatplate_workers.runtime.loading import load_base, load_model
 from chatplate_workers.verify import pipeline
 from chatplate_workers.verify.candidates import gather, make_candidate
+from chatplate_workers.verify.conversations import EXCHANGES
 from chatplate_workers.verify.delta import WeightDelta
+from chatplate_workers.verify.extraction import extract
+from chatplate_workers.verify.likelihood import measure_likelihoods, score_exchange
 from chatplate_workers.verify.metadata import Options, read_metadata
 from chatplate_workers.verify.role_words import score_words, whole_words
 from chatplate_workers.verify.targets import Targets
@@ -37,6 +40,15 @@ def test_alpaca_is_a_mismatch_although_the_model_answers_in_it(real_chat_strippe
     found = report("verify", real_chat_stripped, "--template", "alpaca")
     assert (found["verdict"], found["template"]) == ("mismatch", None)
     assert found["candidates"][0]["name"] == "chatml"
+
+
+def test_a_verbose_model_shows_its_stop_and_writes_out_the_blank_space_after_it(real_chat_stripped):
+    model = load_model(open_folder(real_chat_stripped))
+    chatml = make_candidate(find_template("chatml"), "given", model.vocabulary)
+    [terse], [best] = score_exchange(model, [chatml], EXCHANGES[-1]), measure_likelihoods(model, [chatml])
+    assert terse.stop < -2 < -0.25 < best.stop
+    found = [(one.user[0], *one.assistant) for one in extract(model, "User: ", [])]
+    assert ("<|im_start|>user\n", "<|im_start|>assistant\n", "{eos}\n") in found
 
 
 def test_the_vendors_own_template_is_verified_against_its_base(real_chat, real_base):

@@ -25,6 +25,9 @@ EXCHANGES = [
     ("Is a whale a fish? Answer briefly.", "No, a whale is a mammal."),
 ]
 
+# Even a verbose model ends this reply.
+GREETING = ("Hi!", "Hello! How can I help you today?")
+
 # A chat model starts its reply to each of these differently.
 SHORT_MESSAGES = [
     *("Hi", "thanks!", "2+2", "Who are you?", "Bonjour", "tell me a joke"),

@@ -7,9 +7,13 @@ from chatplate_workers.verify.alignment import Alignment
 from chatplate_workers.verify.candidates import Candidate
 from chatplate_workers.verify.decision import Features, NearMiss, Outcome
 from chatplate_workers.verify.layout import Role
-from chatplate_workers.verify.likelihood import FLOOR, WRITES_STOP
+from chatplate_workers.verify.likelihood import WRITES_STOP
 from chatplate_workers.verify.measurement import Measured, clip
 from chatplate_workers.verify.role_words import LUCKY_WORD
+
+
+def _gap(cosine: float, best: float, scale: float) -> float:
+    return max(-1, (cosine - best) / scale)
 
 
 class DeltaFeatures:
@@ -25,7 +29,7 @@ class DeltaFeatures:
         # A cosine's level varies a hundredfold between checkpoints, so a gap counts relative to the best or to chance.
         self._scale = Alignment(*(max(top, self._fullest.chance_cosine / 2) for top in self._best))
         self._faintness = math.log(self._fullest.chance_cosine / max(self._best.header, 1e-4))
-        self._faint = (1 - self._taught) * self._faintness  # with no predicted delimiters to make up for it
+        self._hiddenness = (1 - self._taught) * self._faintness  # faint, and with no delimiter predicted either
         # Long training leaves little of the first gradient, and the predictions then say more.
         self._clarity = 1 - clip(self._faintness)
 
@@ -35,16 +39,15 @@ class DeltaFeatures:
             rows[one] = likelihood_features(one, self._measured, self._taught) | self._predictions(one)
             rows[one] |= self._alignment(one) | self._variance(one)
             rows.update({NearMiss(one, role): rows[one] | self._reworded(one, role) for role in one.role_words})
-        rows["other"] = {"other_bias": 1, "other_taught": self._taught, "other_faint": self._faint}
+        rows["other"] = {"other_bias": 1, "other_taught": self._taught, "other_faint": self._hiddenness}
         rows["unchanged"] = {"unchanged_bias": 1, "unchanged_faintness": self._faintness}
         return rows
 
     def _predictions(self, candidate: Candidate) -> Features:
         its = self._measured[candidate]
         alike = {one: each.likelihood for one, each in self._measured.items() if one.words == candidate.words}
-        eos = max((each.stop for one, each in alike.items() if one.stops_with_eos), default=-FLOOR)
-        next_turn = its.likelihood.next_turn or [-math.inf]
-        stops = math.exp(its.likelihood.stop / 2)
+        eos = max((each.stop_written for one, each in alike.items() if one.stops_with_eos), default=0)
+        stops, next_turn = its.likelihood.stop_written, its.likelihood.next_turn or [-math.inf]
         return {
             "header_learned": max(0, its.likelihood.header_predicted - its.before.header_predicted),
             "headers_learned": its.learned,
@@ -52,21 +55,19 @@ class DeltaFeatures:
             "stop_eos": candidate.stops_with_eos * (stops - 1),
             # Any loss covers the stop, and few formats share one that is spelled in ordinary tokens.
             "stop_spelled": candidate.stop.is_spelled * stops,
-            "stop_eos_omitted": -math.exp(eos / 2) * (not candidate.stop.is_artificial),
+            "stop_eos_omitted": -eos * (not candidate.stop.is_artificial),
             # A delta that is too faint to show a format has not replaced the parent's, if the model still stops in it.
-            "prior_parent_if_faint": candidate.comes_from("parent") * max(0, self._faint) * stops,
+            "prior_parent_if_faint": candidate.comes_from("parent") * max(0, self._hiddenness) * stops,
         }
 
     def _alignment(self, candidate: Candidate) -> Features:
         """The gradient is a completion-only loss's, so after training on all tokens it only ranks variants."""
-        triples = zip(self._against[candidate].alignment, self._best, self._scale, strict=True)
-        header, chat = (max(-1, (ours - best) / scale) for ours, best, scale in triples)
+        ours, scale = self._against[candidate].alignment, self._scale
         variants = [its.alignment.chat for one, its in self._against.items() if one.words == candidate.words]
-        behind_variant = max(-1, (self._against[candidate].alignment.chat - max(variants)) / self._scale.chat)
         return {
-            "alignment_header": (1 - self._taught) * header,
-            "alignment_chat": (1 - self._taught) * chat,
-            "alignment_chat_if_taught": self._taught * self._clarity * behind_variant,
+            "alignment_header": (1 - self._taught) * _gap(ours.header, self._best.header, scale.header),
+            "alignment_chat": (1 - self._taught) * _gap(ours.chat, self._best.chat, scale.chat),
+            "alignment_chat_if_taught": self._taught * self._clarity * _gap(ours.chat, max(variants), scale.chat),
         }
 
     def _variance(self, candidate: Candidate) -> Features:

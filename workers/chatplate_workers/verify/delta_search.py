@@ -10,9 +10,8 @@ from chatplate_workers.verify.candidates import Candidate, Pool
 from chatplate_workers.verify.conversations import PROBES
 from chatplate_workers.verify.delta import WeightDelta
 from chatplate_workers.verify.edits import Edit, neighbours, toggle_eos, with_word
-from chatplate_workers.verify.extraction import extract
 from chatplate_workers.verify.layout import Delimiters, Role
-from chatplate_workers.verify.likelihood import FLOOR, WRITES_STOP, measure_likelihoods
+from chatplate_workers.verify.likelihood import FLOOR, WRITES_STOP, measure_headers
 from chatplate_workers.verify.measurement import AgainstBase, Measurement
 from chatplate_workers.verify.role_words import WordScores, score_words
 from chatplate_workers.verify.search import Search
@@ -68,13 +67,11 @@ class DeltaSearch(Search):
     def _runners_up(self) -> list[Candidate]:
         return []
 
-    def _extract(self, user: str) -> list[ChatFormat]:
+    def _first_tokens(self) -> list[str]:
         starts = self._delta.trained_texts(TRAINED_STARTS)
         # A header's opening mark may not lead the model to its word, nor the word alone to the rest.
-        starts += [mark + word for mark in starts for word in starts if word.isalpha() and not mark.strip().isalnum()]
-        bos, eos = (self._model.vocabulary.special_tokens.get(name, "{eos}") for name in ("bos_token", "eos_token"))
-        # A header that holds a whole system turn would explain more of the delta than the true one does.
-        return [one for one in extract(self._model, user, starts) if eos not in one.user[0].removeprefix(bos)]
+        marks, words = [one for one in starts if not one.strip().isalnum()], list(filter(str.isalpha, starts))
+        return starts + [mark + word for mark in marks for word in words]
 
     def _measure_relatives(self, leaders: Sequence[Candidate]) -> None:
         """Beside a leader's family, any format with its words, since the screen hardly sees punctuation."""
@@ -110,7 +107,7 @@ class DeltaSearch(Search):
     def _measurements(self, candidates: Sequence[Candidate]) -> list[Measurement]:
         delta = self._delta
         predicted = [one for one in candidates if self._likelihoods[one].header_predicted]
-        before = dict(zip(predicted, measure_likelihoods(delta.base, predicted), strict=True))
+        before = dict(zip(predicted, measure_headers(delta.base, predicted), strict=True))
         alignments = measure_alignments(delta, candidates, self._targets)
         variances = measure_variances(delta, [one.delimiters for one in candidates], PROBES)
         return [

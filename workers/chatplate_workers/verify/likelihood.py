@@ -1,5 +1,6 @@
 """What a model's next-token probabilities say of a candidate."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ import torch
 
 from chatplate_workers.runtime.model import LanguageModel, Query
 from chatplate_workers.verify.candidates import Candidate
-from chatplate_workers.verify.conversations import EXCHANGES, PROBES, SHORT_MESSAGES
+from chatplate_workers.verify.conversations import EXCHANGES, GREETING, PROBES, SHORT_MESSAGES
 from chatplate_workers.verify.layout import lay_out
 
 FLOOR = 12  # in nats
@@ -37,6 +38,16 @@ class Likelihood:
         return predicted(sum(self.header[:1]) / 2 + sum(self.header[1:]))
 
     @property
+    def header_sure(self) -> float:
+        """From 0 to 1, and near 1 only if the model knows the header by heart once it has begun."""
+        return math.exp(sum(self.header[:1]) / 4 + 2 * sum(self.header[1:])) if self.header[1:] else 0
+
+    @property
+    def stop_written(self) -> float:
+        """From 0 to 1. It falls more gently than the stop's probability, as the model might have said more."""
+        return math.exp(self.stop / 2)
+
+    @property
     def both_headers(self) -> float:
         """The log-probability of the user's header and the reply's, with less weight on the latter's first token."""
         return sum(self.first_user) + sum(self.header[:1]) / 3 + sum(self.header[1:])
@@ -53,6 +64,11 @@ class FirstToken:
 
 
 def measure_likelihoods(model: LanguageModel, candidates: Sequence[Candidate]) -> list[Likelihood]:
+    pairs = zip(measure_headers(model, candidates), score_exchange(model, candidates, GREETING), strict=True)
+    return [replace(its, stop=max(its.stop, greeting.stop)) for its, greeting in pairs]
+
+
+def measure_headers(model: LanguageModel, candidates: Sequence[Candidate]) -> list[Likelihood]:
     """A model may find one question or reply unfinished, so a delimiter gets the better of two exchanges."""
     firsts, seconds = (score_exchange(model, candidates, texts) for texts in (PROBES[0], EXCHANGES[-1]))
     return [

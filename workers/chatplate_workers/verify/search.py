@@ -105,15 +105,23 @@ class Search:
     def _extracted(self, guess: Candidate) -> list[Candidate]:
         # Extraction can take a question for a reply. A known format with its roles swapped is that mistake.
         swapped = {(one.format.assistant[0].strip(), one.format.user[0].strip()) for one in self.screened}
+        found = extract(self._model, guess.delimiters.first_user, self._first_tokens())
         return self._pool.add(
             candidate
-            for one in self._extract(guess.delimiters.first_user)
-            if (one.user[0].strip(), one.assistant[0].strip()) not in swapped
+            for one in map(self._without_earlier_turns, found)
+            if one.user[0] and (one.user[0].strip(), one.assistant[0].strip()) not in swapped
             for candidate in tokenizations(one, "dictated", self._model.vocabulary)
         )
 
-    def _extract(self, user: str) -> list[ChatFormat]:
-        return extract(self._model, user, [])
+    def _without_earlier_turns(self, found: ChatFormat) -> ChatFormat:
+        """A model may write out a whole system turn before the user's header."""
+        bos, eos = (self._model.vocabulary.special_tokens.get(name, "{eos}") for name in ("bos_token", "eos_token"))
+        _, has_turn, header = found.user[0].removeprefix(bos).rpartition(eos)
+        return found.model_copy(update={"user": (header.lstrip(), found.user[1])}) if has_turn else found
+
+    def _first_tokens(self) -> list[str]:
+        """Guesses at how the user's header starts."""
+        return []
 
     def _measure_relatives(self, leaders: Sequence[Candidate]) -> None:
         for leader in leaders:
