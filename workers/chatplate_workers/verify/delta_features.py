@@ -78,11 +78,12 @@ class DeltaFeatures:
             "variance_level": math.log(max(1, per_token / its.chance)) / 2,
             "word_shown": math.log1p(max(0, self._word_score(candidate, "assistant"))) / 3,
         }
-        for role in candidate.reworded_roles if self._clarity else ():
+        # Never for the user's word: the words that questions start with show as clearly in its place.
+        if "assistant" in candidate.reworded_roles and self._clarity:
             # A word that only resembles another trained token scores too, but adds nothing to a whole format.
-            known = (each.excess for one, each in self._against.items() if role not in one.reworded_roles)
+            known = (each.excess for one, each in self._against.items() if "assistant" not in one.reworded_roles)
             is_fuller = its.excess > max(known, default=0)
-            row[f"word_found_{role}"] = clip(self._word_score(candidate, role) / LUCKY_WORD - 1) * is_fuller
+            row["word_found"] = clip(self._word_score(candidate, "assistant") / LUCKY_WORD - 1) * is_fuller
         return row
 
     def _reworded(self, candidate: Candidate, role: Role) -> Features:
