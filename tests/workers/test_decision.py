@@ -153,11 +153,17 @@ def test_stopping_only_under_its_special_tokens_singles_out_a_format_only_after_
     assert (decide(compute(measured)).probabilities[candidate] >= THRESHOLD) == passes
 
 
-@pytest.mark.parametrize(("header", "passes"), [((-0.9, -6.7, -5.2), True), ((-0.2, 0, 0), False)])
-def test_a_format_may_be_inherited_if_the_model_knows_another_header_by_heart(header, passes):
-    measured = learned(candidate := chatml(), has_base=False, first_user=[-11, -3], next_turn=[0, -2, 0])
+@pytest.mark.parametrize(
+    ("header", "passes"),
+    [((-0.9, -6.7, -5.2), True), ((-0.2, 0, 0), False), ((-1.8, -6.7, -5.2), False)],
+    ids=["as released", "another header is known by heart", "a line break has become unlikely"],
+)
+def test_a_format_may_be_inherited_after_signs_of_a_later_training(header, passes):
+    measured = learned(
+        candidate := chatml(), has_base=False, first_user=[-11, -3], next_turn=[0, -2, 0], reply_start=-4.8
+    )
     measured[candidate].first_token = FirstToken(0.9, 3.4, 0.04, 0)
-    measured |= without_base(listed("guanaco"), header)
+    measured |= without_base(listed("deepseek-chat"), header)
     assert (decide(compute(measured)).probabilities[candidate] >= THRESHOLD) == passes
 
 

@@ -8,7 +8,13 @@ from chatplate import render
 from chatplate.chat.catalogue import find_template, formats
 from chatplate.chat.formats import ChatFormat
 from chatplate.chat.shape import shape_of
+from chatplate.chat.template import Template
+from chatplate.hub.checkpoint import open_folder
+from chatplate_workers.runtime.loading import load_model
+from chatplate_workers.verify.candidates import Pool, make_candidate
 from chatplate_workers.verify.decision import THRESHOLD, Decision, fitted_weights
+from chatplate_workers.verify.metadata import Options
+from chatplate_workers.verify.verdict import Verifier
 from tests.support import tiny
 from tests.support.commands import chatplate, edit_json, report
 
@@ -162,6 +168,18 @@ def test_the_weights_can_overrule_a_card_but_a_prior_cannot(tiny_chatml, tmp_pat
 def test_the_likeliest_format_is_no_mismatch_although_an_unlikely_edit_fits_better(tiny_chatml, monkeypatch):
     monkeypatch.setattr(Decision, "evidence", lambda _, candidate, topics: 0 if candidate.is_listed else 10)
     assert report("verify", tiny_chatml, "--template", "chatml")["verdict"] == "verified"
+
+
+@pytest.mark.parametrize(("old", "new", "verdict"), [("\\n", " ", "inconclusive"), ("user", "Human", "mismatch")])
+def test_a_merely_plausible_format_refutes_another_word_but_not_other_blank_space(tiny_chatml, old, new, verdict):
+    model = load_model(open_folder(tiny_chatml))
+    source = CHATML.replace("user\\n", "user\\n".replace(old, new))
+    tested = make_candidate(Template(name="given", source=source), "given", model.vocabulary)
+    pool = Pool()
+    leader, _ = pool.add([make_candidate(find_template("chatml"), "catalogue", model.vocabulary), tested])
+    verifier = Verifier(model, pool, None, Options())
+    verifier.probabilities[leader] = 0.5
+    assert verifier.verify(tested, tested).verdict == verdict
 
 
 def test_no_prior_carries_a_role_word_that_the_weight_delta_does_not_show(tuned, tiny_base, tmp_path, monkeypatch):

@@ -138,7 +138,7 @@ def _retuned(likelihoods: Mapping[Candidate, Likelihood]) -> float:
     # A completion-only loss makes a line break after a question unlikely. One on all tokens teaches another header.
     breaks = [its.header[0] for one, its in likelihoods.items() if one.is_plain and one.delimiters.header[0] == "\n"]
     headers = [2 * its.header_sure for its in _in_ordinary_tokens(likelihoods)]
-    return clip(max([-(fmean(breaks or [0]) + 1) / 3, *headers]))
+    return clip(max([-fmean(breaks or [0]) - 1, *headers]))
 
 
 def _not_chat(likelihoods: Mapping[Candidate, Likelihood], starts: Mapping[Candidate, FirstToken]) -> Features:

@@ -94,8 +94,9 @@ class Verifier:
             return _mismatch(1, "its prompt is too long for the model, or has a token that the weights lack")
         probability, leader = self.probabilities[representative], self.ranked[0]
         # The weights must speak against it, and for a rival. If it is all but ruled out, a plausible rival will do.
-        # One with no stop token never is, since a model may write an EOS that it learned elsewhere.
-        is_unlikely = probability <= (1 - THRESHOLD) ** 2 and representative.stop.is_artificial
+        # Not for blank space, which shows faintly, nor for a missing stop token, which may be learned elsewhere.
+        is_clear = representative.stop.is_artificial and not _differs_in_blank(representative, leader)
+        is_unlikely = is_clear and probability <= (1 - THRESHOLD) ** 2
         needed = 1 - THRESHOLD if is_unlikely and self._is_refuted(representative, leader, ODDS**2) else THRESHOLD
         if self._is_refuted(representative, leader) and self.probabilities[leader] >= needed:
             return _mismatch(1 - probability, f"the model does clearly better under {describe(leader)}")
