@@ -29,7 +29,7 @@ class DeltaFeatures:
         # A cosine's level varies a hundredfold between checkpoints, so a gap counts relative to the best or to chance.
         self._scale = Alignment(*(max(top, self._fullest.chance_cosine / 2) for top in self._best))
         self._faintness = math.log(self._fullest.chance_cosine / max(self._best.header, 1e-4))
-        self._hiddenness = (1 - self._taught) * self._faintness  # faint, and with no delimiter predicted either
+        self._faintness_if_untaught = (1 - self._taught) * self._faintness  # predicted delimiters make up for it
         # Long training leaves little of the first gradient, and the predictions then say more.
         self._clarity = 1 - clip(self._faintness)
 
@@ -39,7 +39,7 @@ class DeltaFeatures:
             rows[one] = likelihood_features(one, self._measured, self._taught) | self._predictions(one)
             rows[one] |= self._alignment(one) | self._variance(one)
             rows.update({NearMiss(one, role): rows[one] | self._reworded(one, role) for role in one.role_words})
-        rows["other"] = {"other_bias": 1, "other_taught": self._taught, "other_faint": self._hiddenness}
+        rows["other"] = {"other_bias": 1, "other_taught": self._taught, "other_faint": self._faintness_if_untaught}
         rows["unchanged"] = {"unchanged_bias": 1, "unchanged_faintness": self._faintness}
         return rows
 
@@ -57,7 +57,7 @@ class DeltaFeatures:
             "stop_spelled": candidate.stop.is_spelled * stops,
             "stop_eos_omitted": -eos * (not candidate.stop.is_artificial),
             # A delta that is too faint to show a format has not replaced the parent's, if the model still stops in it.
-            "prior_parent_if_faint": candidate.comes_from("parent") * max(0, self._hiddenness) * stops,
+            "prior_parent_if_faint": candidate.comes_from("parent") * max(0, self._faintness_if_untaught) * stops,
         }
 
     def _alignment(self, candidate: Candidate) -> Features:

@@ -42,11 +42,11 @@ def extract(model: LanguageModel, user: str, starts: Sequence[str]) -> list[Chat
         pairs = [pair for pair in zip(users, headers, strict=True) if re.search(r"\w", pair[1].replace(eos, ""))]
         betweens = _continue(model, [[user + q + header + a for q, a in EXCHANGES] for user, header in pairs])
         for (user, header), between in zip(pairs, betweens, strict=True):
-            question_end = split_turns(header)[0]
+            question_end, reply_header = split_turns(header)
             # A verbose model goes on after so short a reply. A special token that ends a question ends a reply too.
             has_end = model.vocabulary.control_text(model.vocabulary.encode(question_end))
             closing, next_user = _split(model, between or (question_end if has_end else ""))
-            others = [user, from_mark[marks[header]], reword(split_turns(header)[1], "User")]
+            others = [user, from_mark[marks[header]], reword(reply_header, "User")]
             for guess in [next_user] if next_user else others:
                 if guess.strip() and guess.strip() not in header:
                     found[guess, header.replace(eos, "{eos}"), closing.replace(eos, "{eos}")] = None
